@@ -1,0 +1,88 @@
+"""The values that travel between the parts of asrkit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+@dataclass(frozen=True)
+class Padded:
+    """Sequences of unequal length: audio, features, encoder states or tokens.
+
+    `lengths` stays on the host wherever `values` goes, so reading it never waits for a GPU.
+    """
+
+    values: Tensor  # (B, T, ...)
+    lengths: Tensor  # (B,) int64
+
+    @classmethod
+    def stack(cls, sequences: Sequence[Tensor]) -> Self:
+        """Pad one or more sequences with zeros to the longest."""
+        lengths = torch.tensor([len(sequence) for sequence in sequences])
+        return cls(pad_sequence(list(sequences), batch_first=True), lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def mask(self) -> Tensor:
+        """(B, T), true where `values` holds data, on the device of `values`."""
+        device = self.values.device
+        positions = torch.arange(self.values.shape[1], device=device)
+        return positions < self.lengths.to(device, non_blocking=True)[:, None]
+
+    def unbind(self) -> list[Tensor]:
+        """Each sequence without its padding."""
+        return [row[:n] for row, n in zip(self.values, self.lengths.tolist(), strict=True)]
+
+    def with_values(self, values: Tensor) -> Self:
+        return replace(self, values=values)
+
+    def to(self, device: torch.device) -> Self:
+        return self.with_values(self.values.to(device, non_blocking=device.type == "cuda"))
+
+    def pin_memory(self) -> Self:
+        return self.with_values(self.values.pin_memory())
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Utterances ready for the model. It is empty if none of its audio could be read."""
+
+    audio: Padded  # (B, samples) float32
+    tokens: Padded  # (B, U) int64; U is 0 where no tokenizer was given
+    texts: list[str]  # the manifest's own, which scoring uses
+    ids: list[str]
+    rows: list[int]  # positions in the dataset, to restore input order
+    unreadable: dict[int, str] = field(default_factory=dict)  # row left out -> why
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, audio=self.audio.to(device), tokens=self.tokens.to(device))
+
+    def pin_memory(self) -> Self:
+        return replace(self, audio=self.audio.pin_memory(), tokens=self.tokens.pin_memory())
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Negative log-likelihoods summed over a batch; divide by `count` for a mean."""
+
+    total: Tensor  # the weighted sum of the parts
+    parts: dict[str, Tensor]  # by head, unweighted
+    count: int  # tokens, plus one an utterance for its end
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """What a decoder found for one utterance. The lists have one entry a token."""
+
+    tokens: list[int]
+    frames: list[int]  # the encoder frame at which each token was emitted
+    log_probs: list[float]
+    score: float  # log-probability of the whole path, blanks included
