@@ -1,0 +1,1 @@
+"""Corpora on disk, their audio, and the batches made of them."""

@@ -1,0 +1,84 @@
+"""Turn planned rows into batches of audio and tokens."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from asrkit.data.audio import load_audio
+from asrkit.data.corpus import Corpus
+from asrkit.data.records import RowError, Utterance
+from asrkit.types import Batch, Padded
+
+
+class SpeechDataset(Dataset[Batch]):
+    """Several corpora as one, their rows numbered on. It is indexed by a whole batch of rows."""
+
+    def __init__(
+        self,
+        corpora: Sequence[Corpus],
+        *,
+        sample_rate: int,
+        tokenize: Callable[[str], list[int]] | None = None,
+    ) -> None:
+        self.corpora = tuple(corpora)
+        self.sample_rate = sample_rate
+        self.tokenize = tokenize
+        self.durations = np.concatenate([np.zeros(0), *(corpus.durations for corpus in corpora)])
+        self._first_rows = np.cumsum([0, *map(len, corpora)])
+
+    def __len__(self) -> int:
+        return len(self.durations)
+
+    def utterance(self, row: int) -> Utterance:
+        row = range(len(self))[row]
+        index = int(np.searchsorted(self._first_rows, row, side="right")) - 1
+        return self.corpora[index][row - self._first_rows[index]]
+
+    def __getitem__(self, rows: Iterable[int]) -> Batch:
+        """Bad audio never raises: its row is left out and named in `Batch.unreadable`."""
+        audio, texts, ids, kept, unreadable = [], [], [], [], {}
+        for row in map(int, rows):
+            utterance = self.utterance(row)
+            try:
+                audio.append(torch.from_numpy(load_audio(utterance, self.sample_rate)))
+            except RowError as error:
+                unreadable[row] = f"{utterance.origin}: {error}"
+                continue
+            texts.append(utterance.text)
+            ids.append(utterance.id)
+            kept.append(row)
+        tokens = [self._tokens(text) for text in texts]
+        return Batch(
+            _stack(audio, torch.float32), _stack(tokens, torch.int64), texts, ids, kept, unreadable
+        )
+
+    def _tokens(self, text: str) -> Tensor:
+        return torch.tensor(self.tokenize(text) if self.tokenize else [], dtype=torch.int64)
+
+
+def batch_loader(
+    dataset: SpeechDataset,
+    batches: Iterable[np.ndarray],
+    *,
+    num_workers: int,
+    pin_memory: bool = False,
+) -> DataLoader[Batch]:
+    """Load `batches` in their order. The loader's length is theirs."""
+    return DataLoader(
+        dataset,
+        sampler=batches,
+        batch_size=None,  # each item is a batch already
+        num_workers=num_workers,
+        pin_memory=pin_memory,
+        # A loader draws a seed at each start. From the global generator, that would change dropout.
+        generator=torch.Generator(),
+    )
+
+
+def _stack(sequences: list[Tensor], dtype: torch.dtype) -> Padded:
+    if sequences:
+        return Padded.stack(sequences)
+    return Padded(torch.zeros(0, 0, dtype=dtype), torch.zeros(0, dtype=torch.int64))

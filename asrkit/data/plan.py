@@ -1,0 +1,119 @@
+"""Decide a whole epoch's batches ahead, so that it has a length and a position to seek to."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self, overload
+
+import numpy as np
+
+# With fewer, a bucket would give the same utterances the same neighbours in every epoch.
+_MIN_BATCHES_PER_BUCKET = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Sequence[np.ndarray]):
+    """Batches in order, each an int64 array of rows."""
+
+    rows: np.ndarray  # (N,) int64, one batch after another
+    bounds: np.ndarray  # (batches + 1,) int64, where each batch starts in `rows`
+
+    @classmethod
+    def of(cls, batches: Sequence[np.ndarray]) -> Self:
+        rows = np.concatenate([np.zeros(0, np.int64), *batches])
+        return cls(rows, np.cumsum([0, *map(len, batches)], dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> np.ndarray | Self:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return self.of([self[batch] for batch in chosen])
+        return self.rows[self.bounds[chosen] : self.bounds[chosen + 1]]
+
+
+def plan_epoch(
+    durations: np.ndarray, *, batch_duration: float, buckets: int, seed: int, epoch: int
+) -> Plan:
+    """Shuffled batches of similar lengths that hold each row once. A pure function.
+
+    A batch's count times its longest is at most `batch_duration`, unless it is one utterance.
+    """
+    durations = np.asarray(durations, np.float64)
+    rng = np.random.default_rng([seed % 2**64, epoch])
+    batches, leftovers = [], []
+    for rows in _sample(durations, rng.permutation(len(durations)), batch_duration, buckets):
+        longest = durations[rows].max()
+        if (len(rows) + 1) * longest <= batch_duration:  # what remained of a bucket
+            leftovers.extend(rows.tolist())
+        elif len(rows) * longest > batch_duration and len(rows) > 1:
+            # lhotse checks the limit only after adding an utterance, so the last can break it.
+            batches.append(rows[:-1])
+            leftovers.append(rows[-1])
+        else:
+            batches.append(rows)
+    rest = np.array(leftovers, np.int64)
+    packed = plan_in_length_order(durations[rest], batch_duration=batch_duration)
+    batches += [rest[positions] for positions in packed]
+    # lhotse visits the buckets in the same order whatever the seed and the epoch.
+    return Plan.of([batches[index] for index in rng.permutation(len(batches))])
+
+
+def plan_in_length_order(durations: np.ndarray, *, batch_duration: float) -> Plan:
+    """Batches with the least padding, longest first, so that a lack of memory shows at once."""
+    durations = np.asarray(durations, np.float64)
+    rows = np.argsort(-durations, kind="stable").astype(np.int64)
+    bounds = [0]
+    while (remaining := len(rows) - bounds[-1]) > 0:
+        longest = float(durations[rows[bounds[-1]]])
+        fits = remaining if remaining * longest <= batch_duration else batch_duration // longest
+        bounds.append(bounds[-1] + max(1, int(fits)))
+    return Plan(rows, np.array(bounds, np.int64))
+
+
+@dataclass(slots=True)
+class _StandIn:
+    """All that lhotse's sampler touches of a cut."""
+
+    id: int
+    duration: float
+    dataloading_info: object = None
+
+
+@dataclass(frozen=True)
+class _StandIns(Iterable[_StandIn]):
+    """Made as they are needed, and anew each time: the sampler goes over its input twice."""
+
+    rows: np.ndarray
+    durations: np.ndarray
+
+    def __iter__(self) -> Iterator[_StandIn]:
+        return map(_StandIn, map(int, self.rows), map(float, self.durations))
+
+
+def _sample(
+    durations: np.ndarray, order: np.ndarray, batch_duration: float, buckets: int
+) -> Iterator[np.ndarray]:
+    """Run lhotse's sampler over the rows in `order`."""
+    # Imported here, so that evaluating and transcribing need not wait for it.
+    from lhotse.dataset.sampling import DynamicBucketingSampler
+    from lhotse.dataset.sampling.base import TimeConstraint
+
+    # An overlong utterance is a batch of its own either way; capped, it draws no warning.
+    capped = np.minimum(durations[order], batch_duration)
+    buckets = min(buckets, int(capped.sum() / batch_duration / _MIN_BATCHES_PER_BUCKET))
+    sampler = DynamicBucketingSampler(
+        _StandIns(order, capped),
+        constraint=TimeConstraint(max_duration=batch_duration),
+        num_buckets=buckets,
+        duration_bins=None if buckets > 1 else [],  # it cannot estimate a single bucket
+        sync_buckets=True,  # without it, the sampler loses rows at the end
+        world_size=1,
+        rank=0,
+    )
+    for batch in sampler:
+        yield np.array([stand_in.id for stand_in in batch], np.int64)

@@ -1,0 +1,42 @@
+"""Audio without a manifest: one file, or all those under a folder."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from asrkit.data.records import Problem, Utterance
+
+# Some of these cannot be decoded. They are listed so that they are reported, not passed over.
+AUDIO_SUFFIXES = (
+    *(".wav", ".wave", ".flac", ".mp3", ".opus", ".ogg", ".oga", ".sph", ".nist"),
+    *(".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64"),
+    *(".m4a", ".mp4", ".aac", ".webm", ".wma", ".amr"),
+)
+
+
+def read_audio_file(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+    yield Utterance(id=path, audio=str(Path(path).absolute()), file=path, line=0)
+
+
+def read_audio_folder(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+    errors: list[OSError] = []
+    files, visited = [], set()
+    for parent, folders, names in os.walk(path, onerror=errors.append, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited:  # a link back up the tree
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        # Joined by hand, because pathlib would drop the "./" of a path as given.
+        prefix = parent.removesuffix(os.sep) + os.sep
+        files += [prefix + name for name in names if has_audio_suffix(name) and name[0] != "."]
+    for error in errors:
+        reason = f"cannot list the folder ({error.strerror}). Check its permissions."
+        yield Problem(error.filename, 0, None, reason)
+    for file in sorted(files):
+        yield from read_audio_file(file, strict=strict)
+
+
+def has_audio_suffix(path: str) -> bool:
+    return path.lower().endswith(AUDIO_SUFFIXES)

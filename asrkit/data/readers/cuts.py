@@ -1,0 +1,159 @@
+"""lhotse cut manifests, as one utterance a supervision.
+
+Rows are read as plain JSON. lhotse's own objects would run a command or fetch a URL that a
+manifest names, and would pad or trim audio to fit a wrong duration.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from asrkit.data.readers import fields
+from asrkit.data.readers.lines import read_json_lines
+from asrkit.data.readers.locate import audio_locator
+from asrkit.data.records import Problem, RowError, Utterance
+
+Json = dict[str, Any]
+
+_PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
+_SAME_TIME = 1e-3  # seconds
+_SPEEDS = (0.1, 10.0)
+
+
+def read_cuts(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+    locate = audio_locator(Path(path).parent, strict=strict)
+    # Cutting into windows repeats a supervision in each cut that it overlaps.
+    overhanging: set[tuple[str, str]] = set()
+    for entry in read_json_lines(path):
+        if isinstance(entry, Problem):
+            yield entry
+            continue
+        line, cut = entry
+        try:
+            supervisions = _supervisions(cut, strict=strict)
+        except RowError as error:
+            yield Problem(path, line, _id_of(cut), str(error))
+            continue
+        for supervision in supervisions:
+            try:
+                utterance = _utterance(cut, supervision, path, line, locate, strict=strict)
+                if _overhangs(cut, supervision):
+                    if (utterance.audio, utterance.id) in overhanging:
+                        continue
+                    overhanging.add((utterance.audio, utterance.id))
+                yield utterance
+            except RowError as error:
+                yield Problem(path, line, _id_of(supervision), str(error))
+
+
+def _supervisions(cut: Json, *, strict: bool) -> list[Json]:
+    kind = cut.get("type", "MonoCut")
+    if kind not in _PLAIN_CUTS:
+        raise RowError(
+            f"a {kind} is not a stretch of one recording. Use the cuts from before padding or "
+            "mixing, or write their audio out with CutSet.save_audios."
+        )
+    if not isinstance(cut.get("recording"), dict):
+        raise RowError("the cut has no recording. Use cuts with audio, not features alone.")
+    supervisions = _objects(cut, "supervisions")
+    if not supervisions and strict:
+        raise RowError("the cut has no supervision, so no transcript. Add one or remove the cut.")
+    return supervisions or [{"id": cut.get("id"), "duration": cut.get("duration")}]
+
+
+def _utterance(
+    cut: Json,
+    supervision: Json,
+    path: str,
+    line: int,
+    locate: Callable[[str], str],
+    *,
+    strict: bool,
+) -> Utterance:
+    recording = cut["recording"]
+    start, duration = _span(supervision)
+    offset = round(_span(cut)[0] + start, 9)
+    if offset < -_SAME_TIME:
+        raise RowError(f"the supervision starts {-offset:g} s before its recording. Correct it.")
+    full_duration = fields.seconds(fields.required(recording, "duration"), "duration")
+    audio, channels = _source(recording, _channels(cut, supervision))
+    return Utterance(
+        id=fields.label(supervision.get("id", cut.get("id")), "id") or audio,
+        file=path,
+        line=line,
+        text=fields.transcript(supervision, strict=strict),
+        speaker=fields.label(supervision.get("speaker"), "speaker"),
+        offset=max(offset, 0.0),
+        duration=duration,
+        to_end=offset <= 0 and abs(duration - full_duration) < _SAME_TIME,
+        channels=channels,
+        speed=_speed(recording),
+        audio=locate(audio),
+    )
+
+
+def _span(item: Json) -> tuple[float, float]:
+    """Start and duration. A supervision's start counts from its cut's, and may be negative."""
+    start = fields.seconds(item.get("start", 0.0), "start", minimum=-math.inf)
+    return start, fields.seconds(fields.required(item, "duration"), "duration")
+
+
+def _overhangs(cut: Json, supervision: Json) -> bool:
+    start, duration = _span(supervision)
+    return start < 0 or start + duration > _span(cut)[1]
+
+
+def _channels(cut: Json, supervision: Json) -> tuple[int, ...]:
+    of_cut = fields.channel_numbers(cut.get("channel", 0), "channel")
+    spoken = fields.channel_numbers(supervision.get("channel", list(of_cut)), "channel")
+    # A supervision left at its default, channel 0, means the channels of its cut.
+    return tuple(channel for channel in spoken if channel in of_cut) or of_cut
+
+
+def _source(recording: Json, channels: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """The file that holds the recording's `channels`, and their positions in it."""
+    for source in _objects(recording, "sources"):
+        held = fields.channel_numbers(fields.required(source, "channels"), "channels")
+        if not set(channels) <= set(held):
+            continue
+        kind = fields.required(source, "type")
+        if kind != "file":
+            raise RowError(
+                f'the audio source is of type "{kind}", and asrkit reads only files: it runs no '
+                "command and fetches nothing. Write the audio out with CutSet.save_audios."
+            )
+        audio = fields.string(fields.required(source, "source"), "source")
+        return audio, tuple(held.index(channel) for channel in channels)
+    raise RowError(
+        f"no one file of the recording holds channels {list(channels)}. "
+        "Choose a channel that it has, or write the audio out with CutSet.save_audios."
+    )
+
+
+def _speed(recording: Json) -> float:
+    speed = 1.0
+    for transform in _objects(recording, "transforms"):
+        name, options = transform.get("name"), transform.get("kwargs")
+        if name == "Speed" and isinstance(options, dict):
+            factor = options.get("factor")
+            if not isinstance(factor, int | float) or not _SPEEDS[0] <= factor <= _SPEEDS[1]:
+                raise fields.invalid("factor", factor, "a speed, such as 1.1")
+            speed *= factor
+        elif name != "Resample":  # all audio is resampled to the model's rate anyway
+            raise RowError(
+                f"the recording has a {name} transform, which asrkit does not apply. "
+                "Use the cuts from before it, or write the audio out with CutSet.save_audios."
+            )
+    return speed
+
+
+def _objects(parent: Json, key: str) -> list[Json]:
+    items = parent.get(key) or []
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise fields.invalid(key, items, "a list of objects")
+    return items
+
+
+def _id_of(item: Json) -> str | None:
+    return str(item["id"]) if "id" in item else None

@@ -1,0 +1,154 @@
+"""Kaldi data folders: `wav.scp` and `text`, with or without `segments`, `utt2spk` and `utt2dur`."""
+
+import re
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asrkit.data.readers import fields
+from asrkit.data.readers.lines import read_lines
+from asrkit.data.readers.locate import audio_locator
+from asrkit.data.records import UNKNOWN_DURATION, Problem, RowError, Utterance
+
+_ARCHIVE_OFFSET = re.compile(r"\.ark:\d+$")
+_TO_END = -1  # as a segment's end
+
+
+class _Table(NamedTuple):
+    """One file of `KEY VALUE` lines."""
+
+    file: str
+    lines: dict[str, int]  # every key
+    values: dict[str, Any]  # only those of lines without a fault
+    intact: bool  # every line gave its key, so one that is absent is really missing
+
+
+def read_kaldi(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+    folder = Path(path)
+    if strict and not _find(folder, "text"):
+        reason = "this Kaldi folder has no file named text. Add it: UTTERANCE TRANSCRIPT a line."
+        yield Problem(path, 0, None, reason)
+        return
+    locate = audio_locator(folder, strict=strict)
+    recordings = yield from _read_table(folder, "wav.scp", lambda value: locate(_audio_path(value)))
+    texts = yield from _read_table(folder, "text", fields.clean_text)
+    speakers = yield from _read_table(folder, "utt2spk", lambda value: value or None)
+
+    if _find(folder, "segments"):
+        listing = yield from _read_table(folder, "segments", _segment)
+        utterances = _segments(listing, recordings)
+    else:
+        listing = recordings
+        durations = yield from _read_table(folder, "utt2dur", _duration)
+        utterances = _whole_recordings(recordings, durations)
+
+    for item in utterances:
+        if isinstance(item, Problem):
+            yield item
+        elif item.id in texts.values or not strict:
+            text, speaker = texts.values.get(item.id, ""), speakers.values.get(item.id)
+            yield item._replace(text=text, speaker=speaker)
+    if strict:
+        yield from _unmatched(listing, texts)
+        yield from _unmatched(texts, listing)
+
+
+def is_kaldi_folder(folder: Path) -> bool:
+    return _find(folder, "wav.scp") is not None
+
+
+def _whole_recordings(recordings: _Table, durations: _Table) -> Iterator[Utterance | Problem]:
+    for name, audio in recordings.values.items():
+        duration = durations.values.get(name, UNKNOWN_DURATION)
+        yield Utterance(name, audio, recordings.file, recordings.lines[name], duration=duration)
+
+
+def _segments(segments: _Table, recordings: _Table) -> Iterator[Utterance | Problem]:
+    for name, (recording, start, end, channels) in segments.values.items():
+        line = segments.lines[name]
+        if recording in recordings.values:
+            yield Utterance(
+                id=name,
+                audio=recordings.values[recording],
+                file=segments.file,
+                line=line,
+                offset=start,
+                duration=UNKNOWN_DURATION if end == _TO_END else round(end - start, 9),
+                to_end=end == _TO_END,
+                channels=channels,
+            )
+        elif recording not in recordings.lines and recordings.intact:
+            yield Problem(segments.file, line, name, _absent(recording, recordings))
+
+
+def _unmatched(table: _Table, other: _Table) -> Iterator[Problem]:
+    if other.intact:
+        for key, line in table.lines.items():
+            if key not in other.lines:
+                yield Problem(table.file, line, key, _absent(key, other))
+
+
+def _absent(key: str, table: _Table) -> str:
+    return f"{key} is not in {table.file}. Add it there or remove this line."
+
+
+def _read_table(
+    folder: Path, name: str, parse: Callable[[str], Any]
+) -> Generator[Problem, None, _Table]:
+    """Yield the faults of a file and return its table, which is empty if there is no such file."""
+    file = _find(folder, name)
+    table = _Table(file or str(folder / name), {}, {}, intact=True)
+    for entry in read_lines(file) if file else ():
+        if isinstance(entry, Problem):
+            table = table._replace(intact=False)
+            yield entry
+            continue
+        line, text = entry
+        key, *value = text.split(maxsplit=1)
+        try:
+            if (first := table.lines.setdefault(key, line)) != line:
+                raise RowError(f"{key} is already on line {first}. Give each id one line.")
+            table.values[key] = parse("".join(value))
+        except RowError as error:
+            yield Problem(table.file, line, key, str(error))
+    return table
+
+
+def _find(folder: Path, name: str) -> str | None:
+    files = (folder / name, folder / f"{name}.gz")
+    # A broken link counts, so that a lost `segments` is an error and not another corpus.
+    return next((str(file) for file in files if file.is_file() or file.is_symlink()), None)
+
+
+def _audio_path(value: str) -> str:
+    if not value:
+        raise RowError("the line has no audio path. Write it as RECORDING PATH.")
+    if value.endswith("|"):
+        raise RowError(
+            "the audio comes from a command, and asrkit runs none. Give the path of the file "
+            "itself: WAV, FLAC, MP3, Opus and SPHERE are read at any rate."
+        )
+    if _ARCHIVE_OFFSET.search(value):
+        raise RowError("the audio is inside a Kaldi archive. Write it out as files with wav-copy.")
+    quoted = len(value) > 2 and value[0] == value[-1] and value[0] in "\"'"
+    return value[1:-1] if quoted else value
+
+
+def _duration(value: str) -> float:
+    return fields.seconds(value, "duration")
+
+
+def _segment(value: str) -> tuple[str, float, float, tuple[int, ...] | None]:
+    parts = value.split()
+    if len(parts) not in (3, 4):
+        raise RowError(
+            f"the line has {len(parts) + 1} fields. Write it as UTTERANCE RECORDING START END."
+        )
+    start, end = fields.seconds(parts[1], "start"), fields.seconds(parts[2], "end", minimum=_TO_END)
+    if end < start and end != _TO_END:
+        raise RowError(
+            f"the segment ends at {end:g} s, before its start at {start:g} s. "
+            "Give its start and its end, not its duration."
+        )
+    channels = fields.channel_numbers(parts[3], "channel") if parts[3:] else None
+    return parts[0], start, end, channels
