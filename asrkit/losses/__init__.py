@@ -1,0 +1,5 @@
+"""Training losses. `docs/loss.md` explains the method."""
+
+from asrkit.losses.transducer import transducer_loss
+
+__all__ = ["transducer_loss"]

@@ -1,0 +1,132 @@
+"""The passes of the fused loss: chunks and matrix products around a back end's primitives."""
+
+from collections.abc import Iterator
+from functools import reduce
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from asrkit.losses.cells import Cells
+from asrkit.losses.primitives import BLANK, LABEL, NUM_SCORES, Backend, Joint
+
+# Paths visit most cells so rarely that their gradient is far below float32 rounding.
+MIN_OCCUPANCY = 1e-8
+
+
+class Gradients(NamedTuple):
+    """Float32, shaped like the tensors of `Joint`."""
+
+    encoded: Tensor
+    predicted: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
+def score_cells(backend: Backend, joint: Joint, cells: Cells, labels: Tensor) -> Tensor:
+    """The forward pass. `labels` (B * (U + 1),) holds each state's next token. Returns (N, 3)."""
+    scores = joint.encoded.new_empty(len(cells), NUM_SCORES)
+
+    def score_lane(lane: slice) -> None:
+        for span, hidden, logits in _chunks(backend, joint, lane):
+            chunk = cells[span]
+            _compute_logits(backend, joint, chunk, hidden, logits)
+            backend.score(logits, labels.index_select(0, chunk.states), scores[span])
+
+    cuts = _even_cuts(len(cells), backend.count_lanes(joint, len(cells)))
+    backend.run_lanes(score_lane, _spans(cuts))
+    return scores
+
+
+def needs_gradient(flows: Tensor) -> Tensor:
+    """(N,) bool. NaN counts, or a broken batch would look healthy."""
+    return ~(flows[:, BLANK] + flows[:, LABEL] < MIN_OCCUPANCY)
+
+
+def backpropagate(
+    backend: Backend,
+    joint: Joint,
+    cells: Cells,
+    labels: Tensor,
+    scores: Tensor,
+    flows: Tensor,
+    kept: Tensor,
+    *,
+    grad_losses: Tensor,
+    clamp: float,
+) -> Gradients:
+    """The backward pass, which recomputes the logits of the cells numbered in `kept`."""
+    # A GradScaler's factor would overflow fp16 logit gradients, so it waits for the float32 sums.
+    deferred_scale = grad_losses.abs().max().clamp(min=1)
+    scales = (grad_losses / deferred_scale).repeat_interleave(len(labels) // len(grad_losses))
+    grad_encoded = torch.zeros_like(joint.encoded)  # shared, since no frame is in two lanes
+
+    def backpropagate_lane(lane: slice) -> list[Tensor]:
+        grad_predicted, grad_weight, grad_bias = sums = [
+            torch.zeros_like(tensor, dtype=torch.float32)
+            for tensor in (joint.predicted, joint.weight, joint.bias)
+        ]
+        for span, hidden, logits in _chunks(backend, joint, lane):
+            numbers = kept[span]
+            chunk = cells.select(numbers)
+            _compute_logits(backend, joint, chunk, hidden, logits)
+            backend.softmax_gradient(
+                logits,
+                labels.index_select(0, chunk.states),
+                scores.index_select(0, numbers),
+                flows.index_select(0, numbers),
+                scales.index_select(0, chunk.states),
+                clamp,
+            )
+            grad_logits = logits
+            grad_bias += grad_logits.sum(0, dtype=torch.float32)
+            _add_product(grad_weight, grad_logits.T, hidden)
+            grad_hidden = torch.mm(grad_logits, joint.weight, out=hidden)
+            backend.scatter(joint, chunk, grad_hidden, grad_encoded, grad_predicted)
+        return sums
+
+    cuts = _even_cuts(len(kept), backend.count_lanes(joint, len(kept)))
+    cuts[1:-1] = [_start_of_frame(cells, kept, cut) for cut in cuts[1:-1]]
+    by_lane = backend.run_lanes(backpropagate_lane, _spans(cuts))
+    totals = [reduce(Tensor.add_, sums) for sums in zip(*by_lane, strict=True)]
+    return Gradients(*(total.mul_(deferred_scale) for total in (grad_encoded, *totals)))
+
+
+def _compute_logits(
+    backend: Backend, joint: Joint, cells: Cells, hidden: Tensor, logits: Tensor
+) -> None:
+    backend.gather(joint, cells, hidden)
+    torch.addmm(joint.bias, hidden, joint.weight.T, out=logits)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def _chunks(backend: Backend, joint: Joint, lane: slice) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Cut a lane into chunks, each with room for its hidden vectors (n, H) and logits (n, V+1)."""
+    classes, width = joint.weight.shape
+    size = max(1, backend.chunk_bytes // ((width + classes) * joint.weight.element_size()))
+    size = max(1, min(size, lane.stop - lane.start))
+    hidden, logits = joint.weight.new_empty(size, width), joint.weight.new_empty(size, classes)
+    for start in range(lane.start, lane.stop, size):
+        count = min(size, lane.stop - start)
+        yield slice(start, start + count), hidden[:count], logits[:count]
+
+
+def _even_cuts(count: int, parts: int) -> list[int]:
+    return [count * part // parts for part in range(parts + 1)]
+
+
+def _spans(cuts: list[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise(cuts)]
+
+
+def _start_of_frame(cells: Cells, kept: Tensor, position: int) -> int:
+    """Move a position in `kept` back to the first cell of the same frame."""
+    first_cell = torch.searchsorted(cells.frames, cells.frames[kept[position]])
+    return int(torch.searchsorted(kept, first_cell))

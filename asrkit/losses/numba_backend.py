@@ -1,0 +1,95 @@
+"""The CPU back end: numba kernels, with whole lanes of chunks on threads of their own."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.losses import numba_kernels as kernels
+from asrkit.losses.cells import Cells, Lattices
+from asrkit.losses.primitives import ACTIVATIONS, NUM_FLOWS, Backend, Joint, Result
+from asrkit.losses.threads import available_threads, map_on_threads
+
+
+class NumbaBackend(Backend):
+    """The kernels know float32 only, so torch converts 16-bit chunks on the way in and out."""
+
+    name = "numba"
+    chunk_bytes = 2**21
+    # Multiply-adds. torch's own threads spin for a while after their last job, and a shorter
+    # lane would spend its life competing with them.
+    min_lane_work = 10**8
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type != "cpu":
+            raise RuntimeError("it runs on the CPU only")
+        if numba.config.DISABLE_JIT:
+            raise RuntimeError("NUMBA_DISABLE_JIT is set")
+
+    def gather(self, joint: Joint, cells: Cells, hidden: Tensor) -> None:
+        wide = hidden if hidden.dtype == torch.float32 else torch.empty_like(hidden).float()
+        kernels.gather(*_joint_arguments(joint, cells), wide.numpy())
+        hidden.copy_(wide)
+
+    def score(self, logits: Tensor, labels: Tensor, scores: Tensor) -> None:
+        wide = logits.float().numpy()
+        kernels.score(wide, wide.view(np.int32), labels.numpy(), scores.numpy())
+
+    def lattice(self, scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
+        losses, flows = np.zeros(len(lattices.frames)), scores.new_empty(len(scores), NUM_FLOWS)
+        all_scores, all_flows, offsets = scores.numpy(), flows.numpy(), lattices.offsets
+        shares = np.zeros((np.diff(offsets).max(), NUM_FLOWS))
+        for b, (start, stop) in enumerate(pairwise(offsets)):
+            if stop > start:
+                size = lattices.frames[b], lattices.states[b]
+                losses[b] = kernels.lattice(
+                    all_scores[start:stop], *size, shares, all_flows[start:stop]
+                )
+        return torch.from_numpy(losses).float(), flows
+
+    def softmax_gradient(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        scores: Tensor,
+        flows: Tensor,
+        scales: Tensor,
+        clamp: float,
+    ) -> None:
+        wide = logits.float()
+        arrays = (tensor.numpy() for tensor in (wide, labels, scores, flows, scales))
+        kernels.softmax_gradient(*arrays, np.float32(clamp))
+        logits.copy_(wide)
+
+    def scatter(
+        self,
+        joint: Joint,
+        cells: Cells,
+        grad_hidden: Tensor,
+        grad_encoded: Tensor,
+        grad_predicted: Tensor,
+    ) -> None:
+        arrays = (tensor.numpy() for tensor in (grad_hidden.float(), grad_encoded, grad_predicted))
+        kernels.scatter(*_joint_arguments(joint, cells), *arrays)
+
+    def count_lanes(self, joint: Joint, num_cells: int) -> int:
+        worthwhile = num_cells * joint.weight.numel() // self.min_lane_work
+        return max(1, min(available_threads(), worthwhile))
+
+    def run_lanes(self, work: Callable[[slice], Result], lanes: Sequence[slice]) -> list[Result]:
+        return map_on_threads(work, lanes) if len(lanes) > 1 else super().run_lanes(work, lanes)
+
+
+def _joint_arguments(joint: Joint, cells: Cells) -> tuple[Any, ...]:
+    return (
+        joint.encoded.numpy(),
+        joint.predicted.numpy(),
+        ACTIVATIONS.index(joint.activation),
+        (joint.dropout.seed, joint.dropout.threshold, joint.dropout.gain),
+        cells.frames.numpy(),
+        cells.states.numpy(),
+    )
