@@ -1,7 +1,6 @@
 """Read audio, and bring it to one channel at the model's rate."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,17 +10,13 @@ import soundfile
 import soxr
 
 from asrkit.data.records import RowError, Utterance
+from asrkit.data.truncation import check_header, check_mp3_length
 from asrkit.errors import UserError
 
 # Seconds. Covers rounded durations and the padding that MP3 decoders disagree about.
 DURATION_TOLERANCE = 0.25
 _MAX_CHANNELS = 64
-_UNKNOWN_FRAMES = 2**63 - 1
-# libsndfile opens a truncated file as a shorter one, and says so only in its log.
-_SHORT_DATA = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
-# A program that writes to a pipe cannot know the size, and states about 2 or 4 GiB instead.
-_PLACEHOLDER_SIZE = 0x7F00_0000
-_REPLACE = "Replace the file or leave it out."
+_MP3_RUN_UP = 1  # seconds; a frame keeps part of its data in the frames before it
 
 
 def prepare_samples(samples: np.ndarray, from_rate: int, to_rate: int) -> np.ndarray:
@@ -51,13 +46,14 @@ def load_audio(utterance: Utterance, sample_rate: int) -> np.ndarray:
     with _open(path) as file:
         rate = file.samplerate * utterance.speed
         start, stop = _frame_range(utterance, file)
-        if start:
-            file.seek(start)
-        samples = file.read(stop - start, dtype="float32", always_2d=True)
-        # Only an MP3's length may be an estimate.
-        slack = DURATION_TOLERANCE * rate if file.format == "MP3" else 0
-        if len(samples) < stop - start - slack:
-            raise _truncated(path)
+        samples = _read(file, start, stop)
+        if len(samples) < stop - start - DURATION_TOLERANCE * rate:
+            raise RowError(
+                f"{path} ends before the length that its header gives. "
+                "Replace it if it is truncated, else convert it to FLAC."
+            )
+        if file.format == "MP3" and stop == file.frames:
+            check_mp3_length(path)
     if utterance.channels is not None:
         if max(utterance.channels) >= samples.shape[1]:
             raise RowError(
@@ -66,7 +62,7 @@ def load_audio(utterance: Utterance, sample_rate: int) -> np.ndarray:
             )
         samples = samples[:, utterance.channels]
     if not np.isfinite(samples).all():
-        raise RowError(f"{path} has NaN or infinite samples. {_REPLACE}")
+        raise RowError(f"{path} has NaN or infinite samples. Replace it or leave it out.")
     return _downmix_and_resample(samples, rate, sample_rate)
 
 
@@ -88,16 +84,20 @@ def is_audio(path: str) -> bool:
 @contextmanager
 def _open(path: str) -> Iterator[soundfile.SoundFile]:
     try:
-        Path(path).open("rb").close()  # libsndfile gives "System error" for any reason
+        with Path(path).open("rb") as raw:  # first, as libsndfile would only say "System error"
+            header = raw.read(1024)
         if path.lower().endswith(".raw"):
             raise RowError(f"{path} has no header to give its rate. Convert it to WAV or FLAC.")
         with soundfile.SoundFile(os.fsencode(path)) as file:
-            if _is_truncated(file):
-                raise _truncated(path)
+            check_header(path, file, header)
             yield file
     except OSError as error:
         reason = f"cannot open {path} ({error.strerror})"
         raise RowError(f"{reason}. Check the path and its permissions.") from error
+    except MemoryError as error:
+        raise RowError(
+            f"{path} is too long to fit in memory. Split it, or replace it if it is damaged."
+        ) from error
     except soundfile.LibsndfileError as error:
         raise RowError(
             f"cannot decode {path} ({error.error_string.rstrip('.') or 'it is damaged'}). "
@@ -105,15 +105,14 @@ def _open(path: str) -> Iterator[soundfile.SoundFile]:
         ) from error
 
 
-def _is_truncated(file: soundfile.SoundFile) -> bool:
-    if file.frames == _UNKNOWN_FRAMES:
-        return True
-    sizes = _SHORT_DATA.search(file.extra_info)
-    return sizes is not None and int(sizes[2]) < int(sizes[1]) < _PLACEHOLDER_SIZE
-
-
-def _truncated(path: str) -> RowError:
-    return RowError(f"{path} is truncated, or its header was never finished. {_REPLACE}")
+def _read(file: soundfile.SoundFile, start: int, stop: int) -> np.ndarray:
+    """Frames `start` to `stop`, as (samples, channels)."""
+    first = start if file.seekable() else 0
+    if file.format == "MP3":
+        first = max(0, first - _MP3_RUN_UP * file.samplerate)
+    if first:
+        file.seek(first)
+    return file.read(stop - first, dtype="float32", always_2d=True)[start - first :]
 
 
 def _frame_range(utterance: Utterance, file: soundfile.SoundFile) -> tuple[int, int]:

@@ -6,9 +6,6 @@ from typing import Self, overload
 
 import numpy as np
 
-# With fewer, a bucket would give the same utterances the same neighbours in every epoch.
-_MIN_BATCHES_PER_BUCKET = 3
-
 
 @dataclass(frozen=True, eq=False)
 class Plan(Sequence[np.ndarray]):
@@ -105,7 +102,8 @@ def _sample(
 
     # An overlong utterance is a batch of its own either way; capped, it draws no warning.
     capped = np.minimum(durations[order], batch_duration)
-    buckets = min(buckets, int(capped.sum() / batch_duration / _MIN_BATCHES_PER_BUCKET))
+    # A bucket that cannot fill a batch would give its rows the same neighbours in every epoch.
+    buckets = min(buckets, int(capped.sum() / batch_duration))
     sampler = DynamicBucketingSampler(
         _StandIns(order, capped),
         constraint=TimeConstraint(max_duration=batch_duration),

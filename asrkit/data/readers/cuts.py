@@ -24,7 +24,7 @@ _SPEEDS = (0.1, 10.0)
 def read_cuts(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
     locate = audio_locator(Path(path).parent, strict=strict)
     # Cutting into windows repeats a supervision in each cut that it overlaps.
-    overhanging: set[tuple[str, str]] = set()
+    overhanging: set[Utterance] = set()
     for entry in read_json_lines(path):
         if isinstance(entry, Problem):
             yield entry
@@ -39,9 +39,10 @@ def read_cuts(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
             try:
                 utterance = _utterance(cut, supervision, path, line, locate, strict=strict)
                 if _overhangs(cut, supervision):
-                    if (utterance.audio, utterance.id) in overhanging:
+                    same = utterance._replace(line=0, offset=round(utterance.offset, 3))
+                    if same in overhanging:
                         continue
-                    overhanging.add((utterance.audio, utterance.id))
+                    overhanging.add(same)
                 yield utterance
             except RowError as error:
                 yield Problem(path, line, _id_of(supervision), str(error))

@@ -9,7 +9,7 @@ from asrkit.data.audio import is_audio
 from asrkit.data.readers.audio_files import has_audio_suffix, read_audio_file, read_audio_folder
 from asrkit.data.readers.cuts import read_cuts
 from asrkit.data.readers.kaldi import is_kaldi_folder, read_kaldi
-from asrkit.data.readers.lines import read_json_lines
+from asrkit.data.readers.lines import read_json_lines, read_lines
 from asrkit.data.readers.nemo import read_nemo
 from asrkit.data.records import Problem, Utterance
 from asrkit.errors import UserError, did_you_mean
@@ -78,4 +78,14 @@ def _manifest_reader(path: str) -> Reader:
         raise UserError(f"{path}: the file is empty. {_GIVE_DATA}")
     if Path(path).name in ("wav.scp", "text", "segments", "utt2spk"):
         raise UserError(f"{path}: this is one file of a Kaldi folder. Give the folder.")
-    raise UserError(f"{entries[0]} {_GIVE_DATA}")
+    first = next(read_lines(path))
+    if isinstance(first, Problem):
+        raise UserError(f"{first} {_GIVE_DATA}")
+    line, text = first
+    if text.startswith("{"):
+        return read_nemo  # which says what is wrong with the JSON
+    if text.startswith("["):
+        raise UserError(
+            f"{path}:{line}: this is a JSON array. Write one object a line, as `jq -c '.[]'` does."
+        )
+    raise UserError(f"{path}:{line}: this is no format that asrkit reads. {_GIVE_DATA}")

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import textwrap
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +14,10 @@ from asrkit.data.records import RowError
 def required(row: Mapping[str, Any], key: str) -> Any:
     value = row.get(key)
     if value is None:
-        others = reprlib.repr([name for name in row if name != key])
-        raise RowError(f'"{key}" is missing among the keys {others}. Add it, or correct its name.')
+        if key in row:
+            raise RowError(f'"{key}" is null. Give it a value or remove the row.')
+        keys = textwrap.shorten(", ".join(row), 120, placeholder=" ...") or "none"
+        raise RowError(f'"{key}" is missing (the keys are: {keys}). Add it or correct its name.')
     return value
 
 
@@ -54,7 +57,8 @@ def seconds(value: Any, name: str, *, minimum: float = 0.0) -> float:
 
 
 def channel_numbers(value: object, name: str) -> tuple[int, ...]:
-    numbers = [str(number) for number in (value if isinstance(value, list) else [value])]
+    items = value if isinstance(value, list) else [value]
+    numbers = [str(item).removesuffix(".0") for item in items]
     if not numbers or not all(number.isdecimal() and len(number) < 5 for number in numbers):
         raise invalid(name, value, "a channel number, counted from 0")
     return tuple(map(int, numbers))
