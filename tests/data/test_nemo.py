@@ -1,0 +1,109 @@
+import json
+import unicodedata
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asrkit.data.audio import load_audio
+from asrkit.data.corpus import open_corpus, scan
+from asrkit.data.records import Problem
+from asrkit.errors import UserError
+from tests.data.files import problems, row, write_audio, write_rows
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@pytest.fixture(scope="module")
+def manifest(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nemo")
+    write_audio(folder / "a.wav", 2.0)
+    return folder / "manifest.json"
+
+
+def test_fields_are_read(manifest):
+    rows = row(duration="2.0", speaker=7), "", row(id="second", offset=0.5), row(text="")
+    first, second, third = open_corpus(write_rows(manifest, *rows))
+    assert (first.id, first.speaker, first.duration) == ("a.wav", "7", 2.0)
+    assert (second.id, second.duration, second.origin) == ("second", 1.5, f"{manifest}:3")
+    assert (third.text, third.duration) == ("", 2.0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "span", "channels"),
+    [
+        ({}, slice(None), [0, 1]),
+        ({"duration": 1.9}, slice(None), [0, 1]),
+        ({"offset": 0, "duration": 1.9}, slice(30400), [0, 1]),
+        ({"offset": 0.5, "duration": 1}, slice(8000, 24000), [0, 1]),
+        ({"offset": 1.5, "duration": 0.6}, slice(24000, None), [0, 1]),
+        ({"offset": 1.5}, slice(24000, None), [0, 1]),
+        ({"channel": 1}, slice(None), [1]),
+        ({"channel_selector": [0]}, slice(None), [0]),
+        ({"channel_selector": "average"}, slice(None), [0, 1]),
+    ],
+)
+def test_a_row_selects_its_samples(tmp_path, fields, span, channels):
+    samples = write_audio(tmp_path / "a.wav", 2.0, channels=2)
+    [utterance] = open_corpus(write_rows(tmp_path / "m.json", row(**fields)))
+    np.testing.assert_array_equal(load_audio(utterance, 16000), samples[span, channels].mean(1))
+
+
+def test_paths_are_tried_beside_the_manifest_then_from_the_working_directory(tmp_path, monkeypatch):
+    write_audio(tmp_path / "set/é 1.wav", 1.0)
+    write_audio(tmp_path / "é 1.wav", 2.0)
+    write_audio(tmp_path / "b.wav", 0.5)
+    write_rows(tmp_path / "set/m.json", row("é 1.wav"), row("b.wav"))
+    monkeypatch.chdir(tmp_path)
+    corpus = open_corpus("set/m.json")
+    monkeypatch.chdir(tmp_path / "set")
+    assert [len(load_audio(utterance, 16000)) for utterance in corpus] == [16000, 8000]
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0")), st.booleans())
+def test_text_is_only_composed_and_respaced(manifest, text, escape):
+    line = json.dumps(row(text=unicodedata.normalize("NFD", text)), ensure_ascii=escape)
+    [read] = open_corpus(write_rows(manifest, line)).texts()
+    assert read == " ".join(unicodedata.normalize("NFC", text).split())
+
+
+@pytest.mark.parametrize(
+    "key", ["audio_filepath", "text", "duration", "offset", "channel", "id", "speaker"]
+)
+@given(value=json_values)
+def test_any_value_gives_one_sound_utterance_or_one_problem(manifest, key, value):
+    [item] = scan(str(write_rows(manifest, {**row(), key: value})), strict=True)
+    assert item.line == 1
+    if not isinstance(item, Problem):
+        assert 0 <= item.duration < np.inf
+        assert isinstance(item.text, str)
+
+
+def test_one_pass_finds_every_fault(manifest):
+    faults = {
+        "not valid JSON": '{"audio_filepath": "a.wav", "text": "x"',
+        "not a JSON object": "[1]",
+        '"text" is missing (the keys are: audio_filepath, txt)': {
+            "audio_filepath": "a.wav",
+            "txt": "x",
+        },
+        '"text" is null': row(text=None),
+        "valid Unicode": row(text="\ud800"),
+        '"duration" cannot be -1': row(duration=-1),
+        "\"offset\" cannot be '1,5'": row(offset="1,5"),
+        "starts at 9 s": row(offset=9),
+        "no audio file at": row("b.wav", duration=1),
+        "is a URL": row("s3://bucket/a.wav"),
+        "cannot decode": row(manifest.name),
+    }
+    found = problems(write_rows(manifest, *faults.values(), row()))
+    for line, (problem, cause) in enumerate(zip(found, faults, strict=True), 1):
+        assert problem.line == line
+        assert cause in problem.reason
+    with pytest.raises(UserError, match=r"manifest.json:1: .*\(10 more faults follow"):
+        open_corpus(manifest)
