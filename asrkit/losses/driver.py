@@ -110,8 +110,9 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def _chunks(backend: Backend, joint: Joint, lane: slice) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Cut a lane into chunks, each with room for its hidden vectors (n, H) and logits (n, V+1)."""
     classes, width = joint.weight.shape
-    size = max(1, backend.chunk_bytes // ((width + classes) * joint.weight.element_size()))
-    size = max(1, min(size, lane.stop - lane.start))
+    # Every product reads the whole weight, which a chunk much smaller than it would not repay.
+    budget = max(backend.chunk_bytes // joint.weight.element_size(), joint.weight.numel())
+    size = max(1, min(budget // (width + classes), lane.stop - lane.start))
     hidden, logits = joint.weight.new_empty(size, width), joint.weight.new_empty(size, classes)
     for start in range(lane.start, lane.stop, size):
         count = min(size, lane.stop - start)

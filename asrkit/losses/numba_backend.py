@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-import numba
 import numpy as np
 import torch
+from numba.extending import is_jitted
 from torch import Tensor
 
 from asrkit.losses import numba_kernels as kernels
@@ -20,24 +20,25 @@ class NumbaBackend(Backend):
 
     name = "numba"
     chunk_bytes = 2**21
-    # Multiply-adds. torch's own threads spin for a while after their last job, and a shorter
-    # lane would spend its life competing with them.
-    min_lane_work = 10**8
+    # Both in multiply-adds. torch's own threads spin for a while after their last job, and a
+    # short pass would spend its life competing with them: it does better to lend them its products.
+    min_split_work = 5 * 10**8
+    min_lane_work = 10**8  # enough to pay for a lane's own gradient sums
 
     def __init__(self, device: torch.device) -> None:
         if device.type != "cpu":
             raise RuntimeError("it runs on the CPU only")
-        if numba.config.DISABLE_JIT:
+        if not is_jitted(kernels.gather):
             raise RuntimeError("NUMBA_DISABLE_JIT is set")
 
     def gather(self, joint: Joint, cells: Cells, hidden: Tensor) -> None:
-        wide = hidden if hidden.dtype == torch.float32 else torch.empty_like(hidden).float()
+        is_wide = hidden.dtype == torch.float32
+        wide = hidden if is_wide else torch.empty_like(hidden, dtype=torch.float32)
         kernels.gather(*_joint_arguments(joint, cells), wide.numpy())
         hidden.copy_(wide)
 
     def score(self, logits: Tensor, labels: Tensor, scores: Tensor) -> None:
-        wide = logits.float().numpy()
-        kernels.score(wide, wide.view(np.int32), labels.numpy(), scores.numpy())
+        kernels.score(logits.float().numpy(), labels.numpy(), scores.numpy())
 
     def lattice(self, scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
         losses, flows = np.zeros(len(lattices.frames)), scores.new_empty(len(scores), NUM_FLOWS)
@@ -77,8 +78,10 @@ class NumbaBackend(Backend):
         kernels.scatter(*_joint_arguments(joint, cells), *arrays)
 
     def count_lanes(self, joint: Joint, num_cells: int) -> int:
-        worthwhile = num_cells * joint.weight.numel() // self.min_lane_work
-        return max(1, min(available_threads(), worthwhile))
+        work = num_cells * joint.weight.numel()
+        if work < self.min_split_work:
+            return 1
+        return min(available_threads(), work // self.min_lane_work)
 
     def run_lanes(self, work: Callable[[slice], Result], lanes: Sequence[slice]) -> list[Result]:
         return map_on_threads(work, lanes) if len(lanes) > 1 else super().run_lanes(work, lanes)

@@ -5,18 +5,20 @@ for branches. Nothing is cached on disk, which may be read-only or shared betwee
 """
 
 import math
+from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 from numpy import float32, int32, ndarray, uint32
 
 from asrkit.losses.dropout import MIX_FIRST, MIX_SECOND, UNIT_STRIDE
 from asrkit.losses.primitives import ACTIVATIONS, BLANK, LABEL, NEGLIGIBLE, NORM
 
 # Full fastmath would assume that NaN never occurs, and reordering would undo `_exp`'s rounding.
-kernel = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"})
-inlined = numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})
-inlined_sum = numba.njit(forceinline=True, fastmath={"reassoc"})
+kernel: Any = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"})
+inlined: Any = register_jitable(forceinline=True, error_model="numpy", fastmath={"contract"})
+inlined_sum: Any = register_jitable(forceinline=True, fastmath={"reassoc"})
 
 RELU, TANH = ACTIVATIONS.index("relu"), ACTIVATIONS.index("tanh")
 ZERO, ONE, TWO = float32(0), float32(1), float32(2)
@@ -58,11 +60,11 @@ def _ordered(bits: int32) -> int32:
 
 
 @inlined
-def _row_max(bits: ndarray, i: int) -> float32:
+def _row_max(values: ndarray, i: int) -> float32:
     """A maximum of floats vectorises only if NaN is ruled out; one of integers always does."""
     peak = int32(-(2**31))
-    for v in range(bits.shape[1]):
-        peak = max(peak, _ordered(bits[i, v]))
+    for v in range(values.shape[1]):
+        peak = max(peak, _ordered(float32(values[i, v]).view(int32)))
     return int32(_ordered(peak)).view(float32)
 
 
@@ -84,6 +86,7 @@ def _exp_in_place(values: ndarray) -> None:
 
 @inlined
 def _mix(bits: uint32) -> uint32:
+    """numba widens each integer result to 64 bits; the casts keep the vector lanes narrow."""
     bits = uint32(bits)
     bits = uint32(uint32(bits ^ (bits >> uint32(16))) * uint32(MIX_FIRST))
     bits = uint32(uint32(bits ^ (bits >> uint32(13))) * uint32(MIX_SECOND))
@@ -92,7 +95,7 @@ def _mix(bits: uint32) -> uint32:
 
 @inlined
 def _drop_out(
-    values: ndarray, i: int, frame: int, state: int, dropout: tuple[int, int, float]
+    values: ndarray, i: int, frame: uint32, state: uint32, dropout: tuple[int, int, float]
 ) -> None:
     seed, threshold, gain = dropout
     if threshold:
@@ -132,7 +135,7 @@ def gather(
 ) -> None:
     width = hidden.shape[1]
     for i in range(len(frames)):
-        frame, state = uint32(frames[i]), uint32(states[i])
+        frame, state = uint32(frames[i]), uint32(states[i])  # unsigned, so no wrap-around test
         if activation == RELU:
             for h in range(width):
                 x = encoded[frame, h] + predicted[state, h]
@@ -147,11 +150,10 @@ def gather(
 
 
 @kernel
-def score(logits: ndarray, bits: ndarray, labels: ndarray, scores: ndarray) -> None:
-    """`bits` is `logits` viewed as int32."""
+def score(logits: ndarray, labels: ndarray, scores: ndarray) -> None:
     count, classes = logits.shape
     for i in range(count):
-        peak = _row_max(bits, i)
+        peak = _row_max(logits, i)
         scores[i, BLANK] = logits[i, classes - 1] - peak
         scores[i, LABEL] = logits[i, labels[i]] - peak
         scores[i, NORM] = peak

@@ -30,7 +30,7 @@ def map_on_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> lis
 
 @lru_cache(maxsize=1)
 def _pool(size: int) -> ThreadPoolExecutor:
-    everyone = threading.Barrier(size)  # so that each task lands on a thread of its own
+    everyone = threading.Barrier(size, timeout=60)  # so that no thread takes two of the tasks
 
     def become_serial(_: int) -> None:
         torch.get_num_threads()  # a thread's first call resets its count, so get that over with

@@ -1,0 +1,134 @@
+"""A slow, obvious transducer loss in float64, and the cases on which to compare with it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from asrkit.losses import transducer_loss
+from asrkit.losses.cells import Cells
+from asrkit.losses.dropout import Dropout
+
+NAMES = ("loss", "encoded", "predicted", "weight", "bias")
+SEED = 7
+
+
+@dataclass(frozen=True)
+class Case:
+    encoded: Tensor
+    predicted: Tensor
+    weight: Tensor
+    bias: Tensor
+    targets: Tensor
+    frame_lengths: Tensor
+    target_lengths: Tensor
+    grad_losses: Tensor
+
+    @property
+    def inputs(self):
+        return self.encoded, self.predicted, self.weight, self.bias
+
+    @property
+    def integers(self):
+        return self.targets, self.frame_lengths, self.target_lengths
+
+    def select(self, rows):
+        shared = ("weight", "bias")
+        return replace(self, **{k: v[rows] for k, v in vars(self).items() if k not in shared})
+
+
+def random_case(sizes=((9, 4), (5, 6), (7, 0)), width=19, vocabulary=11, seed=0):
+    """`sizes` holds each utterance's (T, U)."""
+    generator = torch.Generator().manual_seed(seed)
+    frames, labels = torch.tensor(sizes).T
+    batch, max_labels = len(sizes), int(labels.max())
+    return Case(
+        encoded=torch.randn(batch, int(frames.max()), width, generator=generator),
+        predicted=torch.randn(batch, max_labels + 1, width, generator=generator),
+        weight=torch.randn(vocabulary + 1, width, generator=generator) / width**0.5,
+        bias=torch.randn(vocabulary + 1, generator=generator),
+        targets=torch.randint(vocabulary, (batch, max_labels), generator=generator),
+        frame_lengths=frames,
+        target_lengths=labels,
+        grad_losses=torch.rand(batch, generator=generator) + 0.5,
+    )
+
+
+def peaked_case(margin=10.0):
+    """Like a trained model: label u wins at frame 4 u + 2 of state u, and blank elsewhere."""
+    labels = 12
+    case = random_case([(50, labels), (41, 9)], width=labels + 1, vocabulary=labels)
+    encoded, predicted = case.encoded / 20, case.predicted / 20
+    for u in range(labels):
+        encoded[:, 4 * u + 2, u] += 1
+        predicted[:, u, u] += 1
+    encoded[..., :labels] -= 1
+    encoded[..., labels] += 0.5
+    weight = 2 * margin * torch.eye(labels + 1)
+    targets = torch.arange(labels).repeat(2, 1)
+    return replace(case, encoded=encoded, predicted=predicted, weight=weight, targets=targets)
+
+
+def fused(case, **options):
+    """The losses and the four gradients."""
+    inputs = [tensor.detach().requires_grad_() for tensor in case.inputs]
+    torch.manual_seed(SEED)
+    losses = transducer_loss(*inputs, *case.integers, **options)
+    return losses.detach(), *torch.autograd.grad(losses, inputs, case.grad_losses)
+
+
+def reference(case, activation="relu", dropout=0.0, fastemit=0.0, clamp=None):
+    """The same as `fused`, by autograd through the whole logit tensor."""
+    encoded, predicted, weight, bias = inputs = [x.double().requires_grad_() for x in case.inputs]
+    hidden = getattr(torch, activation)(encoded[:, :, None] + predicted[:, None])
+    if dropout:
+        hidden = hidden * dropout_mask(hidden.shape, dropout) / (1 - dropout)
+    logits = hidden @ weight.T + bias
+
+    losses = []
+    for b, (targets, frames, labels) in enumerate(zip(*case.integers, strict=True)):
+        log_probs = logits[b, :frames, : labels + 1].log_softmax(2)
+        label = log_probs[:, torch.arange(labels), targets[:labels]]
+        label = label + fastemit * (label - label.detach())  # the same value, a larger gradient
+        losses.append(-log_likelihood(log_probs[:, :, -1], label))
+    losses = torch.stack(losses)
+
+    [grad_logits] = torch.autograd.grad(losses.sum(), logits)
+    if clamp is not None:
+        grad_logits = grad_logits.clamp(-clamp, clamp)
+    grad_logits = grad_logits * case.grad_losses[:, None, None, None]
+    return losses.detach(), *torch.autograd.grad(logits, inputs, grad_logits)
+
+
+def log_likelihood(blank, label):
+    """Sum over paths, given the arcs' log-probabilities: (T, U + 1) and (T, U)."""
+    blank, label = ([row.unbind() for row in arcs] for arcs in (blank, label))
+    alpha = {}
+    for t in range(len(blank)):
+        for u in range(len(blank[0])):
+            ways = []
+            if t > 0:
+                ways.append(alpha[t - 1, u] + blank[t - 1][u])
+            if u > 0:
+                ways.append(alpha[t, u - 1] + label[t][u - 1])
+            alpha[t, u] = torch.logaddexp(*ways) if len(ways) == 2 else sum(ways)
+    return alpha[t, u] + blank[t][u]
+
+
+def dropout_mask(shape, rate):
+    batch, frames, states, width = shape
+    b, t, u = torch.cartesian_prod(*(torch.arange(n) for n in (batch, frames, states))).int().T
+    torch.manual_seed(SEED)
+    return Dropout.draw(rate).mask(Cells(b * frames + t, b * states + u), width).view(shape)
+
+
+def relative_errors(actual, expected):
+    return {
+        name: float((a.double() - e).norm() / e.double().norm().clamp(min=1e-30))
+        for name, a, e in zip(NAMES, actual, expected, strict=True)
+    }
+
+
+def assert_agree(actual, expected, tolerance=1e-5):
+    errors = relative_errors(actual, expected)
+    assert all(error < tolerance for error in errors.values()), errors
