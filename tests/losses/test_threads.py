@@ -32,7 +32,7 @@ def test_the_order_in_which_lanes_run_does_not_matter(use_lanes, monkeypatch):
     """It would if two lanes added to one row, and then threads would race."""
 
     def run_backwards(work, lanes):
-        return [work(lane) for lane in reversed(lanes)][::-1]
+        return [map_on_threads(work, [lane])[0] for lane in reversed(lanes)][::-1]
 
     use_lanes(7)
     case = random_case([(5, 20), (4, 13)])
