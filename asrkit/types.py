@@ -76,6 +76,7 @@ class Losses:
     total: Tensor  # the weighted sum of the parts
     parts: dict[str, Tensor]  # by head, unweighted
     count: int  # tokens, plus one an utterance for its end
+    too_short: Tensor | None = None  # (B,) bool: utterances that the CTC part leaves out
 
 
 @dataclass(frozen=True)

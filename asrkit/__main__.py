@@ -1,0 +1,5 @@
+import sys
+
+from asrkit.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,101 @@
+"""Build a model from its config, in which `_target_` names the class of each part."""
+
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import asrkit.nn
+from asrkit.errors import UserError, did_you_mean, first_line
+from asrkit.nn.heads import Transducer
+from asrkit.nn.model import SpeechModel
+from asrkit.settings import construct, flatten
+
+TARGET = "_target_"
+OWN_CLASSES = {
+    f"asrkit.nn.{name}": getattr(asrkit.nn, name) for name in asrkit.nn.__all__ if name != "Padded"
+}
+
+
+def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> SpeechModel:
+    """Without `trust_code`, only the classes that `asrkit.nn` exports are built."""
+
+    def part(section: Any, name: str, **sizes: int) -> Any:
+        name = f"model.{name}"
+        factory = find_class(section, name, trust_code)
+        options = {key: value for key, value in section.items() if key != TARGET}
+        return construct(factory, options, name, **sizes)
+
+    def build_transducer(predictor: Any, joint: Any, encoder_dim: int) -> Transducer:
+        predictor = part(predictor, "transducer.predictor", vocabulary_size=vocabulary_size)
+        sizes = {"encoder_dim": encoder_dim, "predictor_dim": predictor.output_dim}
+        joint = part(joint, "transducer.joint", vocabulary_size=vocabulary_size, **sizes)
+        return Transducer(predictor, joint)
+
+    def assemble(
+        features: Any, encoder: Any, augment: Any = None, transducer: Any = None, ctc: Any = None
+    ) -> SpeechModel:
+        if transducer is None and ctc is None:
+            raise ValueError("it has no head. Choose heads=hybrid, heads=transducer or heads=ctc")
+        features = part(features, "features")
+        encoder = part(encoder, "encoder", input_dim=features.output_dim)
+        dim = encoder.output_dim
+        if augment is not None:
+            augment = part(augment, "augment")
+        if transducer is not None:
+            transducer = construct(
+                build_transducer, transducer, "model.transducer", encoder_dim=dim
+            )
+        if ctc is not None:
+            ctc = part(ctc, "ctc", input_dim=dim, vocabulary_size=vocabulary_size)
+        return SpeechModel(
+            features=features, augment=augment, encoder=encoder, transducer=transducer, ctc=ctc
+        )
+
+    return construct(assemble, config, "model")
+
+
+def find_class(section: Any, name: str, trust_code: bool) -> Any:
+    target = section.get(TARGET) if isinstance(section, Mapping) else None
+    if not isinstance(target, str):
+        raise UserError(f"{name} names no class. Give it a {TARGET}.")
+    if target in OWN_CLASSES:
+        return OWN_CLASSES[target]
+    if target.startswith("asrkit."):
+        raise UserError(
+            f"{name}: asrkit {asrkit.__version__} exports no class {target}."
+            + did_you_mean(target, OWN_CLASSES)
+        )
+    if not trust_code:
+        raise UserError(
+            f"{name} names {target}, which is not part of asrkit, and building it runs its code. "
+            "If you trust the file's author, pass --trust-code (in Python, trust_code=True)."
+        )
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{name}: cannot import {target} ({first_line(error)}). "
+            "Install its package, or add its folder to PYTHONPATH."
+        ) from error
+
+
+def names_foreign_class(config: Mapping[str, Any]) -> bool:
+    return any(
+        key.endswith(TARGET) and value not in OWN_CLASSES for key, value in flatten(config).items()
+    )
+
+
+def with_defaults(config: Any) -> Any:
+    """`config` with the defaults of asrkit's classes written out.
+
+    A stored model then keeps its meaning even if a later release changes a default.
+    """
+    if not isinstance(config, Mapping):
+        return config
+    complete = {key: with_defaults(value) for key, value in config.items()}
+    if config.get(TARGET) in OWN_CLASSES:
+        for parameter in inspect.signature(OWN_CLASSES[config[TARGET]]).parameters.values():
+            if parameter.default is not parameter.empty:
+                complete.setdefault(parameter.name, parameter.default)
+    return complete

@@ -1,0 +1,57 @@
+"""`asrkit COMMAND`: find the command, run it, and turn its outcome into an exit code."""
+
+import importlib
+import logging
+import os
+import sys
+
+from asrkit import __version__
+from asrkit.cli.console import log_to_stderr
+from asrkit.errors import Preempted, UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+COMMANDS = {
+    "demo": "train, score and use a small model on the speech that comes with asrkit",
+    "train": "train a model, or continue the run in run_dir",
+    "evaluate": "score a model on data that has transcripts",
+    "transcribe": "turn audio into text",
+    "doctor": "check the installation, the device and the loss",
+}
+HELP = "\n".join(
+    [
+        "usage: asrkit COMMAND ...\n\nTrain and use conformer speech recognisers.\n\ncommands:",
+        *(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items()),
+        "\n`asrkit COMMAND --help` shows its arguments and an example.",
+    ]
+)
+
+
+def main() -> int:
+    log_to_stderr()
+    try:
+        return run(sys.argv[1:])
+    except UserError as error:
+        log.error("%s", error)
+        return 2
+    except Preempted:
+        log.info("Stopped by a signal. Run the same command to continue.")
+        return 75
+    except KeyboardInterrupt:
+        log.info("Interrupted.")
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def run(arguments: list[str]) -> int:
+    command, *rest = arguments or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"asrkit {__version__}" if command == "--version" else HELP)
+        return 0
+    if command not in COMMANDS:
+        hint = did_you_mean(command, COMMANDS)
+        raise UserError(f"There is no command {command}.{hint} Commands: {', '.join(COMMANDS)}.")
+    # Imported only now, so that each command loads just what it uses.
+    return importlib.import_module(f"asrkit.cli.{command}").main(rest)

@@ -1,0 +1,50 @@
+"""What `evaluate` and `transcribe` share: MODEL, its inputs, and KEY=VALUE overrides."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from asrkit.cli.composition import clear_config_errors, compose, resolve
+from asrkit.cli.console import Parser
+from asrkit.cli.overrides import exists, mend_override, override_key
+
+if TYPE_CHECKING:
+    from asrkit.inference.recognizer import Recognizer
+
+KEYS_HELP = """keys:
+  decoding.head        transducer (the default where the model has one) or ctc
+  data.batch_duration  padded seconds of audio in a batch (200)
+  data.num_workers     processes that load audio (0)
+  trainer.accelerator  auto, cpu or gpu
+  trainer.devices      1, or [N] for GPU number N
+  trainer.precision    32, bf16-mixed or 16-mixed"""
+
+
+def parse(parser: Parser, arguments: list[str], inputs: str, meaning: str) -> argparse.Namespace:
+    """Parse into `model`, `inputs`, `config` and the parser's own options."""
+    parser.epilog = KEYS_HELP
+    parser.add_argument(
+        "model", metavar="MODEL", help="a .safetensors or .ckpt file, or a run folder"
+    )
+    parser.add_argument("inputs", metavar=inputs, nargs="+", help=meaning)
+    parser.add_argument(
+        "--trust-code", action="store_true", help="let the model name classes outside asrkit"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    overrides = [word for word in options.inputs if is_override(word)]
+    options.inputs = [word for word in options.inputs if word not in overrides]
+    if not options.inputs:
+        parser.error(f"the following arguments are required: {inputs}")
+    with clear_config_errors("inference"):
+        options.config = resolve(compose("inference", [mend_override(o) for o in overrides]))
+    return options
+
+
+def is_override(word: str) -> bool:
+    key = override_key(word)
+    return key is not None and "/" not in key and not exists(word)
+
+
+def open_recognizer(options: argparse.Namespace) -> "Recognizer":
+    from asrkit.inference.config import configured_recognizer  # loads torch
+
+    return configured_recognizer(options.model, options.config, trust_code=options.trust_code)

@@ -1,0 +1,61 @@
+"""Mend KEY=VALUE arguments that Hydra's grammar would reject or misread."""
+
+import re
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+PATH_KEYS = {"run_dir", "data.train", "data.val", "tokenizer.path"}
+OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)=(?P<value>.*)", re.DOTALL)
+# An item is quoted, or runs to the next comma that is not inside braces.
+LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|(?:\{[^{}]*\}|[^,])+)\s*""")
+
+
+def override_key(argument: str) -> str | None:
+    match = OVERRIDE.fullmatch(argument)
+    return match["key"] if match else None
+
+
+def mend_override(argument: str, *, sweeping: bool = False) -> str:
+    match = OVERRIDE.fullmatch(argument)
+    if match is None:
+        return argument
+    prefix, key, value = match.groups()
+    if prefix == "+" and "." in key:
+        prefix = "++"  # whether a config file happens to list the key is not the user's concern
+    if key in PATH_KEYS and value != "null":
+        value = quote_paths(value, sweeping)
+    return f"{prefix}{key}={value}"
+
+
+def quote_paths(value: str, sweeping: bool) -> str:
+    if not exists(value) and not is_quoted(value):
+        if value.startswith("[") and value.endswith("]"):
+            lists = re.split(r"\]\s*,\s*\[", value[1:-1]) if sweeping else [value[1:-1]]
+            return ",".join(f"[{quote_items(items)}]" for items in lists)
+        if sweeping:
+            return quote_items(value)
+    return quote_path(value)
+
+
+def quote_items(items: str) -> str:
+    return ",".join(quote_path(item.strip()) for item in LIST_ITEM.findall(items))
+
+
+def quote_path(path: str) -> str:
+    if is_quoted(path):
+        return path
+    if exists(path):
+        path = path.replace("${", "\\${")  # a name, not an interpolation
+    return QuotedString(path, Quote.single).with_quotes()
+
+
+def is_quoted(value: str) -> bool:
+    return len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and not exists(value)
+
+
+def exists(path: str) -> bool:
+    try:
+        return Path(path).expanduser().exists()
+    except (OSError, RuntimeError):  # too long for a name, or the home of no user
+        return False

@@ -1,0 +1,116 @@
+"""`asrkit train`: a Hydra application. Its help text is in `configs/train.yaml`."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from asrkit.cli.composition import CONFIGS, clear_config_errors, resolve
+from asrkit.cli.console import log_to_stderr
+from asrkit.cli.overrides import PATH_KEYS, mend_override, override_key
+from asrkit.errors import UserError
+from asrkit.training.continuable import CONTINUABLE_KEYS
+
+REQUIRED = {"data.train": "DATA", "data.val": "DATA", "run_dir": "DIR"}
+LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
+
+
+def main(arguments: list[str]) -> int:
+    sweeping = "-m" in arguments or "--multirun" in arguments
+    with clear_config_errors("train"):
+        flags, overrides = split_arguments(arguments)
+        overrides = [mend_override(override, sweeping=sweeping) for override in overrides]
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        keys = {override.key_or_group for override in parsed}
+        fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
+        if sweeping and "run_dir" in keys - fixed:
+            raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
+        # A length given here replaces the config's; both would end the run at the earlier.
+        for given, other in (("max_steps", "max_epochs"), ("max_epochs", "max_steps")):
+            if f"trainer.{given}" in keys and f"trainer.{other}" not in keys:
+                overrides.insert(0, f"trainer.{other}=null")
+                fixed.add(f"trainer.{other}")
+        command_line = sys.argv
+
+        @hydra.main(str(CONFIGS), "train", version_base="1.3")
+        def job(config: DictConfig) -> None:
+            sys.argv = command_line
+            run_job(config, unnamed=fixed & (PATH_KEYS | CONTINUABLE_KEYS))
+
+        with hydra_arguments([*overrides, *flags]):
+            job()
+    return 0
+
+
+def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Hydra's flags and the overrides, which its own parser takes only as one unbroken run."""
+    flags: list[str] = []
+    overrides: list[str] = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        follows_flag = previous.startswith("-") and "=" not in previous
+        is_value = follows_flag and (override_key(argument) is None and argument[:1] != "~")
+        (flags if argument.startswith("-") or is_value else overrides).append(argument)
+    return flags, overrides
+
+
+@contextmanager
+def hydra_arguments(arguments: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv`, and lets an error out only if asked through the environment."""
+    command_line, sys.argv = sys.argv, ["asrkit train", *arguments]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = command_line
+
+
+def run_job(config: DictConfig, unnamed: set[str]) -> None:
+    log_to_stderr()  # again, since a launcher may have moved this job to a new process
+    missing = OmegaConf.missing_keys(config)
+    if needed := [f"{key}={REQUIRED.get(key, 'VALUE')}" for key in sorted(missing)]:
+        raise UserError(f"The command needs {' '.join(needed)}. See `asrkit train --help`.")
+    raw = resolve(config)
+    make_paths_absolute(raw)
+    if (hydra_config := HydraConfig.get()).mode == RunMode.MULTIRUN:
+        named = [o for o in hydra_config.overrides.task if override_key(o) not in unnamed]
+        raw["run_dir"] = str(Path(raw["run_dir"]) / folder_name(named))
+
+    from asrkit.training.run import train  # late, so that --help and a misspelt key answer at once
+
+    train(raw)
+
+
+def make_paths_absolute(config: dict[str, Any]) -> None:
+    """So that the same run is known again from another working directory."""
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, list):
+            return [absolute(item) for item in value]
+        if not isinstance(value, str) or not value:
+            return value
+        return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (keeps symlinks)
+
+    for key in PATH_KEYS:
+        group, _, name = key.rpartition(".")
+        section = config.get(group) if group else config
+        if isinstance(section, dict) and name in section:
+            section[name] = absolute(section[name])
+
+
+def folder_name(overrides: list[str]) -> str:
+    """One path component that tells a sweep's job from every other."""
+    exact = ",".join(sorted(override.lstrip("+") for override in overrides)) or "default"
+    name = exact.replace("/", "_").replace("'", "")
+    if name == exact and len(name.encode()) <= LONGEST_FOLDER_NAME:
+        return name
+    shortened = name.encode()[:LONGEST_FOLDER_NAME].decode(errors="ignore")
+    return f"{shortened}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"

@@ -1,0 +1,74 @@
+"""Turn audio into text, one line an utterance, in input order.
+
+example:
+  asrkit transcribe runs/digits call.wav recordings/ -o out.jsonl
+"""
+
+import dataclasses
+import json
+import logging
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from asrkit.cli import model_arguments
+from asrkit.cli.console import Parser
+from asrkit.errors import UserError
+from asrkit.files import atomic_write
+
+if TYPE_CHECKING:
+    from asrkit.inference.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("transcribe", __doc__, "MODEL INPUT... [-o FILE] [--format F] [KEY=VALUE...]")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=Path, help="instead of standard output"
+    )
+    parser.add_argument(
+        "--format",
+        choices=["txt", "jsonl"],
+        help="txt is the text alone; jsonl adds the id and timed words (default: by FILE, else txt)",
+    )
+    meaning = "an audio file, a folder of audio, or DATA as for `evaluate`"
+    options = model_arguments.parse(parser, arguments, "INPUT", meaning)
+    output = options.output and options.output.expanduser()
+    suffix = output.suffix.lower() if output else ""
+    as_json = options.format == "jsonl" or (not options.format and suffix in (".jsonl", ".json"))
+    if output:
+        refuse_to_overwrite(output, [options.model, *options.inputs])
+    recognizer = model_arguments.open_recognizer(options)
+
+    from asrkit.data.corpus import open_input  # late, so that --help answers at once
+
+    corpora = [open_input(path) for path in options.inputs]
+    # Opened first, so that an output that cannot be written is refused before the work.
+    with atomic_write(output) if output else nullcontext(sys.stdout.buffer) as file:
+        outcomes = recognizer.transcribe_corpora(corpora)
+        failures = [outcome for outcome in outcomes if isinstance(outcome, UserError)]
+        if len(failures) == len(outcomes):
+            others = f" The other {len(failures) - 1} failed too." if len(failures) > 1 else ""
+            raise UserError(f"{failures[0]}{others}")
+        for outcome in outcomes:
+            if isinstance(outcome, UserError):
+                log.error("%s", outcome)
+                line = "" if as_json else "\n"  # in txt, only its place says whose a line is
+            else:
+                line = f"{json_line(outcome) if as_json else outcome.text}\n"
+            file.write(line.encode(errors="surrogateescape"))
+        file.flush()
+    return 1 if failures else 0
+
+
+def json_line(transcript: "Transcript") -> str:
+    return json.dumps(dataclasses.asdict(transcript), ensure_ascii=False)
+
+
+def refuse_to_overwrite(output: Path, inputs: list[str]) -> None:
+    if output.is_dir():
+        raise UserError(f"{output}: this is a folder. Give -o the name of a file.")
+    if any(Path(path).expanduser().resolve() == output.resolve() for path in inputs):
+        raise UserError(f"{output}: this is one of the inputs. Give -o another name.")

@@ -1,0 +1,1 @@
+"""Searches from encoder states to tokens."""

@@ -1,0 +1,58 @@
+"""Scoring a model on a corpus. Validation and `evaluate` both do it this way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.data.dataset import SpeechDataset
+from asrkit.decoding.search import LONGEST_UTTERANCE_SECONDS, search
+from asrkit.errors import UserError
+from asrkit.metrics.error_counts import Score
+from asrkit.types import Batch
+
+
+@dataclass
+class Scorer:
+    """Decodes the batches of one corpus, and sums each head's errors against the corpus's text."""
+
+    bundle: ModelBundle
+    heads: Sequence[str]
+    precision: torch.dtype = torch.float32
+    scores: dict[str, Score] = field(default_factory=dict)
+    audio_seconds: float = 0.0
+    unreadable: list[str] = field(default_factory=list)
+
+    def add(self, batch: Batch) -> dict[str, list[str]]:
+        """Count the errors in `batch`, and return each head's transcripts of it."""
+        model, tokenizer = self.bundle.model, self.bundle.tokenizer
+        transcripts = {
+            head: [tokenizer.decode(hypothesis.tokens) for hypothesis in hypotheses]
+            for head, hypotheses in search(model, batch.audio, self.heads, self.precision).items()
+        }
+        for head, texts in transcripts.items():
+            self.scores[head] = self.scores.get(head, Score()) + Score.between(batch.texts, texts)
+        self.audio_seconds += int(batch.audio.lengths.sum()) / model.sample_rate
+        self.unreadable += batch.unreadable.values()
+        return transcripts
+
+    def result(self) -> dict[str, Score]:
+        """The sums by head. Having read nothing is an error, not a perfect score."""
+        if not self.scores[self.heads[0]].utterances:
+            raise UserError(f"No audio could be read, so there is no score. {self.unreadable[0]}")
+        return self.scores
+
+
+def too_long(origin: str, seconds: float) -> str:
+    return (
+        f"{origin}: {seconds:.0f} s of audio is more than the {LONGEST_UTTERANCE_SECONDS:.0f} s "
+        "that can be decoded at once. Cut it into utterances, in files or by offset and duration."
+    )
+
+
+def refuse_long_utterances(dataset: SpeechDataset) -> None:
+    row = int(np.argmax(dataset.durations))
+    if dataset.durations[row] > LONGEST_UTTERANCE_SECONDS:
+        raise UserError(too_long(dataset.utterance(row).origin, dataset.durations[row]))

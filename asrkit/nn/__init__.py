@@ -1,0 +1,17 @@
+"""The model and its parts. Configs and model files name the classes exported here."""
+
+from asrkit.nn.conformer import ConformerEncoder
+from asrkit.nn.features import LogMel
+from asrkit.nn.heads import CtcHead, Joint, LstmPredictor
+from asrkit.nn.spec_augment import SpecAugment
+from asrkit.types import Padded
+
+__all__ = [
+    "ConformerEncoder",
+    "CtcHead",
+    "Joint",
+    "LogMel",
+    "LstmPredictor",
+    "Padded",
+    "SpecAugment",
+]

@@ -1,0 +1,112 @@
+"""The encoder: a Conformer or a FastConformer, which differ in subsampling and kernel size."""
+
+import math
+from typing import Annotated, Literal
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from asrkit.nn.attention import RelativeAttention, offset_sinusoids
+from asrkit.nn.convolution import ConvolutionModule
+from asrkit.nn.subsampling import Subsampling
+from asrkit.settings import BelowOne, Count, Layers, Range
+from asrkit.types import Padded
+
+Kernel = Annotated[int, Range("an odd whole number above 0", lambda n: n > 0 and n % 2 == 1)]
+
+
+class ConformerEncoder(nn.Module):
+    """Features (B, T, input_dim) to states (B, about T / subsampling, dim)."""
+
+    def __init__(
+        self,
+        *,
+        input_dim: int,
+        dim: Count,
+        layers: Layers,
+        heads: Count,
+        feed_forward_factor: Count = 4,
+        subsampling: Literal[2, 4, 8, 16] = 8,
+        subsampling_channels: Count | None = None,
+        separable_subsampling: bool = True,
+        kernel: Kernel = 9,
+        convolution_norm: Literal["batch", "layer"] = "batch",
+        scale_input: bool = True,
+        bias: bool = True,
+        dropout: BelowOne = 0.1,
+        attention_dropout: BelowOne = 0.1,
+    ) -> None:
+        super().__init__()
+        if dim % heads or dim % 2:
+            raise ValueError(f"dim ({dim}) must be even and a multiple of heads ({heads})")
+        self.output_dim = dim
+        self.subsampling = subsampling
+        self.input_scale = math.sqrt(dim) if scale_input else 1.0
+        self.dropout = nn.Dropout(dropout)
+        self.subsample = Subsampling(
+            input_dim,
+            dim,
+            factor=subsampling,
+            channels=subsampling_channels or dim,
+            separable=separable_subsampling,
+        )
+        self.blocks = nn.ModuleList(
+            ConformerBlock(
+                FeedForward(dim, feed_forward_factor, dropout=dropout, bias=bias),
+                RelativeAttention(dim, heads=heads, dropout=attention_dropout, bias=bias),
+                ConvolutionModule(dim, kernel=kernel, norm=convolution_norm, bias=bias),
+                FeedForward(dim, feed_forward_factor, dropout=dropout, bias=bias),
+                dim=dim,
+                dropout=dropout,
+            )
+            for _ in range(layers)
+        )
+
+    def forward(self, features: Padded) -> Padded:
+        frames = self.subsample(features)
+        x, valid = self.dropout(frames.values * self.input_scale), frames.mask()
+        sinusoids = offset_sinusoids(x.shape[1], self.output_dim, x.device)
+        for block in self.blocks:
+            x = block(x, valid, sinusoids)
+        return frames.with_values(x)
+
+
+class ConformerBlock(nn.Module):
+    """Four residual branches, each of which normalises its own input, and a final norm."""
+
+    def __init__(
+        self,
+        first_feed_forward: nn.Module,
+        attention: nn.Module,
+        convolution: nn.Module,
+        last_feed_forward: nn.Module,
+        *,
+        dim: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.first_feed_forward = first_feed_forward
+        self.attention = attention
+        self.convolution = convolution
+        self.last_feed_forward = last_feed_forward
+        self.norm = nn.LayerNorm(dim)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, valid: Tensor, sinusoids: Tensor) -> Tensor:
+        x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
+        x = x.add(self.dropout(self.attention(x, valid, sinusoids)))
+        x = x.add(self.dropout(self.convolution(x, valid)))
+        x = x.add(self.dropout(self.last_feed_forward(x)), alpha=0.5)
+        return self.norm(x)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, dim: int, factor: int, *, dropout: float, bias: bool) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.expand = nn.Linear(dim, factor * dim, bias=bias)
+        self.dropout = nn.Dropout(dropout)
+        self.output = nn.Linear(factor * dim, dim, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output(self.dropout(functional.silu(self.expand(self.norm(x)))))

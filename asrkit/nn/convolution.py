@@ -1,0 +1,60 @@
+"""The conformer's convolution module."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class ConvolutionModule(nn.Module):
+    def __init__(self, dim: int, *, kernel: int, norm: str, bias: bool) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.expand = nn.Linear(dim, 2 * dim, bias=bias)
+        self.depthwise = nn.Conv2d(
+            dim, dim, (1, kernel), padding=(0, kernel // 2), groups=dim, bias=bias
+        )
+        self.inner_norm = MaskedBatchNorm(dim) if norm == "batch" else nn.LayerNorm(dim)
+        self.output = nn.Linear(dim, dim, bias=bias)
+
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+        """x is (B, T, dim) and valid (B, T)."""
+        x = functional.glu(self.expand(self.norm(x))) * valid[..., None]
+        # (B, T, dim) is already a channels-last image one row high, so neither view copies.
+        x = self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        masked = isinstance(self.inner_norm, MaskedBatchNorm)
+        x = self.inner_norm(x, valid) if masked else self.inner_norm(x)
+        return self.output(functional.silu(x))
+
+
+class MaskedBatchNorm(nn.Module):
+    """Batch norm over (B, T, dim) whose statistics leave padded frames out."""
+
+    MOMENTUM = 0.1
+    EPSILON = 1e-5
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.bias = nn.Parameter(torch.zeros(dim))
+        self.register_buffer("running_mean", torch.zeros(dim))
+        self.register_buffer("running_var", torch.ones(dim))
+
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+        x = x.float()
+        mean, variance = self.running_mean, self.running_var
+        if self.training:
+            count = valid.sum()
+            shares = (valid / count.clamp(min=1))[..., None]
+            mean = (x * shares).sum((0, 1))
+            variance = ((x - mean).square() * shares).sum((0, 1))
+            self.track(mean, variance, count)
+        scale = self.weight * torch.rsqrt(variance + self.EPSILON)
+        return torch.addcmul(self.bias - mean * scale, x, scale)
+
+    @torch.no_grad()
+    def track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+        momentum = self.MOMENTUM * (count > 1)  # one frame says nothing about a variance
+        self.running_mean.lerp_(mean, momentum)
+        self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)

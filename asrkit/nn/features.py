@@ -1,0 +1,106 @@
+"""Log-mel features from raw audio."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from asrkit.settings import Count, NonNegative, Positive, Share
+from asrkit.types import Padded
+
+ENERGY_FLOOR = 2.0**-24
+
+
+class LogMel(nn.Module):
+    """Audio (B, samples) to features (B, samples // hop, mels), zero in the padding."""
+
+    window: Tensor
+    filters: Tensor
+
+    def __init__(
+        self,
+        *,
+        sample_rate: Count = 16000,
+        mels: Count = 80,
+        window_seconds: Positive = 0.025,
+        hop_seconds: Positive = 0.01,
+        preemphasis: Share = 0.97,
+        dither: NonNegative = 1e-5,
+        normalize: bool = True,
+    ) -> None:
+        super().__init__()
+        self.sample_rate = sample_rate
+        self.output_dim = mels
+        self.hop = round(hop_seconds * sample_rate)
+        self.preemphasis = preemphasis
+        self.dither = dither
+        self.normalize = normalize
+        window_size = round(window_seconds * sample_rate)
+        if not 1 <= self.hop <= window_size <= 2**14:
+            raise ValueError(
+                f"the hop is {self.hop} samples and the window {window_size}. Choose sample_rate, "
+                f"hop_seconds and window_seconds so that 1 <= hop <= window <= {2**14}"
+            )
+        self.fft_size = 2 ** math.ceil(math.log2(window_size))
+        if mels > self.fft_size // 2:
+            raise ValueError(f"this window is too short for {mels} mels. Use fewer")
+        filters = mel_filters(sample_rate, self.fft_size, mels)
+        self.register_buffer("window", torch.from_numpy(np.hanning(window_size)).float())
+        self.register_buffer("filters", torch.from_numpy(filters).float())
+
+    def forward(self, audio: Padded) -> Padded:
+        with torch.autocast(audio.values.device.type, enabled=False):
+            energy = self.power_spectrum(self.emphasize(audio)) @ self.filters
+            # log(energy + floor) less a constant. In this form float32 keeps the small changes
+            # of an almost empty band (telephone audio), which normalising then magnifies.
+            features = Padded(torch.log1p(energy / ENERGY_FLOOR), audio.lengths // self.hop)
+            if self.normalize:
+                return standardize(features)
+            values = features.values + math.log(ENERGY_FLOOR)
+            return features.with_values(values * features.mask()[..., None])
+
+    def emphasize(self, audio: Padded) -> Tensor:
+        samples = audio.values.float()
+        if self.training and self.dither:
+            samples = samples + self.dither * torch.randn_like(samples)
+        previous = functional.pad(samples, (1, 0))[:, :-1]
+        return (samples - self.preemphasis * previous).masked_fill(~audio.mask(), 0.0)
+
+    def power_spectrum(self, samples: Tensor) -> Tensor:
+        """(B, samples) to (B, frames, bins), with one frame even if there is no audio."""
+        frames = max(samples.shape[1] // self.hop, 1)
+        spectrum = torch.stft(
+            functional.pad(samples, (self.fft_size // 2,) * 2),
+            self.fft_size,
+            self.hop,
+            len(self.window),
+            self.window,
+            center=False,
+            return_complex=True,
+        ).mT[:, :frames]
+        return spectrum.real.square() + spectrum.imag.square()
+
+
+def standardize(features: Padded) -> Padded:
+    """Give each band of each utterance zero mean and unit deviation over its own frames."""
+    valid = features.mask()[..., None]
+    count = valid.sum(1, keepdim=True)
+    mean = (features.values * valid).sum(1, keepdim=True) / count.clamp(min=1)
+    centred = (features.values - mean) * valid
+    deviation = (centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
+    return features.with_values(centred / (deviation + 1e-5))
+
+
+def mel_filters(sample_rate: int, fft_size: int, mels: int) -> np.ndarray:
+    """(bins, mels): triangles of equal area, evenly spaced on Slaney's scale up to Nyquist."""
+    # The scale is linear up to 1 kHz, which is 15 mel; then 27 mel span a factor of 6.4.
+    nyquist, log_step = sample_rate / 2, math.log(6.4) / 27
+    top = 15 + math.log(nyquist / 1000) / log_step if nyquist > 1000 else nyquist * 15 / 1000
+    scale = np.linspace(0, top, mels + 2)
+    corners = np.where(scale < 15, scale * 1000 / 15, 1000 * np.exp((scale - 15) * log_step))
+    low, peak, high = corners[:-2], corners[1:-1], corners[2:]
+    hertz = np.linspace(0, nyquist, fft_size // 2 + 1)[:, None]
+    triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak))
+    return triangles.clip(min=0) * 2 / (high - low)

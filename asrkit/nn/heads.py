@@ -1,0 +1,91 @@
+"""The heads. Each has one class a token, and then blank, whose id is `vocabulary_size`."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from asrkit.settings import BelowOne, Count, Layers
+from asrkit.types import Padded
+
+LstmState = tuple[Tensor, Tensor]
+
+
+class CtcHead(nn.Module):
+    """Encoder states to float32 log-probabilities (B, T, vocabulary_size + 1)."""
+
+    def __init__(self, *, input_dim: int, vocabulary_size: int) -> None:
+        super().__init__()
+        self.output = nn.Linear(input_dim, vocabulary_size + 1)
+
+    def forward(self, encoded: Padded) -> Padded:
+        return encoded.with_values(self.output(encoded.values).float().log_softmax(-1))
+
+
+class LstmPredictor(nn.Module):
+    """The transducer's summary of the tokens so far. Blank, embedded as zeros, is the start."""
+
+    def __init__(
+        self, *, vocabulary_size: int, dim: Count, layers: Layers = 1, dropout: BelowOne = 0.0
+    ) -> None:
+        super().__init__()
+        self.output_dim = dim
+        self.embedding = nn.Embedding(vocabulary_size + 1, dim, padding_idx=vocabulary_size)
+        self.lstm = nn.LSTM(dim, dim, layers, batch_first=True)
+        self.lstm.dropout = dropout if layers > 1 else 0.0  # it acts between layers
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor, state: LstmState | None = None) -> tuple[Tensor, LstmState]:
+        """Continue from `state` over tokens (B, U): outputs (B, U, dim), and the new state."""
+        # Not every CPU has a 16-bit LSTM, and this is a small part of the work on any device.
+        with torch.autocast(tokens.device.type, enabled=False):
+            outputs, new_state = self.lstm(self.embedding(tokens), state)
+        return self.dropout(outputs), new_state
+
+
+class Joint(nn.Module):
+    """Scores the next class from one encoder state and one predictor state.
+
+    Training hands its parts to the fused loss, which computes `forward` without storing it.
+    """
+
+    def __init__(
+        self,
+        *,
+        encoder_dim: int,
+        predictor_dim: int,
+        vocabulary_size: int,
+        dim: Count,
+        activation: Literal["relu", "tanh", "sigmoid"] = "relu",
+        dropout: BelowOne = 0.0,
+    ) -> None:
+        super().__init__()
+        self.blank = vocabulary_size
+        self.activation = activation
+        self.dropout = dropout
+        self.project_encoder = nn.Linear(encoder_dim, dim)
+        self.project_predictor = nn.Linear(predictor_dim, dim)
+        self.output = nn.Linear(dim, vocabulary_size + 1)
+
+    def forward(self, encoded: Tensor, predicted: Tensor) -> Tensor:
+        """Logits (..., vocabulary_size + 1) from the two sides, already projected to (..., dim)."""
+        hidden = getattr(torch, self.activation)(encoded + predicted)
+        return self.output(functional.dropout(hidden, self.dropout, self.training))
+
+
+class Transducer(nn.Module):
+    def __init__(self, predictor: nn.Module, joint: Joint) -> None:
+        super().__init__()
+        self.predictor = predictor
+        self.joint = joint
+
+    def forward(self, encoded: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The joint's two inputs for whole transcripts: (B, T, dim) and (B, U + 1, dim)."""
+        predicted, _ = self.predictor(functional.pad(tokens, (1, 0), value=self.joint.blank))
+        return self.joint.project_encoder(encoded), self.joint.project_predictor(predicted)
+
+    def step(self, tokens: Tensor, state: object = None) -> tuple[Tensor, object]:
+        """The joint's predictor input (B, dim) after one more token each, and the new state."""
+        predicted, state = self.predictor(tokens[:, None], state)
+        return self.joint.project_predictor(predicted[:, 0]), state

@@ -1,0 +1,53 @@
+"""The whole model: features, an encoder, and one head or both."""
+
+import torch
+from torch import nn
+
+from asrkit.nn.features import LogMel
+from asrkit.nn.heads import Transducer
+from asrkit.types import Padded
+
+
+class SpeechModel(nn.Module):
+    """Calling it encodes raw audio. Losses and decoders then use the heads as they need."""
+
+    def __init__(
+        self,
+        *,
+        features: LogMel,
+        augment: nn.Module | None,
+        encoder: nn.Module,
+        transducer: Transducer | None,
+        ctc: nn.Module | None,
+    ) -> None:
+        super().__init__()
+        self.features = features
+        self.augment = augment
+        self.encoder = encoder
+        self.transducer = transducer
+        self.ctc = ctc
+
+    def forward(self, audio: Padded) -> Padded:
+        features = self.features(audio)
+        if self.augment is not None:
+            features = self.augment(features)
+        return self.encoder(features)
+
+    @property
+    def heads(self) -> list[str]:
+        """The names of the heads that it has, the default first."""
+        return [name for name in ("transducer", "ctc") if getattr(self, name) is not None]
+
+    @property
+    def sample_rate(self) -> int:
+        return self.features.sample_rate
+
+    @property
+    def frame_seconds(self) -> float:
+        """The time between two encoder frames."""
+        subsampling: int = self.encoder.subsampling  # type: ignore[assignment]
+        return self.features.hop * subsampling / self.sample_rate
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device

@@ -1,0 +1,130 @@
+"""Turn a section of a config into a call, checked against the callee's own signature.
+
+The signature is the only schema: its names are the keys, and its annotations their types and ranges.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+from asrkit.errors import UserError, did_you_mean, first_line
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Range:
+    description: str
+    holds: Callable[[Any], bool]
+
+
+Count = Annotated[int, Range("a whole number, 1 or more", lambda n: n >= 1)]
+CountOrZero = Annotated[int, Range("a whole number, 0 or more", lambda n: n >= 0)]
+Layers = Annotated[int, Range("a whole number from 1 to 256", lambda n: 1 <= n <= 256)]
+Positive = Annotated[float, Range("a number above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Range("a number, 0 or more", lambda x: x >= 0)]
+Share = Annotated[float, Range("a number from 0 to 1", lambda x: 0 <= x <= 1)]
+BelowOne = Annotated[float, Range("a number from 0 to below 1", lambda x: 0 <= x < 1)]
+
+PLAIN_TYPES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    NoneType: "null",
+}
+
+
+def construct(factory: Callable[..., Result], section: Any, name: str, /, **given: Any) -> Result:
+    """Call `factory` with the keys of the config section called `name`, and with `given`."""
+    check_section(factory, section, name, *given)
+    try:
+        return factory(**section, **given)
+    except ValueError as error:
+        raise UserError(f"{name or 'config'}: {first_line(error)}.") from error
+
+
+def construct_named(
+    factories: Mapping[str, Callable[..., Result]], section: Any, name: str, /, **given: Any
+) -> Result:
+    """As `construct`, with the factory that the section's key `name` chooses."""
+    choice = section.get("name") if isinstance(section, Mapping) else None
+    if not isinstance(choice, str) or choice not in factories:
+        raise UserError(f"{name}.name cannot be {choice!r}. Choose {name}={'|'.join(factories)}.")
+    options = {key: value for key, value in section.items() if key != "name"}
+    return construct(factories[choice], options, name, **given)
+
+
+def check_section(factory: Callable[..., Any], section: Any, name: str, /, *given: str) -> None:
+    """Refuse a section that `factory`, handed the arguments named in `given` too, cannot take."""
+    if not isinstance(section, Mapping):
+        raise UserError(f"{name} is a group of keys and cannot be {section!r}. Set {name}.KEY.")
+    parameters = inspect.signature(factory).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    offered = {key: parameter for key, parameter in named.items() if key not in given}
+    takes_any_key = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    prefix = f"{name}." if name else ""
+    for key, value in section.items():
+        if key in offered:
+            check_value(f"{prefix}{key}", value, offered[key].annotation)
+        elif key in given or not takes_any_key:
+            keys = [prefix + known for known in offered]
+            hint = (
+                did_you_mean(f"{prefix}{key}", keys) or f" Here are: {', '.join(keys) or 'none'}."
+            )
+            raise UserError(f"There is no key {prefix}{key}.{hint}")
+    for key, parameter in offered.items():
+        if parameter.default is parameter.empty and key not in section:
+            raise UserError(
+                f"{prefix}{key} is missing. Set it to {describe(parameter.annotation)}."
+            )
+
+
+def check_value(key: str, value: Any, annotation: Any) -> None:
+    if not fits(value, annotation):
+        raise UserError(f"{key} cannot be {value!r}. Set it to {describe(annotation)}.")
+
+
+def fits(value: Any, annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        ranges = [note for note in arguments[1:] if isinstance(note, Range)]
+        return fits(value, arguments[0]) and all(limit.holds(value) for limit in ranges)
+    if origin in (Union, UnionType):
+        return any(fits(value, choice) for choice in arguments)
+    if origin is Literal:
+        return any(value == choice and type(value) is type(choice) for choice in arguments)
+    if origin is list:
+        return isinstance(value, list) and all(fits(item, arguments[0]) for item in value)
+    if annotation is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    # Other annotations come from users' own classes, which check their arguments themselves.
+    return type(value) is annotation or annotation not in PLAIN_TYPES
+
+
+def describe(annotation: Any) -> str:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        ranges = [note.description for note in arguments[1:] if isinstance(note, Range)]
+        return " and ".join(ranges) or describe(arguments[0])
+    if origin in (Union, UnionType):
+        return ", or ".join(map(describe, arguments))
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin is list:
+        return f"a list in which each is {describe(arguments[0])}"
+    return PLAIN_TYPES.get(annotation, "a value")
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The config's values by dotted key."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

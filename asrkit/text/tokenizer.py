@@ -1,0 +1,120 @@
+"""SentencePiece: between text and token ids."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Literal, Self
+
+import sentencepiece
+
+from asrkit.errors import UserError, first_line
+from asrkit.settings import Count
+
+WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
+MOST_TRAINING_TEXTS = 1_000_000  # SentencePiece holds them all in memory
+LARGEST_FILE = 64 * 2**20
+
+
+class Tokenizer:
+    """Ids run from 0 to len - 1. Blank is not a token: the model's heads add it."""
+
+    def __init__(self, serialized: bytes) -> None:
+        if not serialized:
+            raise ValueError("the SentencePiece model is empty")
+        self.serialized = serialized
+        try:
+            self.processor = sentencepiece.SentencePieceProcessor(model_proto=serialized)
+        except RuntimeError as error:
+            raise ValueError("not a SentencePiece model") from error
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        # Imported here because only this method needs protobuf, which is slow to load.
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        try:
+            with path.open("rb") as file:
+                proto = ModelProto.FromString(cls(file.read(LARGEST_FILE)).serialized)
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise UserError(
+                f"{path}: {cause}. Give tokenizer.path a SentencePiece .model file, "
+                "or leave it out to train one."
+            ) from error
+        # A model file must hold no path of the machine on which its tokenizer was trained.
+        proto.trainer_spec.ClearField("input")
+        proto.trainer_spec.ClearField("model_prefix")
+        proto.normalizer_spec.ClearField("normalization_rule_tsv")
+        return cls(proto.SerializeToString())
+
+    @classmethod
+    def train(
+        cls,
+        texts: Callable[[], Iterable[str]],
+        *,
+        kind: Literal["bpe", "unigram", "char"],
+        size: Count,
+    ) -> Self:
+        """Learn about `size` pieces: fewer from a small text, more if it has more characters."""
+        alphabet, count = {WORD_START}, 0
+        for text in texts():
+            alphabet.update(text.replace(" ", ""))
+            count += 1
+        if len(alphabet) == 1:
+            raise UserError("Every training transcript is empty. Check the text in data.train.")
+        smallest, stride = len(alphabet) + 1, -(-count // MOST_TRAINING_TEXTS)
+
+        def sample() -> Iterator[str]:
+            unseen = alphabet - {WORD_START}
+            for index, text in enumerate(texts()):
+                if text and (index % stride == 0 or not unseen.isdisjoint(text)):
+                    unseen.difference_update(text)
+                    yield text
+
+        serialized = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=sample(),
+                model_writer=serialized,
+                model_type=kind,
+                vocab_size=smallest if kind == "char" else max(size, smallest),
+                hard_vocab_limit=False,
+                character_coverage=1.0,
+                normalization_rule_name="identity",  # so the model can write its references
+                max_sentence_length=2**20,
+                bos_id=-1,
+                eos_id=-1,
+                num_threads=1,  # unigram's result depends on the number of threads
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            raise UserError(
+                f"SentencePiece could not learn from the training text ({first_line(error)}). "
+                "Try tokenizer.kind=char, or give tokenizer.path."
+            ) from error
+        return cls(serialized.getvalue())
+
+    def __len__(self) -> int:
+        return self.processor.vocab_size()
+
+    @property
+    def unknown_id(self) -> int:
+        return self.processor.unk_id()
+
+    def encode(self, text: str) -> list[int]:
+        return self.processor.encode(text)
+
+    def decode(self, tokens: list[int]) -> str:
+        return " ".join(word for word, _ in self.words(tokens))
+
+    def words(self, tokens: list[int]) -> list[tuple[str, slice]]:
+        """Each word that `tokens` spell, with the stretch of `tokens` that spells it."""
+        starts = [
+            position
+            for position, token in enumerate(tokens)
+            if position == 0 or self.processor.id_to_piece(token).startswith(WORD_START)
+        ]
+        spans = map(slice, starts, [*starts[1:], len(tokens)])
+        return [
+            (word, span) for span in spans for word in self.processor.decode(tokens[span]).split()
+        ]

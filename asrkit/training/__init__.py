@@ -1,0 +1,1 @@
+"""Training on Lightning. `run.train` is where to start reading."""

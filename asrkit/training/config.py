@@ -1,0 +1,127 @@
+"""The training config as typed values. `configs/train.yaml` says what each key means."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from asrkit.errors import UserError
+from asrkit.inference.hardware import Accelerator, Devices, Precision
+from asrkit.settings import (
+    Count,
+    CountOrZero,
+    NonNegative,
+    Positive,
+    Range,
+    check_section,
+    check_value,
+    construct,
+)
+
+Seed = Annotated[int, Range("a whole number from 0 to 2^32 - 1", lambda n: 0 <= n < 2**32)]
+Limit = Annotated[
+    int, Range("a whole number, 0 or more", lambda n: n >= -1)
+]  # -1: Lightning's none
+Portion = Annotated[float, Range("a share above 0, up to 1.0", lambda x: 0 < x <= 1)]
+OneNode = Annotated[int, Range("1: this release trains on one device", lambda n: n == 1)]
+Duration = Annotated[
+    str, Range("a time as DD:HH:MM:SS", lambda text: bool(re.fullmatch(r"\d+(:\d+){3}", text)))
+]
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: str | list[str]
+    val: str | list[str]
+    batch_duration: Positive
+    buckets: Count
+    min_duration: NonNegative
+    max_duration: Positive
+    num_workers: CountOrZero
+
+    def __post_init__(self) -> None:
+        if not self.train or not self.val:
+            raise ValueError("train and val must each name at least one corpus")
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    path: str | None
+    kind: Literal["bpe", "unigram", "char"]
+    size: Annotated[int, Range("a whole number from 1 to 100000", lambda n: 1 <= n <= 100_000)]
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_n_steps: Count | None
+    keep_best: CountOrZero
+    accept_changed_data: bool
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    """Lightning's own names, with Lightning's meanings."""
+
+    accelerator: Accelerator
+    devices: Devices
+    num_nodes: OneNode
+    precision: Precision
+    max_epochs: Limit | None
+    max_steps: Limit | None
+    max_time: Duration | None
+    accumulate_grad_batches: Count
+    gradient_clip_val: NonNegative | None
+    gradient_clip_algorithm: Literal["norm", "value"]
+    check_val_every_n_epoch: Count | None
+    val_check_interval: Count | Portion | None
+    limit_train_batches: Count | Portion | None
+    limit_val_batches: CountOrZero | Portion | None
+    num_sanity_val_steps: CountOrZero
+    log_every_n_steps: Count
+    enable_progress_bar: bool
+    deterministic: bool | Literal["warn"] | None
+    benchmark: bool | None
+    detect_anomaly: bool
+
+    def __post_init__(self) -> None:
+        if self.epoch_limit is None and self.step_limit is None:
+            raise ValueError("the schedule needs the run's length. Set max_epochs or max_steps")
+
+    @property
+    def epoch_limit(self) -> int | None:
+        return None if self.max_epochs == -1 else self.max_epochs
+
+    @property
+    def step_limit(self) -> int | None:
+        return None if self.max_steps == -1 else self.max_steps
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    run_dir: str
+    seed: int
+    data: DataConfig
+    tokenizer: TokenizerConfig
+    checkpoint: CheckpointConfig
+    trainer: TrainerConfig
+    # These four are checked by what they build.
+    model: dict[str, Any]
+    loss: dict[str, Any]
+    optim: dict[str, Any]
+    schedule: dict[str, Any]
+
+    @classmethod
+    def parse(cls, config: dict[str, Any]) -> Self:
+        check_section(cls, config, "")
+        check_value("seed", config["seed"], Seed)
+        if not config["run_dir"]:
+            raise UserError("run_dir is empty. Set it to the folder in which the run is to live.")
+        sections = {name: construct(kind, config[name], name) for name, kind in SECTIONS.items()}
+        return cls(**{**config, **sections})
+
+
+SECTIONS = {
+    "data": DataConfig,
+    "tokenizer": TokenizerConfig,
+    "checkpoint": CheckpointConfig,
+    "trainer": TrainerConfig,
+}

@@ -1,0 +1,73 @@
+"""Name and count the utterances that a training step could not use."""
+
+import logging
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+from torch import Tensor
+
+from asrkit.errors import UserError
+from asrkit.training.data import TrainingData
+from asrkit.types import Batch
+
+log = logging.getLogger(__name__)
+
+MOST_NAMED = 10  # unreadable utterances on the screen; the log file has them all
+MOST_UNREADABLE_SHARE = 0.2
+BATCHES_BETWEEN_CHECKS = 50  # reading the flags waits for the device
+
+
+class LeftOut(Callback):
+    def __init__(self, data: TrainingData) -> None:
+        self.data = data
+        self.unreadable: set[int] = set()
+        self.too_short: set[int] = set()
+        self.unchecked: list[tuple[list[int], Tensor]] = []
+        self.reported: dict[str, int] = {}
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int
+    ) -> None:
+        for row, reason in batch.unreadable.items():
+            self.skip(row, reason)
+        if outputs["losses"] is not None and outputs["losses"].too_short is not None:
+            self.unchecked.append((batch.rows, outputs["losses"].too_short))
+        if len(self.unchecked) >= BATCHES_BETWEEN_CHECKS:
+            self.count_too_short()
+
+    def skip(self, row: int, reason: str) -> None:
+        if row not in self.unreadable:
+            level = logging.WARNING if len(self.unreadable) < MOST_NAMED else logging.DEBUG
+            log.log(level, "Skipped %s", reason)
+        self.unreadable.add(row)
+        if len(self.unreadable) > MOST_UNREADABLE_SHARE * len(self.data.rows):
+            raise UserError(
+                f"{len(self.unreadable)} of {len(self.data.rows)} training utterances could not be "
+                f"read. Mend them and run the same command to continue. The last was {reason}"
+            )
+
+    def count_too_short(self) -> None:
+        rows = [
+            row
+            for batch_rows, flags in self.unchecked
+            for row, flagged in zip(batch_rows, flags.tolist(), strict=True)
+            if flagged
+        ]
+        if rows and not self.too_short:
+            log.warning(
+                "%s has more tokens than its audio has frames, so the CTC loss leaves it out, and "
+                "any like it. If there are many, raise tokenizer.size or use encoder=conformer.",
+                self.data.train.utterance(rows[0]).origin,
+            )
+        self.too_short.update(rows)
+        self.unchecked.clear()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self.count_too_short()
+        for fault, rows in (
+            ("Too short for their transcripts, and left out of the CTC loss", self.too_short),
+            ("Unreadable and skipped (train.log names them)", self.unreadable),
+        ):
+            if len(rows) > self.reported.get(fault, 0):
+                log.warning("%s: %d of %d utterances.", fault, len(rows), len(self.data.rows))
+                self.reported[fault] = len(rows)

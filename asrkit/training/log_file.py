@@ -1,0 +1,36 @@
+"""`train.log`, which also gets what was logged before the run had a folder."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from asrkit.errors import UserError
+
+
+class LogFile(MemoryHandler):
+    def __init__(self) -> None:
+        super().__init__(capacity=1)  # with no target it keeps every record; with one, none
+
+    def start_writing(self, path: Path) -> None:
+        file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.setTarget(file)
+        self.flush()
+
+
+@contextmanager
+def capture_log() -> Iterator[LogFile]:
+    logger, handler = logging.getLogger("asrkit"), LogFile()
+    logger.addHandler(handler)
+    try:
+        yield handler
+    except Exception as error:
+        # For the file alone: the command line shows the error itself.
+        logger.debug("Stopped: %s", error, exc_info=not isinstance(error, UserError))
+        raise
+    finally:
+        logger.removeHandler(handler)
+        if handler.target is not None:
+            handler.target.close()

@@ -1,0 +1,52 @@
+"""What training minimises: the transducer loss, the CTC loss, or their weighted sum."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from asrkit.losses import transducer_loss
+from asrkit.losses.ctc import ctc_loss, too_short
+from asrkit.nn.heads import Transducer
+from asrkit.nn.model import SpeechModel
+from asrkit.settings import NonNegative, Positive, Share
+from asrkit.types import Batch, Losses, Padded
+
+
+@dataclass(frozen=True)
+class Objective:
+    ctc_weight: Share = 0.3  # in a hybrid; the transducer has the rest
+    fastemit: NonNegative = 0.0
+    clamp: Positive | None = None
+    backend: str = "auto"
+
+    def __call__(self, model: SpeechModel, batch: Batch) -> Losses:
+        encoded, tokens = model(batch.audio), batch.tokens
+        parts, left_out = {}, None
+        if model.transducer is not None:
+            parts["transducer"] = self.transducer_part(model.transducer, encoded, tokens).sum()
+        if model.ctc is not None:
+            parts["ctc"] = ctc_loss(model.ctc(encoded), tokens).sum()
+            left_out = too_short(encoded.lengths, tokens)
+        if len(parts) == 2:
+            total = parts["transducer"].lerp(parts["ctc"], self.ctc_weight)
+        else:
+            [total] = parts.values()
+        return Losses(total, parts, int(tokens.lengths.sum()) + len(batch), left_out)
+
+    def transducer_part(self, transducer: Transducer, encoded: Padded, tokens: Padded) -> Tensor:
+        joint = transducer.joint
+        encoder_side, predictor_side = transducer(encoded.values, tokens.values)
+        return transducer_loss(
+            encoder_side,
+            predictor_side,
+            joint.output.weight,
+            joint.output.bias,
+            tokens.values,
+            encoded.lengths,
+            tokens.lengths,
+            activation=joint.activation,
+            dropout=joint.dropout if joint.training else 0.0,
+            fastemit=self.fastemit,
+            clamp=self.clamp,
+            backend=self.backend,
+        )

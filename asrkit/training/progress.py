@@ -1,0 +1,100 @@
+"""Reports on training steps: the progress bar, the loss and the speed."""
+
+import logging
+import math
+import sys
+import time
+from collections import defaultdict
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+from tqdm import tqdm
+
+from asrkit.training.config import TrainerConfig
+from asrkit.training.metrics_log import MetricsLog
+from asrkit.training.module import SpeechTraining
+from asrkit.training.saving import diverged
+from asrkit.types import Batch
+
+log = logging.getLogger(__name__)
+
+BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+
+
+def training_metric_names(heads: list[str]) -> list[str]:
+    losses = [f"train/{head}_loss" for head in heads]
+    return ["epoch", "lr", "train/loss", *losses, "train/audio_seconds_per_second"]
+
+
+class Progress(Callback):
+    """Losses stay on their device between log steps, so that no step waits to be reported."""
+
+    def __init__(self, module: SpeechTraining, metrics: MetricsLog, config: TrainerConfig) -> None:
+        self.module = module
+        self.metrics = metrics
+        self.config = config
+        self.bar = tqdm(disable=True)
+        self.start_interval()
+
+    def start_interval(self) -> None:
+        self.sums: dict[str, Any] = defaultdict(float)
+        self.count = self.samples = 0
+        self.started = time.perf_counter()
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        self.step = self.first_step = trainer.global_step
+        self.bar = tqdm(
+            total=self.module.schedule.total_steps,
+            initial=self.step,
+            bar_format=BAR_FORMAT,
+            dynamic_ncols=True,
+            smoothing=0.02,
+            mininterval=0.2 if sys.stderr.isatty() else 30,  # a log file keeps every redraw
+            maxinterval=60,
+            leave=False,
+            disable=not self.config.enable_progress_bar,
+        )
+        self.start_interval()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int
+    ) -> None:
+        if (losses := outputs["losses"]) is not None:
+            self.sums["train/loss"] += losses.total.detach()
+            for head, loss in losses.parts.items():
+                self.sums[f"train/{head}_loss"] += loss.detach()
+            self.count += losses.count
+            self.samples += int(batch.audio.lengths.sum())
+        if trainer.global_step > self.step:
+            self.step = trainer.global_step
+            ends = (self.first_step + 1, self.module.schedule.total_steps)
+            if self.count and (self.step % self.config.log_every_n_steps == 0 or self.step in ends):
+                self.report(trainer.current_epoch + 1)
+            self.bar.total = max(self.bar.total, self.step)  # a long run's total is an estimate
+            self.bar.update()
+
+    def report(self, epoch: int) -> None:
+        means = {name: float(total) / self.count for name, total in self.sums.items()}
+        if not math.isfinite(loss := means["train/loss"]):
+            raise diverged(f"the loss is {loss} at step {self.step}")
+        speed = self.samples / self.module.model.sample_rate / (time.perf_counter() - self.started)
+        lr = self.module.optimizer.param_groups[0]["lr"]
+        self.metrics.log(
+            self.step, {"epoch": epoch, "lr": lr, **means, "train/audio_seconds_per_second": speed}
+        )
+        summary = f"epoch {epoch}, loss {loss:.3f}, {speed:.0f} audio s/s"
+        self.bar.set_postfix_str(summary, refresh=self.step == self.first_step + 1)
+        log.debug("step %d, %s, lr %.2e", self.step, summary, lr)
+        self.start_interval()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.paused = time.perf_counter()
+
+    def on_validation_end(self, *_: Any) -> None:
+        self.started += time.perf_counter() - self.paused
+
+    def on_train_end(self, *_: Any) -> None:
+        self.bar.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self.bar.close()

@@ -1,0 +1,91 @@
+"""A run's folder, and the rule that keeps one run from overwriting another."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from asrkit.checkpoint.load import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL
+from asrkit.errors import UserError
+from asrkit.files import PARTIAL_SUFFIX, write_text
+from asrkit.settings import flatten
+from asrkit.training.continuable import CONTINUABLE_KEYS
+
+UNSET = "unset"
+ELSEWHERE = "Give this run another run_dir."
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.log = path / "train.log"
+        self.metrics = path / "metrics.csv"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoint = path / LAST_CHECKPOINT
+        self.best_model = path / BEST_MODEL
+        self.last_model = path / LAST_MODEL
+        self.top = path / "top"
+
+    def changes(self, config: Mapping[str, Any]) -> dict[str, str]:
+        """How `config` differs from the run that is here, if it may continue it. Writes nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path}: this is a file, not a folder. {ELSEWHERE}")
+        results = [self.best_model, self.last_model, self.top, self.metrics]
+        if not self.config.exists():
+            self.refuse_any([*results, self.checkpoint], f"no {self.config.name} says whose it is")
+            return {}
+        before, after = flatten(self.stored_config()), flatten(config)
+        differences = {
+            key: f"{key} was {before.get(key, UNSET)}, is now {after.get(key, UNSET)}"
+            for key in {**before, **after}
+            if before.get(key, UNSET) != after.get(key, UNSET) and key != "run_dir"
+        }
+        if refused := [text for key, text in differences.items() if key not in CONTINUABLE_KEYS]:
+            more = f"; and {len(refused) - 5} more" if len(refused) > 5 else ""
+            raise UserError(
+                f"{self.path} holds a different run: {'; '.join(refused[:5])}{more}. "
+                "Undo that to continue it, or give this run another run_dir."
+            )
+        if not self.checkpoint.exists():
+            self.refuse_any(results, f"its run cannot continue without {self.checkpoint.name}")
+        return differences
+
+    def refuse_any(self, paths: list[Path], reason: str) -> None:
+        for path in paths:
+            if path.exists():
+                raise UserError(f"{path} would be overwritten: {reason}. {ELSEWHERE}")
+
+    def stored_config(self) -> dict[str, Any]:
+        try:
+            config = yaml.safe_load(self.config.read_bytes())
+        except (OSError, yaml.YAMLError):
+            config = None
+        if not isinstance(config, dict) or not {"run_dir", "model"} <= config.keys():
+            raise UserError(f"{self.config}: this is not the config of an asrkit run. {ELSEWHERE}")
+        return config
+
+    @contextmanager
+    def claim(self, config: Mapping[str, Any]) -> Iterator[None]:
+        """Make the folder this run's, and keep other processes out until the block ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
+        except filelock.Timeout as error:
+            raise UserError(
+                f"{self.path}: another process is training here. Wait for it, or use another run_dir."
+            ) from error
+        except OSError as error:
+            raise UserError(
+                f"{self.path}: cannot write here ({error.strerror}). {ELSEWHERE}"
+            ) from error
+        with lock:
+            self.changes(config)  # another run may have come and gone while this one was starting
+            for folder in (self.path, self.top):
+                for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                    leftover.unlink()
+            write_text(self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            yield

@@ -1,0 +1,126 @@
+"""What a run saves, and when: `last.ckpt`, the best models and the last one."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+
+from asrkit.checkpoint.model_file import write_model_file
+from asrkit.checkpoint.run_checkpoint import RunCheckpoint, write_run_checkpoint
+from asrkit.errors import UserError
+from asrkit.metrics.error_counts import Score
+from asrkit.training.config import CheckpointConfig
+from asrkit.training.module import SpeechTraining
+from asrkit.training.run_folder import RunFolder
+
+
+@dataclass
+class Validations:
+    """The validated steps with the lowest WER, best first."""
+
+    ranking: list[dict[str, Any]] = field(default_factory=list)  # each: step, wer by head
+    last_step: int | None = None
+
+    def add(self, step: int, wer: dict[str, float], keep: int) -> int | None:
+        """Rank `step`, and return its place if it is among the `keep` best."""
+        entry = {"step": step, "wer": wer}
+        others = [other for other in self.ranking if other["step"] != step]
+        # The default head decides, then the other; of equals, the one that has trained longer.
+        ranked = sorted([*others, entry], key=lambda e: (*e["wer"].values(), -e["step"]))
+        self.ranking, self.last_step = ranked[:keep], step
+        return self.ranking.index(entry) if entry in self.ranking else None
+
+
+class Saving(Callback):
+    def __init__(
+        self,
+        module: SpeechTraining,
+        folder: RunFolder,
+        config: CheckpointConfig,
+        fingerprints: dict[str, str],
+        validations: Validations,
+    ) -> None:
+        self.module = module
+        self.folder = folder
+        self.config = config
+        self.fingerprints = fingerprints
+        self.validations = validations
+        self.step_before_batch = -1
+        self.due = False
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # Not at the end of the batch before: a resume from there would skip its validation.
+        self.save_checkpoint_if_due(trainer)
+        self.step_before_batch = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        interval = self.config.every_n_steps
+        if interval and self.between_steps(trainer) and trainer.global_step % interval == 0:
+            self.due = True
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        if not trainer.sanity_checking:
+            self.save_if_among_best(trainer.global_step)
+            self.due = True
+            self.save_checkpoint_if_due(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException):  # raised only between batches
+            self.due = True
+            self.save_checkpoint_if_due(trainer)
+
+    def between_steps(self, trainer: Trainer) -> bool:
+        """False while gradients are accumulating, which a checkpoint does not hold."""
+        return trainer.global_step != self.step_before_batch
+
+    def save_checkpoint_if_due(self, trainer: Trainer) -> None:
+        if self.due and self.between_steps(trainer):
+            self.save_checkpoint(trainer)
+
+    def save_checkpoint(self, trainer: Trainer) -> None:
+        self.refuse_diverged_weights(trainer.global_step)
+        training = {
+            "step": trainer.global_step,
+            "total_steps": self.module.schedule.total_steps,
+            "optimizer": self.module.optimizer.state_dict(),
+            "precision": trainer.precision_plugin.state_dict(),
+            "data": self.module.data.state_dict(),
+            "fingerprints": self.fingerprints,
+            "validations": asdict(self.validations),
+            "config": self.folder.stored_config(),
+        }
+        write_run_checkpoint(RunCheckpoint(self.module.bundle, training), self.folder.checkpoint)
+        self.due = False
+        # Only now: until this checkpoint was whole, the one before it still ranked them.
+        kept = {self.top_file(entry["step"]) for entry in self.validations.ranking}
+        for path in set(self.folder.top.glob("step-*.safetensors")) - kept:
+            path.unlink()
+
+    def save_if_among_best(self, step: int) -> None:
+        scores = [scorer.result() for scorer in self.module.scorers.values()]
+        wer = {
+            head: sum((by_head[head] for by_head in scores), Score()).words.rate
+            for head in self.module.model.heads
+        }
+        place = self.validations.add(step, wer, keep=max(1, self.config.keep_best))
+        if place is not None and self.config.keep_best:
+            self.folder.top.mkdir(exist_ok=True)
+            write_model_file(self.module.bundle, self.top_file(step))
+        if place == 0:
+            write_model_file(self.module.bundle, self.folder.best_model)
+
+    def top_file(self, step: int) -> Path:
+        return self.folder.top / f"step-{step:07d}.safetensors"
+
+    def refuse_diverged_weights(self, step: int) -> None:
+        if not all(x.isfinite().all() for x in self.module.model.state_dict().values()):
+            raise diverged(f"the weights are not finite at step {step}")
+
+
+def diverged(symptom: str) -> UserError:
+    return UserError(
+        f"Training has diverged: {symptom}. What was saved before is whole. Start a new run with a "
+        "lower optim.lr or a longer schedule.warmup."
+    )

@@ -1,0 +1,92 @@
+"""Reports on validation: WER and CER by set and head, examples, and a run that stays blank."""
+
+import logging
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+from asrkit.metrics.error_counts import Score
+from asrkit.training.metrics_log import MetricsLog
+from asrkit.training.module import SpeechTraining
+from asrkit.types import Batch
+
+log = logging.getLogger(__name__)
+
+EXAMPLES = 2
+EXAMPLE_WIDTH = 160
+FEWEST_STEPS_TO_JUDGE = 200  # every run starts by emitting only blanks
+
+
+def validation_metric_names(sets: list[str], heads: list[str]) -> list[str]:
+    return [
+        f"val/{name}/{head}_{rate}" for name in sets for head in heads for rate in ("wer", "cer")
+    ]
+
+
+class ValidationReport(Callback):
+    def __init__(self, module: SpeechTraining, metrics: MetricsLog) -> None:
+        self.module = module
+        self.metrics = metrics
+        self.examples: dict[str, list[str]] = {}  # lines, by validation set
+        self.warned: set[str] = set()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.examples.clear()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Any,
+        outputs: Any,
+        batch: Batch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        name = list(self.module.scorers)[dataloader_idx]
+        if not self.examples.get(name):
+            self.examples[name] = [
+                f"  {source:<10}  {texts[row][:EXAMPLE_WIDTH]}"
+                for row in range(min(EXAMPLES, len(batch)))
+                for source, texts in {"reference": batch.texts, **outputs}.items()
+            ]
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.sanity_checking:
+            return
+        step, values = trainer.global_step, {}
+        for name, scorer in self.module.scorers.items():
+            rates = []
+            for head, score in scorer.result().items():
+                wer, cer = score.words.rate, score.characters.rate
+                values |= {f"val/{name}/{head}_wer": wer, f"val/{name}/{head}_cer": cer}
+                rates.append(f"{head} WER {wer:.2%}, CER {cer:.2%}")
+            log.info("\n".join([f"Step {step}, {name}: {'; '.join(rates)}", *self.examples[name]]))
+            for reason in scorer.unreadable:
+                self.warn_once(reason, f"Not scored: {reason}")
+        self.metrics.log(step, values)
+        self.warn_if_blank(step)
+
+    def warn_if_blank(self, step: int) -> None:
+        warmup, total = self.module.schedule.warmup_steps, self.module.schedule.total_steps
+        if step < min(max(3 * warmup, FEWEST_STEPS_TO_JUDGE), total) or step <= warmup:
+            return
+        blank = [head for head in self.module.model.heads if self.is_blank(head)]
+        if blank:
+            self.warn_once(
+                "blank",
+                f"The output of the {' and the '.join(blank)} head is still all blank at step {step}, "
+                f"and warm-up ended at step {warmup}. Check that the transcripts belong to the audio. "
+                "Then try more steps (a longer run, or a smaller data.batch_duration), an optim.lr 3 "
+                "times lower or higher, less masking (model.augment.time_masks=2), a smaller "
+                "tokenizer.size, or size=tiny for under an hour of speech.",
+            )
+
+    def is_blank(self, head: str) -> bool:
+        score = sum((scorer.scores[head] for scorer in self.module.scorers.values()), Score())
+        # A stray letter here and there is no sign of life.
+        return score.characters.deletions > 0.98 * score.characters.reference_length
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            log.warning(message)

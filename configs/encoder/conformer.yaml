@@ -1,0 +1,6 @@
+# @package model.encoder
+# One frame every 40 ms: slower, but with room for twice as many tokens.
+subsampling: 4
+separable_subsampling: false
+subsampling_channels: null  # as many as dim
+kernel: 31

@@ -1,0 +1,5 @@
+# @package _global_
+model:
+  transducer: null
+
+loss: {}

@@ -1,0 +1,118 @@
+# The keys of `asrkit train`. Each group below is a folder beside this file; later ones win.
+defaults:
+  - _self_
+  - size: small
+  - encoder: fastconformer
+  - heads: hybrid
+  - optim: adamw
+  - schedule: cosine
+  - experiment: null
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+run_dir: ???
+seed: 0
+
+data:
+  train: ???  # one DATA, or several as [a,b]
+  val: ???
+  batch_duration: 120  # padded seconds of audio in a batch
+  buckets: 30  # of utterances alike in length; a small corpus uses fewer
+  min_duration: 0.1  # training drops utterances outside these seconds
+  max_duration: 30
+  num_workers: 1  # processes that load audio
+
+tokenizer:
+  path: null  # a SentencePiece .model file; null trains one on data.train, as below
+  kind: bpe  # bpe, unigram or char
+  size: 256
+
+model:
+  features:
+    _target_: asrkit.nn.LogMel
+    sample_rate: 16000  # audio is resampled to this
+    mels: 80
+    window_seconds: 0.025
+    hop_seconds: 0.01
+    preemphasis: 0.97
+    dither: 0.00001
+    normalize: true
+  augment:  # masks grow to these widths during warm-up; null turns them off
+    _target_: asrkit.nn.SpecAugment
+    frequency_masks: 2
+    frequency_width: 27  # mels
+    time_masks: 10
+    time_width: 0.05  # of the utterance
+  encoder:  # `size` and `encoder` add its other keys
+    _target_: asrkit.nn.ConformerEncoder
+    feed_forward_factor: 4
+    convolution_norm: batch  # or layer
+    scale_input: true
+    bias: true
+    dropout: 0.1
+    attention_dropout: 0.1
+  transducer:
+    predictor:
+      _target_: asrkit.nn.LstmPredictor
+      layers: 1
+      dropout: 0.2
+    joint:
+      _target_: asrkit.nn.Joint
+      activation: relu  # relu, tanh or sigmoid
+      dropout: 0.2
+  ctc:
+    _target_: asrkit.nn.CtcHead
+
+checkpoint:
+  every_n_steps: 1000  # last.ckpt is also written after each validation
+  keep_best: 3  # models in top/
+  accept_changed_data: false  # continue a run although its manifests have been edited
+
+trainer:  # Lightning's names
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  precision: 32  # or bf16-mixed, or 16-mixed
+  max_epochs: 100
+  max_steps: null
+  max_time: null  # DD:HH:MM:SS for this command; the schedule does not know of it
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: norm
+  check_val_every_n_epoch: 1
+  val_check_interval: null  # a share of an epoch, or batches counted across epochs
+  limit_train_batches: null
+  limit_val_batches: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  enable_progress_bar: true
+  deterministic: null
+  benchmark: null
+  detect_anomaly: false
+
+hydra:  # asrkit makes the run folder itself, once it has accepted the command
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${run_dir}
+    subdir: .
+  job:
+    name: train
+    chdir: false
+  help:
+    template: |
+      usage: asrkit train [GROUP=CHOICE...] data.train=DATA data.val=DATA run_dir=DIR [KEY=VALUE...]
+
+      Train a model. The same command again continues the run.
+      DATA is a NeMo manifest, a lhotse cut manifest or a Kaldi folder; give several as [a,b].
+
+      example:
+        asrkit train size=tiny data.train=train.jsonl data.val=dev.jsonl run_dir=runs/first
+
+      groups:
+      $APP_CONFIG_GROUPS
+      keys:
+      $CONFIG
+      --cfg job prints the config and stops. --multirun sweeps: optim.lr=1e-3,2e-3.
+      --hydra-help lists Hydra's other flags.
