@@ -1,6 +1,6 @@
 """Turn a section of a config into a call, checked against the callee's own signature.
 
-The signature is the only schema: its names are the keys, and its annotations their types and ranges.
+The signature is the only schema: its names are the keys, its annotations their types and ranges.
 """
 
 import inspect

@@ -1,8 +1,15 @@
+import logging
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from asrkit.cli.demo import unpack
+from asrkit.cli.main import main
+from tests.helpers import MICRO, MICRO_TRANSDUCER, read_rows, run_process, write_rows
 
 settings.register_profile(
     "seeded",
@@ -23,3 +30,59 @@ def test_data():
         pytest.skip("set ASRKIT_TEST_DATA to a folder that holds an4/, digits/ and nemo/")
     assert Path(folder).is_dir(), f"ASRKIT_TEST_DATA={folder} is not a folder"
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    """A manifest of 30 synthetic utterances, with absolute paths."""
+    folder = tmp_path_factory.mktemp("speech")
+    rows = read_rows(unpack("dev", folder))
+    rows = [{**row, "audio_filepath": str(folder / row["audio_filepath"])} for row in rows]
+    return write_rows(folder / "dev.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The folder and the output of `asrkit demo`, whose model is the tests' trained one."""
+    folder = tmp_path_factory.mktemp("demo") / "démo (1)"
+    result = run_process("demo", folder)
+    assert result.returncode == 0, result.stderr
+    return folder, result
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Run a command in this process, which spares it the imports."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["asrkit", *map(str, arguments)])
+        capfd.readouterr()
+        try:
+            code = main()
+        except SystemExit as stop:
+            code = stop.code
+        return subprocess.CompletedProcess(arguments, code, *capfd.readouterr())
+
+    yield run
+    logger = logging.getLogger("asrkit")
+    logger.handlers.clear()
+    logger.propagate = True
+    logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def train_arguments(speech, tmp_path):
+    """A run of a few steps in tmp_path/run. A later override replaces an earlier one."""
+
+    def arguments(*overrides):
+        transducer = [] if "heads=ctc" in overrides else MICRO_TRANSDUCER
+        length = [] if any("max_epochs" in o for o in overrides) else ["trainer.max_steps=4"]
+        places = [f"data.train={speech}", f"data.val={speech}", f"run_dir={tmp_path / 'run'}"]
+        return ["train", *MICRO, *transducer, *length, *places, *overrides]
+
+    return arguments
+
+
+@pytest.fixture
+def train(cli, train_arguments):
+    return lambda *overrides: cli(*train_arguments(*overrides))

@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--format",
         choices=["txt", "jsonl"],
-        help="txt is the text alone; jsonl adds the id and timed words (default: by FILE, else txt)",
+        help="txt is the text alone; jsonl adds ids and timed words (default: by FILE, or txt)",
     )
     meaning = "an audio file, a folder of audio, or DATA as for `evaluate`"
     options = model_arguments.parse(parser, arguments, "INPUT", meaning)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from asrkit.nn.attention import RelativeAttention, offset_sinusoids
 from asrkit.nn.convolution import ConvolutionModule
+from asrkit.nn.dropout import Dropout
 from asrkit.nn.subsampling import Subsampling
 from asrkit.settings import BelowOne, Count, Layers, Range
 from asrkit.types import Padded
@@ -42,7 +43,7 @@ class ConformerEncoder(nn.Module):
         self.output_dim = dim
         self.subsampling = subsampling
         self.input_scale = math.sqrt(dim) if scale_input else 1.0
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.subsample = Subsampling(
             input_dim,
             dim,
@@ -90,7 +91,7 @@ class ConformerBlock(nn.Module):
         self.convolution = convolution
         self.last_feed_forward = last_feed_forward
         self.norm = nn.LayerNorm(dim)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, valid: Tensor, sinusoids: Tensor) -> Tensor:
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
@@ -105,7 +106,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(dim)
         self.expand = nn.Linear(dim, factor * dim, bias=bias)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.output = nn.Linear(factor * dim, dim, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:

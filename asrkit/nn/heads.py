@@ -1,11 +1,13 @@
 """The heads. Each has one class a token, and then blank, whose id is `vocabulary_size`."""
 
+import math
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from asrkit.nn.dropout import Dropout
 from asrkit.settings import BelowOne, Count, Layers
 from asrkit.types import Padded
 
@@ -17,7 +19,7 @@ class CtcHead(nn.Module):
 
     def __init__(self, *, input_dim: int, vocabulary_size: int) -> None:
         super().__init__()
-        self.output = nn.Linear(input_dim, vocabulary_size + 1)
+        self.output = output_layer(input_dim, vocabulary_size)
 
     def forward(self, encoded: Padded) -> Padded:
         return encoded.with_values(self.output(encoded.values).float().log_softmax(-1))
@@ -34,7 +36,7 @@ class LstmPredictor(nn.Module):
         self.embedding = nn.Embedding(vocabulary_size + 1, dim, padding_idx=vocabulary_size)
         self.lstm = nn.LSTM(dim, dim, layers, batch_first=True)
         self.lstm.dropout = dropout if layers > 1 else 0.0  # it acts between layers
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, tokens: Tensor, state: LstmState | None = None) -> tuple[Tensor, LstmState]:
         """Continue from `state` over tokens (B, U): outputs (B, U, dim), and the new state."""
@@ -66,7 +68,7 @@ class Joint(nn.Module):
         self.dropout = dropout
         self.project_encoder = nn.Linear(encoder_dim, dim)
         self.project_predictor = nn.Linear(predictor_dim, dim)
-        self.output = nn.Linear(dim, vocabulary_size + 1)
+        self.output = output_layer(dim, vocabulary_size)
 
     def forward(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         """Logits (..., vocabulary_size + 1) from the two sides, already projected to (..., dim)."""
@@ -89,3 +91,14 @@ class Transducer(nn.Module):
         """The joint's predictor input (B, dim) after one more token each, and the new state."""
         predicted, state = self.predictor(tokens[:, None], state)
         return self.joint.project_predictor(predicted[:, 0]), state
+
+
+def output_layer(dim: int, vocabulary_size: int) -> nn.Linear:
+    """A layer that starts out giving blank about the share of frames that it will end up with.
+
+    Otherwise the first steps make every frame look the same to say so, and the model stays blank.
+    """
+    layer = nn.Linear(dim, vocabulary_size + 1)
+    with torch.no_grad():
+        layer.bias[-1] = math.log(4 * vocabulary_size)
+    return layer

@@ -1,5 +1,6 @@
 """SentencePiece: between text and token ids."""
 
+import importlib
 import io
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -30,11 +31,11 @@ class Tokenizer:
     @classmethod
     def from_file(cls, path: Path) -> Self:
         # Imported here because only this method needs protobuf, which is slow to load.
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
 
         try:
             with path.open("rb") as file:
-                proto = ModelProto.FromString(cls(file.read(LARGEST_FILE)).serialized)
+                proto = schema.ModelProto.FromString(cls(file.read(LARGEST_FILE)).serialized)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise UserError(

@@ -43,7 +43,8 @@ OPTIMIZERS = {"adamw": adamw, "novograd": novograd}
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    decayed, exempt = [], []
+    decayed: list[nn.Parameter] = []
+    exempt: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
         is_matrix = parameter.ndim > 1 and not name.endswith("bias")
         (decayed if is_matrix else exempt).append(parameter)

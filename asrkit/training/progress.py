@@ -70,7 +70,7 @@ class Progress(Callback):
             ends = (self.first_step + 1, self.module.schedule.total_steps)
             if self.count and (self.step % self.config.log_every_n_steps == 0 or self.step in ends):
                 self.report(trainer.current_epoch + 1)
-            self.bar.total = max(self.bar.total, self.step)  # a long run's total is an estimate
+            self.bar.total = max(ends[1], self.step)  # a long run's total is an estimate
             self.bar.update()
 
     def report(self, epoch: int) -> None:

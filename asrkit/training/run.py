@@ -86,8 +86,8 @@ class Run:
         if changed_data and not self.config.checkpoint.accept_changed_data:
             raise UserError(
                 f"{self.folder.path} holds a run on other data: the rows of "
-                f"{' and '.join(changed_data)} have changed. Give this run another run_dir, or pass "
-                "checkpoint.accept_changed_data=true to continue that one on the new rows."
+                f"{' and '.join(changed_data)} have changed. Give this run another run_dir, or "
+                "pass checkpoint.accept_changed_data=true to continue that one on the new rows."
             )
         if "data.train" in changed_data:
             log.warning("data.train has changed, so the current epoch starts again.")

@@ -76,7 +76,7 @@ class RunFolder:
             lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
         except filelock.Timeout as error:
             raise UserError(
-                f"{self.path}: another process is training here. Wait for it, or use another run_dir."
+                f"{self.path}: another process is training here. {ELSEWHERE}"
             ) from error
         except OSError as error:
             raise UserError(

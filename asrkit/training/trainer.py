@@ -60,7 +60,7 @@ def place_trainer(trainer: Trainer, step: int, data: TrainingData) -> None:
     Its own resume has rules for each point of the loop, some of which replay or skip work.
     """
     epochs, loop = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop
-    epochs.current.processed = epochs.current.completed = data.epoch
+    epochs.increment_by(data.epoch)
     loop.batch_progress.total.ready = data.batches_done
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
 

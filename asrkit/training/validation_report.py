@@ -53,7 +53,8 @@ class ValidationReport(Callback):
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.sanity_checking:
             return
-        step, values = trainer.global_step, {}
+        step = trainer.global_step
+        values: dict[str, float] = {}
         for name, scorer in self.module.scorers.items():
             rates = []
             for head, score in scorer.result().items():
@@ -74,11 +75,11 @@ class ValidationReport(Callback):
         if blank:
             self.warn_once(
                 "blank",
-                f"The output of the {' and the '.join(blank)} head is still all blank at step {step}, "
-                f"and warm-up ended at step {warmup}. Check that the transcripts belong to the audio. "
-                "Then try more steps (a longer run, or a smaller data.batch_duration), an optim.lr 3 "
-                "times lower or higher, less masking (model.augment.time_masks=2), a smaller "
-                "tokenizer.size, or size=tiny for under an hour of speech.",
+                f"The model's {' and '.join(blank)} output is still all blank at step {step}, and "
+                f"warm-up ended at step {warmup}. Check that the transcripts belong to the audio. "
+                "Then try a smaller tokenizer.size (on little speech, whole-word tokens stall), "
+                "more steps (a longer run, or a smaller data.batch_duration), an optim.lr 3 times "
+                "lower, less masking (model.augment.time_masks=2), or size=tiny.",
             )
 
     def is_blank(self, head: str) -> bool:

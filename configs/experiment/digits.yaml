@@ -8,7 +8,7 @@ data:
   num_workers: 0
 
 tokenizer:
-  size: 64
+  size: 32
 
 model:
   features:

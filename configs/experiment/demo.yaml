@@ -1,0 +1,35 @@
+# @package _global_
+# What `asrkit demo` trains: short synthetic commands, a minute or two on two cores.
+defaults:
+  - override /size: tiny
+  - override /schedule: wsd
+
+data:
+  batch_duration: 24
+  num_workers: 0
+
+tokenizer:
+  size: 48
+
+model:
+  features:
+    mels: 40
+  augment:
+    frequency_width: 8
+    time_masks: 2
+  encoder:
+    dim: 80
+    layers: 3
+    subsampling_channels: 24
+    attention_dropout: 0.0
+
+optim:
+  lr: 0.003
+
+schedule:
+  decay_share: 0.5
+
+trainer:
+  max_epochs: null
+  max_steps: 1000
+  val_check_interval: 250

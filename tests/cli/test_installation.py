@@ -1,0 +1,43 @@
+import subprocess
+import sys
+
+import pytest
+
+from asrkit.cli.main import COMMANDS
+from tests.helpers import assert_refused, run_process
+
+
+def modules_after(code):
+    script = f"import sys\n{code}\nprint(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, text=True)
+    return {name.partition(".")[0] for name in result.stdout.split()}
+
+
+def test_importing_asrkit_or_its_command_line_loads_nothing_heavy():
+    assert not modules_after("import asrkit.cli.main") & {"torch", "numpy", "hydra"}
+
+
+def test_the_numerical_parts_need_only_torch_and_numpy():
+    ours = modules_after("import asrkit.nn, asrkit.losses, asrkit.decoding.search")
+    assert ours - modules_after("import torch, numpy") - sys.stdlib_module_names == {"asrkit"}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help_with_an_example(cli, command):
+    result = cli(command, "--help")
+    assert result.returncode == 0
+    assert f"example:\n  asrkit {command}" in result.stdout
+
+
+def test_an_unknown_command(cli):
+    assert_refused(cli("trian"), "Did you mean train?")
+
+
+def test_doctor_tries_the_loss_and_names_a_broken_package(tmp_path):
+    assert "numba back end, passed its trial" in run_process("doctor", CUDA_VISIBLE_DEVICES="").stdout
+    (tmp_path / "numba.py").write_text("raise ImportError('built for another numpy')")
+    result = run_process("doctor", PYTHONPATH=str(tmp_path), CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1
+    assert result.stdout.count("built for another numpy") == 2
+    assert "torch back end" in result.stdout
+    assert "pip install --force-reinstall numba" in result.stdout

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from asrkit.decoding.greedy import greedy_ctc, greedy_transducer
+from asrkit.decoding.search import search
+from asrkit.errors import UserError
+from asrkit.nn.heads import Joint, LstmPredictor, Transducer
+from asrkit.types import Padded
+from tests.decoding import reference
+from tests.helpers import micro_model
+
+seeds = st.integers(0, 2**16)
+batches = st.lists(st.integers(0, 9), min_size=1, max_size=5)
+
+
+def assert_same(actual, expected):
+    assert (actual.tokens, actual.frames) == (expected.tokens, expected.frames)
+    assert actual.log_probs == pytest.approx(expected.log_probs, abs=1e-4)
+    assert actual.score == pytest.approx(expected.score, abs=1e-3)
+
+
+@given(seeds, batches)
+def test_ctc_equals_the_reference(seed, lengths):
+    torch.manual_seed(seed)
+    log_probs = Padded(torch.randn(len(lengths), 9, 3).log_softmax(-1), torch.tensor(lengths))
+    for actual, alone in zip(greedy_ctc(log_probs), log_probs.unbind(), strict=True):
+        assert_same(actual, reference.greedy_ctc(alone))
+
+
+@given(seeds, batches, st.integers(1, 2), st.floats(-2, 4))
+@example(0, [3, 0, 5], 1, -50.0)  # never blank: every frame reaches the limit
+@example(0, [3, 0, 5], 1, 50.0)  # always blank
+@torch.no_grad()
+def test_transducer_equals_the_reference(seed, lengths, layers, blank_bias):
+    torch.manual_seed(seed)
+    predictor = LstmPredictor(vocabulary_size=4, dim=6, layers=layers)
+    transducer = Transducer(predictor, Joint(encoder_dim=5, predictor_dim=6, vocabulary_size=4, dim=7))
+    for parameter in transducer.parameters():
+        parameter.normal_(std=0.7)
+    transducer.joint.output.bias[-1] = blank_bias
+    encoded = Padded(torch.randn(len(lengths), 9, 5), torch.tensor(lengths))
+    for actual, alone in zip(greedy_transducer(transducer, encoded), encoded.unbind(), strict=True):
+        assert_same(actual, reference.greedy_transducer(transducer, alone))
+
+
+def talkative_model():
+    model = micro_model().requires_grad_(False)
+    model.ctc.output.bias[-1] = model.transducer.joint.output.bias[-1] = -20.0
+    return model
+
+
+def test_tiny_clips_are_empty_and_leave_their_neighbour_alone():
+    model, clip = talkative_model(), torch.randn(8000)
+    alone = search(model, Padded.stack([clip]), model.heads)
+    together = search(model, Padded.stack([clip[:0], clip[:16], clip[:640], clip]), model.heads)
+    for head in model.heads:
+        assert [h.tokens for h in together[head][:3]] == [[], [], []]
+        assert alone[head][0].tokens
+        assert_same(together[head][3], alone[head][0])
+
+
+def test_a_callers_autocast_does_not_reach_the_search():
+    model = talkative_model()
+    audio = Padded.stack([torch.randn(8000)])
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = search(model, audio, model.heads)
+    assert mixed == search(model, audio, model.heads)
+
+
+def test_output_that_is_not_finite_is_an_error_and_not_text():
+    model = talkative_model()
+    model.encoder.subsample.project.bias[0] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        search(model, Padded.stack([torch.randn(8000)]), model.heads)

@@ -1,0 +1,106 @@
+"""asrkit's modules, given NeMo's weights, against the outputs that NeMo stored."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from asrkit.data.corpus import open_corpus
+from asrkit.data.dataset import SpeechDataset
+from asrkit.decoding.search import search
+from asrkit.nn import LogMel
+from asrkit.training.objective import Objective
+from asrkit.types import Batch, Padded
+from tests.nemo_models import load_nemo
+
+NEMO_HEADS = {"transducer": "rnnt", "ctc": "ctc"}
+
+
+@pytest.fixture(scope="module", params=["fastconformer_hybrid", "conformer_transducer", "conformer_ctc"])
+def nemo(request, test_data):
+    stem = test_data / "nemo" / request.param
+    bundle = load_nemo(stem.with_suffix(".nemo"))
+    bundle.model.requires_grad_(False)
+    arrays = {name: torch.from_numpy(x) for name, x in np.load(stem.with_suffix(".npz")).items()}
+    greedy = json.loads(stem.with_suffix(".json").read_text())
+    return SimpleNamespace(
+        model=bundle.model, tokenizer=bundle.tokenizer, arrays=arrays, greedy=greedy
+    )
+
+
+@pytest.fixture(scope="module")
+def dev(test_data):
+    dataset = SpeechDataset([open_corpus(test_data / "digits/dev")], sample_rate=16000)
+    return dataset[range(len(dataset))]
+
+
+def assert_within(actual, expected, limit):
+    torch.testing.assert_close(actual, expected[: len(actual)], atol=limit, rtol=0)
+
+
+def test_window_and_filters_are_nemos(nemo):
+    ours = LogMel(mels=nemo.model.features.output_dim)
+    assert_within(ours.window, nemo.model.features.window, 1e-6)
+    assert_within(ours.filters, nemo.model.features.filters, 1e-7)
+
+
+def test_features_and_encoder_in_one_batch(nemo):
+    suffixes = ["0", "1", "2", "wide"]
+    audio = Padded.stack([nemo.arrays[f"wav_{i}"] for i in suffixes])
+    features = nemo.model.features(audio)
+    stages = (features, nemo.model.encoder.subsample(features), nemo.model(audio))
+    for i, mel, subsampled, encoded in zip(suffixes, *(x.unbind() for x in stages), strict=True):
+        assert len(mel) == nemo.arrays[f"mel_len_{i}"]
+        assert len(encoded) == nemo.arrays[f"enc_len_{i}"]
+        assert_within(mel, nemo.arrays[f"mel_{i}"], 2e-3)
+        assert_within(subsampled, nemo.arrays[f"subsampled_{i}"], 5e-4)
+        assert_within(encoded, nemo.arrays[f"enc_{i}"], 1e-4)
+
+
+def test_heads(nemo):
+    encoded = nemo.model(Padded.stack([nemo.arrays["wav_1"]]))
+    if nemo.model.ctc is not None:
+        assert_within(nemo.model.ctc(encoded).values[0], nemo.arrays["ctc_logprobs_1"], 5e-4)
+    if (transducer := nemo.model.transducer) is not None:
+        frames, prefixes = transducer(encoded.values, nemo.arrays["tokens_1"][None])
+        logits = transducer.joint(frames[0, :, None], prefixes[0, None])
+        assert_within(logits, nemo.arrays["joint_logits_1"], 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("wav", "tokens", "suffix"), [(0, 0, "0"), (1, 1, "1"), (2, 2, "2"), (1, 2, "wrong")]
+)
+def test_losses_from_the_waveform(nemo, wav, tokens, suffix):
+    audio, targets = nemo.arrays[f"wav_{wav}"], nemo.arrays[f"tokens_{tokens}"]
+    batch = Batch(Padded.stack([audio]), Padded.stack([targets]), [""], ["utterance"], [0])
+    parts = Objective()(nemo.model, batch).parts
+    assert list(parts) == nemo.model.heads
+    for head, loss in parts.items():
+        expected = nemo.arrays[f"{NEMO_HEADS[head]}_loss_{suffix}"]
+        torch.testing.assert_close(loss, expected, atol=1e-4, rtol=1e-5)
+
+
+def test_greedy_search_on_the_dev_set(nemo, dev):
+    def with_noise_floor(samples):
+        noise = 1e-4 * np.random.RandomState(0).standard_normal(len(samples))
+        return samples + torch.from_numpy(noise.astype("float32"))
+
+    audio = Padded.stack([with_noise_floor(samples) for samples in dev.audio.unbind()])
+    for head, hypotheses in search(nemo.model, audio, nemo.model.heads).items():
+        assert len(hypotheses) == 79
+        for name, hypothesis in zip(dev.ids, hypotheses, strict=True):
+            expected = nemo.greedy["utterances_noise_floor"][name][NEMO_HEADS[head]]
+            assert hypothesis.tokens == expected["tokens"]
+            assert hypothesis.frames == expected.get("frames", hypothesis.frames)
+            assert nemo.tokenizer.decode(hypothesis.tokens).split() == expected["text"].split()
+
+
+def test_telephone_audio_alone_or_beside_ten_times_as_much(nemo, dev):
+    """Its empty upper bands are where rounding would show."""
+    for samples in dev.audio.unbind()[:6]:
+        alone, beside = Padded.stack([samples]), Padded.stack([samples, samples.repeat(10)])
+        assert_within(nemo.model(alone).unbind()[0], nemo.model(beside).unbind()[0], 1e-4)
+        found = [search(nemo.model, audio, nemo.model.heads) for audio in (alone, beside)]
+        assert all(found[0][head][0].tokens == found[1][head][0].tokens for head in found[0])

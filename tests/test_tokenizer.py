@@ -1,0 +1,49 @@
+import pytest
+import sentencepiece
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asrkit.errors import UserError
+from asrkit.text.tokenizer import Tokenizer
+
+TEXTS = ["the cat sat on the mat", "Ça va, très bien!", "x² ﬁ", "你好 世界", "привет мир", ""]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
+@pytest.mark.parametrize("size", [1, 45, 5000])
+@pytest.mark.parametrize("texts", [TEXTS, ["a"], ["no " * 3000 + "end"]], ids=["mixed", "a", "long"])
+def test_any_size_trains_and_writes_its_text_exactly(kind, size, texts):
+    tokenizer = Tokenizer.train(lambda: texts, kind=kind, size=size)
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
+    assert Tokenizer.train(lambda: texts, kind=kind, size=size).serialized == tokenizer.serialized
+
+
+def test_the_size_is_met_where_the_text_allows():
+    assert len(Tokenizer.train(lambda: TEXTS, kind="bpe", size=45)) == 45
+
+
+def test_words_cover_any_tokens_in_order():
+    tokenizer = Tokenizer.train(lambda: TEXTS, kind="bpe", size=50)
+
+    @given(st.lists(st.integers(0, len(tokenizer) - 1), max_size=12))
+    def check(tokens):
+        words = tokenizer.words(tokens)
+        assert [word for word, _ in words] == tokenizer.processor.decode(tokens).split()
+        assert all(tokens[span] for _, span in words)
+        assert [span.start for _, span in words] == sorted(span.start for _, span in words)
+
+    check()
+
+
+def test_a_given_tokenizer_loses_the_paths_of_its_training(tmp_path):
+    (tmp_path / "text").write_text("\n".join(TEXTS))
+    sentencepiece.SentencePieceTrainer.train(
+        input=str(tmp_path / "text"), model_prefix=str(tmp_path / "own"), model_type="char"
+    )
+    original = Tokenizer((tmp_path / "own.model").read_bytes())
+    tokenizer = Tokenizer.from_file(tmp_path / "own.model")
+    assert bytes(tmp_path) in original.serialized
+    assert bytes(tmp_path) not in tokenizer.serialized
+    assert tokenizer.encode(TEXTS[0]) == original.encode(TEXTS[0])
+    with pytest.raises(UserError, match=r"own\.vocab: not a SentencePiece model"):
+        Tokenizer.from_file(tmp_path / "own.vocab")

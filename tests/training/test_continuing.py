@@ -1,0 +1,102 @@
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+
+from tests.helpers import assert_refused, command, read_rows, snapshot, write_rows
+from tests.training.test_train import metrics
+
+
+def saved_state(folder):
+    return torch.load(folder / "last.ckpt", weights_only=True)["training"]
+
+
+def start_and_wait_for_step(arguments, folder, step):
+    process = subprocess.Popen(command(*arguments), stderr=subprocess.DEVNULL)
+    while not (folder / "last.ckpt").exists() or saved_state(folder)["step"] < step:
+        assert process.poll() is None
+        time.sleep(0.02)
+    return process
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 75)])
+def test_a_stopped_run_ends_as_an_unbroken_one_does(train, train_arguments, tmp_path, stop, code):
+    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+    overrides = ["trainer.max_epochs=12", "trainer.accumulate_grad_batches=2", "checkpoint.every_n_steps=1"]
+    process = start_and_wait_for_step(train_arguments(*overrides), run, 4)
+    process.send_signal(stop)
+    assert process.wait(60) == code
+    assert not (run / "last.safetensors").exists()
+    assert "Continuing from step" in train(*overrides).stderr
+    train(*overrides, f"run_dir={unbroken}")
+    for name in ("last.safetensors", "best.safetensors"):
+        assert (run / name).read_bytes() == (unbroken / name).read_bytes()
+    validated = [[r["step"] for r in metrics(f) if r["val/dev/ctc_wer"]] for f in (run, unbroken)]
+    assert validated[0] == validated[1]
+
+
+def test_two_live_runs_cannot_share_a_folder(train, train_arguments, tmp_path):
+    process = start_and_wait_for_step(train_arguments("trainer.max_steps=9999"), tmp_path / "run", 0)
+    try:
+        assert_refused(train("trainer.max_steps=9999"), "another process")
+    finally:
+        process.kill()
+        process.wait()
+
+
+def test_a_longer_run_with_other_batches_finishes_the_epoch_and_says_what_changed(train, tmp_path):
+    train("trainer.max_steps=2")
+    left = set(saved_state(tmp_path / "run")["data"]["pending_rows"].tolist())
+    result = train("trainer.max_steps=3", "data.batch_duration=6")
+    assert "Continuing from step 2." in result.stderr
+    assert "data.batch_duration was 12, is now 6; " in result.stderr
+    assert "trainer.max_steps was 2, is now 3" in result.stderr
+    state = saved_state(tmp_path / "run")
+    assert state["step"] == 3
+    assert set() < set(state["data"]["pending_rows"].tolist()) < left
+
+
+@pytest.mark.parametrize("steps", [4, 2])
+def test_a_finished_run_stays_as_it_is_even_if_moved(train, tmp_path, steps):
+    train()
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    kept = {name: (moved / name).read_bytes() for name in ("last.safetensors", "metrics.csv")}
+    assert train(f"run_dir={moved}", f"trainer.max_steps={steps}").returncode == 0
+    assert kept == {name: (moved / name).read_bytes() for name in kept}
+
+
+def test_a_different_run_is_refused_by_name_and_changes_nothing(train, speech, tmp_path):
+    manifest = shutil.copy(speech, tmp_path / "train.jsonl")
+    same = f"data.train={manifest}"
+    train(same)
+    before = snapshot(tmp_path / "run")
+    assert_refused(train(same, "optim.lr=0.5"), "different run", "optim.lr was 0.002, is now 0.5")
+    assert_refused(train(), "data.train")
+    assert_refused(train(same, "heads=ctc"), "model.transducer")
+    write_rows(manifest, read_rows(speech)[1:])
+    assert_refused(train(same), "rows of data.train have changed")
+    assert snapshot(tmp_path / "run") == before
+    accepted = train(same, "checkpoint.accept_changed_data=true", "trainer.max_steps=5")
+    assert "epoch starts again" in accepted.stderr
+    assert saved_state(tmp_path / "run")["step"] == 5
+
+
+@pytest.mark.parametrize("lost", ["last.ckpt", "config.yaml"])
+def test_models_are_kept_when_their_run_cannot_continue(train, tmp_path, lost):
+    train()
+    (tmp_path / "run" / lost).unlink()
+    before = snapshot(tmp_path / "run")
+    assert_refused(train(), "would be overwritten", lost)
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_other_files_in_the_folder_are_left_alone(train, tmp_path):
+    (tmp_path / "run").mkdir()
+    (other := tmp_path / "run" / "config.yaml").write_text("some: thing")
+    assert_refused(train(), "not the config of an asrkit run")
+    other = other.rename(other.with_name("slurm-1.out"))
+    assert train().returncode == 0
+    assert other.read_text() == "some: thing"
