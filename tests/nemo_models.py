@@ -1,4 +1,4 @@
-"""NeMo's reference checkpoints in asrkit's own modules. It covers only the options that they use."""
+"""NeMo's reference checkpoints in asrkit's own modules. Only their options are covered."""
 
 import io
 import re

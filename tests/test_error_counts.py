@@ -17,7 +17,9 @@ def edit_distance(left, right):
 
 def test_each_kind_of_error():
     score = Score.between(["one two three", "four", ""], ["one Two three", "", "uh uh"])
-    assert score.words == ErrorCounts(substitutions=1, deletions=1, insertions=2, reference_length=4)
+    assert score.words == ErrorCounts(
+        substitutions=1, deletions=1, insertions=2, reference_length=4
+    )
 
 
 def test_the_rate_is_of_the_corpus_and_not_a_mean_of_utterances():

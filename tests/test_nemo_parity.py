@@ -18,7 +18,9 @@ from tests.nemo_models import load_nemo
 NEMO_HEADS = {"transducer": "rnnt", "ctc": "ctc"}
 
 
-@pytest.fixture(scope="module", params=["fastconformer_hybrid", "conformer_transducer", "conformer_ctc"])
+@pytest.fixture(
+    scope="module", params=["fastconformer_hybrid", "conformer_transducer", "conformer_ctc"]
+)
 def nemo(request, test_data):
     stem = test_data / "nemo" / request.param
     bundle = load_nemo(stem.with_suffix(".nemo"))

@@ -11,7 +11,9 @@ TEXTS = ["the cat sat on the mat", "Ça va, très bien!", "x² ﬁ", "你好 世
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
 @pytest.mark.parametrize("size", [1, 45, 5000])
-@pytest.mark.parametrize("texts", [TEXTS, ["a"], ["no " * 3000 + "end"]], ids=["mixed", "a", "long"])
+@pytest.mark.parametrize(
+    "texts", [TEXTS, ["a"], ["no " * 3000 + "end"]], ids=["mixed", "a", "long"]
+)
 def test_any_size_trains_and_writes_its_text_exactly(kind, size, texts):
     tokenizer = Tokenizer.train(lambda: texts, kind=kind, size=size)
     assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts

@@ -36,7 +36,9 @@ def main(arguments: list[str]) -> int:
     train, dev, test = (unpack(part, data) for part in PARTS)
     rows = [json.loads(line) for line in test.read_text().splitlines()[:EXAMPLES]]
 
-    show_and_run("train", "experiment=demo", f"data.train={train}", f"data.val={dev}", f"run_dir={run_dir}")
+    show_and_run(
+        "train", "experiment=demo", f"data.train={train}", f"data.val={dev}", f"run_dir={run_dir}"
+    )
     failed = show_and_run("evaluate", str(run_dir), str(test))
     audio = [str(data / row["audio_filepath"]) for row in rows]
     failed |= show_and_run("transcribe", str(run_dir), *audio)
@@ -55,7 +57,9 @@ def unpack(part: str, folder: Path) -> Path:
     try:
         (folder / part).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(f"{folder}: cannot make it ({error.strerror}). Give another DIR.") from error
+        raise UserError(
+            f"{folder}: cannot make it ({error.strerror}). Give another DIR."
+        ) from error
     samples, rate = soundfile.read(CORPUS / f"{part}.opus", dtype="float32")
     lines = []
     for row in map(json.loads, (CORPUS / f"{part}.jsonl").read_text().splitlines()):

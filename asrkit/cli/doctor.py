@@ -67,7 +67,9 @@ def attempt(subject: str, check: Callable[[], Iterator[Finding]]) -> Iterator[Fi
 
 def packages() -> Iterator[Finding]:
     yield Finding("asrkit", __version__)
-    yield Finding("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    yield Finding(
+        "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    )
     for package, module in PACKAGES.items():
         try:
             importlib.import_module(module)
@@ -99,20 +101,26 @@ def device() -> Iterator[Finding]:
         for index in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(index)
             memory = f"{gpu.total_memory / 2**30:.0f} GiB"
-            yield Finding("device", f"cuda:{index}, {gpu.name}, {memory}, CUDA {torch.version.cuda}")
+            yield Finding(
+                "device", f"cuda:{index}, {gpu.name}, {memory}, CUDA {torch.version.cuda}"
+            )
         return
     state = f"{chosen}, {torch.get_num_threads()} threads"
     if not shutil.which("nvidia-smi"):
         yield Finding("device", state)
     elif torch.version.cuda is None:
         remedy = "To use a GPU, install a CUDA build of torch: pip install --force-reinstall torch"
-        yield Finding("device", f"{state}; there is an NVIDIA driver, but torch has no CUDA", remedy)
+        yield Finding(
+            "device", f"{state}; there is an NVIDIA driver, but torch has no CUDA", remedy
+        )
     else:
         remedy = (
             f"Check that nvidia-smi lists a GPU and offers CUDA {torch.version.cuda}, and that "
             "CUDA_VISIBLE_DEVICES does not hide it. On a cluster, ask for a GPU node."
         )
-        yield Finding("device", f"{state}; there is an NVIDIA driver, but torch sees no GPU", remedy)
+        yield Finding(
+            "device", f"{state}; there is an NVIDIA driver, but torch sees no GPU", remedy
+        )
 
 
 def loss() -> Iterator[Finding]:

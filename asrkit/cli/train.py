@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from asrkit.cli.composition import CONFIGS, clear_config_errors, resolve
 from asrkit.cli.console import log_to_stderr
 from asrkit.cli.overrides import PATH_KEYS, mend_override, override_key
-from asrkit.errors import UserError
+from asrkit.errors import Preempted, UserError
 from asrkit.training.continuable import CONTINUABLE_KEYS
 
 REQUIRED = {"data.train": "DATA", "data.val": "DATA", "run_dir": "DIR"}
@@ -34,20 +34,29 @@ def main(arguments: list[str]) -> int:
         fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
         if sweeping and "run_dir" in keys - fixed:
             raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
+        if "tokenizer.path" in keys and (idle := keys & {"tokenizer.kind", "tokenizer.size"}):
+            raise UserError(f"{min(idle)} has no effect beside tokenizer.path. Leave one out.")
         # A length given here replaces the config's; both would end the run at the earlier.
         for given, other in (("max_steps", "max_epochs"), ("max_epochs", "max_steps")):
             if f"trainer.{given}" in keys and f"trainer.{other}" not in keys:
                 overrides.insert(0, f"trainer.{other}=null")
                 fixed.add(f"trainer.{other}")
-        command_line = sys.argv
+        command_line, stops = sys.argv, []
 
         @hydra.main(str(CONFIGS), "train", version_base="1.3")
         def job(config: DictConfig) -> None:
             sys.argv = command_line
-            run_job(config, unnamed=fixed & (PATH_KEYS | CONTINUABLE_KEYS))
+            try:
+                run_job(config, unnamed=fixed & (PATH_KEYS | CONTINUABLE_KEYS))
+            except (UserError, Preempted) as stop:
+                if sweeping:
+                    raise
+                stops.append(stop)  # Hydra would add a line naming the job; only a sweep needs it
 
         with hydra_arguments([*overrides, *flags]):
             job()
+    if stops:
+        raise stops[0]
     return 0
 
 

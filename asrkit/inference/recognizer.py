@@ -110,9 +110,8 @@ class Recognizer:
             num_workers=self.num_workers,
             pin_memory=self.device.type == "cuda",
         )
-        for batch in tqdm(
-            loader, unit="batch", delay=2, leave=False, disable=not self.show_progress
-        ):
+        hidden = None if self.show_progress else True  # None: unless on a terminal
+        for batch in tqdm(loader, unit="batch", delay=2, leave=False, disable=hidden):
             yield batch.to(self.device)
 
     def prepare_clip(self, audio: Audio, sample_rate: int | None, name: str) -> torch.Tensor:

@@ -1,9 +1,10 @@
 """What training minimises: the transducer loss, the CTC loss, or their weighted sum."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
+from asrkit.errors import UserError
 from asrkit.losses import transducer_loss
 from asrkit.losses.ctc import ctc_loss, too_short
 from asrkit.nn.heads import Transducer
@@ -18,6 +19,14 @@ class Objective:
     fastemit: NonNegative = 0.0
     clamp: Positive | None = None
     backend: str = "auto"
+
+    def refuse_idle_keys(self, heads: list[str]) -> None:
+        for key, value in asdict(self).items():
+            needed = {"transducer", "ctc"} if key == "ctc_weight" else {"transducer"}
+            if value != getattr(Objective, key) and (missing := needed - set(heads)):
+                raise UserError(
+                    f"loss.{key} has no effect without a {missing.pop()} head. Leave it out."
+                )
 
     def __call__(self, model: SpeechModel, batch: Batch) -> Losses:
         encoded, tokens = model(batch.audio), batch.tokens

@@ -1,5 +1,6 @@
 """Reports on training steps: the progress bar, the loss and the speed."""
 
+import io
 import logging
 import math
 import sys
@@ -19,6 +20,12 @@ from asrkit.types import Batch
 log = logging.getLogger(__name__)
 
 BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+SECONDS_BETWEEN_LINES = 30  # a file keeps every redraw, so it gets the bar as a line now and then
+
+
+class Nowhere(io.TextIOBase):
+    def write(self, text: str) -> int:
+        return len(text)
 
 
 def training_metric_names(heads: list[str]) -> list[str]:
@@ -43,14 +50,16 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self.step = self.first_step = trainer.global_step
+        self.on_terminal = sys.stderr.isatty()
+        self.next_line = time.perf_counter()
         self.bar = tqdm(
+            file=sys.stderr if self.on_terminal else Nowhere(),
             total=self.module.schedule.total_steps,
             initial=self.step,
             bar_format=BAR_FORMAT,
-            dynamic_ncols=True,
+            dynamic_ncols=self.on_terminal,
             smoothing=0.02,
-            mininterval=0.2 if sys.stderr.isatty() else 30,  # a log file keeps every redraw
-            maxinterval=60,
+            mininterval=0.2,
             leave=False,
             disable=not self.config.enable_progress_bar,
         )
@@ -72,6 +81,9 @@ class Progress(Callback):
                 self.report(trainer.current_epoch + 1)
             self.bar.total = max(ends[1], self.step)  # a long run's total is an estimate
             self.bar.update()
+            if not (self.on_terminal or self.bar.disable) and time.perf_counter() > self.next_line:
+                print(self.bar, file=sys.stderr, flush=True)
+                self.next_line = time.perf_counter() + SECONDS_BETWEEN_LINES
 
     def report(self, epoch: int) -> None:
         means = {name: float(total) / self.count for name, total in self.sums.items()}

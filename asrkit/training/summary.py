@@ -39,7 +39,7 @@ def log_start(
     backend = "torch's CTC"
     if model.transducer is not None:
         backend = select_backend(device, module.objective.backend).name
-    threads = f" ({torch.get_num_threads()} threads)" if device.type == "cpu" else ""
+    threads = f" (threads: {torch.get_num_threads()})" if device.type == "cpu" else ""
     log.info(
         f"Device     {device}{threads}, precision {config.trainer.precision}, "
         f"loss back end {backend}"

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 EXAMPLES = 2
 EXAMPLE_WIDTH = 160
-FEWEST_STEPS_TO_JUDGE = 200  # every run starts by emitting only blanks
+USUAL_BLANK_STEPS = 200  # every run starts by emitting only blanks
+TRIAL_RUN_STEPS = 50  # nobody expects a shorter run to learn
 
 
 def validation_metric_names(sets: list[str], heads: list[str]) -> list[str]:
@@ -69,7 +70,8 @@ class ValidationReport(Callback):
 
     def warn_if_blank(self, step: int) -> None:
         warmup, total = self.module.schedule.warmup_steps, self.module.schedule.total_steps
-        if step < min(max(3 * warmup, FEWEST_STEPS_TO_JUDGE), total) or step <= warmup:
+        overdue = step >= min(max(3 * warmup, USUAL_BLANK_STEPS), total)
+        if not overdue or step <= warmup or step < TRIAL_RUN_STEPS:
             return
         blank = [head for head in self.module.model.heads if self.is_blank(head)]
         if blank:

@@ -19,7 +19,9 @@ from tests.helpers import MICRO, MICRO_TRANSDUCER, assert_refused, model_config,
 def bundle():
     tokenizer = Tokenizer.train(lambda: ["one two three"], kind="char", size=1)
     config = model_config(*MICRO, *MICRO_TRANSDUCER)
-    return ModelBundle(build_model(config, len(tokenizer), trust_code=False).eval(), tokenizer, config)
+    return ModelBundle(
+        build_model(config, len(tokenizer), trust_code=False).eval(), tokenizer, config
+    )
 
 
 def write_edited(bundle, path, edit):

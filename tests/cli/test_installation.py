@@ -9,7 +9,9 @@ from tests.helpers import assert_refused, run_process
 
 def modules_after(code):
     script = f"import sys\n{code}\nprint(*sys.modules)"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, check=True, text=True
+    )
     return {name.partition(".")[0] for name in result.stdout.split()}
 
 
@@ -34,7 +36,9 @@ def test_an_unknown_command(cli):
 
 
 def test_doctor_tries_the_loss_and_names_a_broken_package(tmp_path):
-    assert "numba back end, passed its trial" in run_process("doctor", CUDA_VISIBLE_DEVICES="").stdout
+    assert (
+        "numba back end, passed its trial" in run_process("doctor", CUDA_VISIBLE_DEVICES="").stdout
+    )
     (tmp_path / "numba.py").write_text("raise ImportError('built for another numpy')")
     result = run_process("doctor", PYTHONPATH=str(tmp_path), CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1

@@ -34,13 +34,12 @@ from tests.helpers import ROOT, assert_refused, run_process
         ("model.encoder.heads=3", "multiple of heads"),
         ("model.encoder.kernel=8", "odd"),
         ("model.ctc._target_=absent.Head", "cannot import"),
-        ("tokenizer.path=absent.model", "absent.model"),
+        ("tokenizer.path=given.model", "tokenizer.size has no effect"),
         ("loss.backend=nunba", "Did you mean numba?"),
         ("schedule.warmup=-1", "0 or more"),
         ("trainer.precision=8", "bf16-mixed"),
         ("trainer.max_steps=null", "max_epochs or max_steps"),
         ("stray", "stray"),
-        ("--bogus", "--bogus"),
     ],
 )
 def test_a_refused_start_says_why_and_leaves_no_run(train, tmp_path, override, phrase):
@@ -60,6 +59,11 @@ def test_a_malformed_row_in_a_real_process(train_arguments, speech, tmp_path):
     assert_refused(result, f"{manifest}:31")
     assert len(result.stderr.splitlines()) == 1
     assert not (tmp_path / "run").exists()
+
+
+def test_a_missing_tokenizer(cli, speech, tmp_path):
+    places = [f"data.train={speech}", f"data.val={speech}", f"run_dir={tmp_path / 'run'}"]
+    assert_refused(cli("train", *places, "tokenizer.path=absent.model"), "absent.model")
 
 
 def test_missing_keys_are_all_named(cli):

@@ -43,7 +43,9 @@ def test_evaluate_scores_against_the_manifests_own_text(cli, model, speech, tmp_
     exact = [{**row, "text": text} for row, text in zip(rows, heard, strict=True)]
     edited = [{**row, "text": row["text"] + " žluť"} for row in exact]  # beyond the tokenizer
     manifests = write_rows(tmp_path / "a.jsonl", exact), write_rows(tmp_path / "b.jsonl", edited)
-    first, second = map(json.loads, cli("evaluate", model, *manifests, "--json").stdout.splitlines())
+    first, second = map(
+        json.loads, cli("evaluate", model, *manifests, "--json").stdout.splitlines()
+    )
     words = sum(len(text.split()) for text in heard)
     assert first.items() >= {"data": str(manifests[0]), "utterances": 30, "words": words}.items()
     assert (first["wer"], first["cer"], first["rtfx"] > 0) == (0, 0, True)
@@ -54,13 +56,17 @@ def test_evaluate_scores_against_the_manifests_own_text(cli, model, speech, tmp_
 @pytest.mark.parametrize("head", ["transducer", "ctc"])
 def test_batching_does_not_change_the_text(cli, model, speech, head):
     batched = cli("transcribe", model, speech, f"decoding.head={head}").stdout
-    alone = cli("transcribe", model, "data.batch_duration=0.1", speech, f"decoding.head={head}").stdout
+    alone = cli(
+        "transcribe", model, "data.batch_duration=0.1", speech, f"decoding.head={head}"
+    ).stdout
     assert batched == alone
     assert len(batched.split()) > 90
 
 
 def test_jsonl_has_ids_and_timed_words_in_input_order(cli, model, speech, tmp_path):
-    result = cli("transcribe", model, speech, "-o", tmp_path / "out.jsonl", "trainer.precision=bf16")
+    result = cli(
+        "transcribe", model, speech, "-o", tmp_path / "out.jsonl", "trainer.precision=bf16"
+    )
     assert (result.returncode, result.stdout) == (0, "")
     for row, line in zip(read_rows(speech), read_rows(tmp_path / "out.jsonl"), strict=True):
         assert line["id"] == row["audio_filepath"]

@@ -36,7 +36,9 @@ def test_ctc_equals_the_reference(seed, lengths):
 def test_transducer_equals_the_reference(seed, lengths, layers, blank_bias):
     torch.manual_seed(seed)
     predictor = LstmPredictor(vocabulary_size=4, dim=6, layers=layers)
-    transducer = Transducer(predictor, Joint(encoder_dim=5, predictor_dim=6, vocabulary_size=4, dim=7))
+    transducer = Transducer(
+        predictor, Joint(encoder_dim=5, predictor_dim=6, vocabulary_size=4, dim=7)
+    )
     for parameter in transducer.parameters():
         parameter.normal_(std=0.7)
     transducer.joint.output.bias[-1] = blank_bias

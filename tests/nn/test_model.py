@@ -28,7 +28,9 @@ def noise(*lengths):
 )
 def test_sizes(size, encoder, millions):
     with torch.device("meta"):
-        model = build_model(model_config(f"size={size}", f"encoder={encoder}"), 256, trust_code=False)
+        model = build_model(
+            model_config(f"size={size}", f"encoder={encoder}"), 256, trust_code=False
+        )
     assert sum(p.numel() for p in model.parameters()) == pytest.approx(millions * 1e6, rel=0.06)
 
 
@@ -50,7 +52,9 @@ def test_an_utterance_does_not_depend_on_its_batch(overrides):
         together.values[0, length:] = 3.0  # what lies in the padding must not matter either
         alone = model(Padded.stack([short]))
         assert alone.values.isfinite().all()
-        torch.testing.assert_close(model(together).unbind()[0], alone.unbind()[0], atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            model(together).unbind()[0], alone.unbind()[0], atol=1e-4, rtol=0
+        )
 
     check()
 

@@ -25,7 +25,11 @@ def start_and_wait_for_step(arguments, folder, step):
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 75)])
 def test_a_stopped_run_ends_as_an_unbroken_one_does(train, train_arguments, tmp_path, stop, code):
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
-    overrides = ["trainer.max_epochs=12", "trainer.accumulate_grad_batches=2", "checkpoint.every_n_steps=1"]
+    overrides = [
+        "trainer.max_epochs=12",
+        "trainer.accumulate_grad_batches=2",
+        "checkpoint.every_n_steps=1",
+    ]
     process = start_and_wait_for_step(train_arguments(*overrides), run, 4)
     process.send_signal(stop)
     assert process.wait(60) == code
@@ -39,7 +43,9 @@ def test_a_stopped_run_ends_as_an_unbroken_one_does(train, train_arguments, tmp_
 
 
 def test_two_live_runs_cannot_share_a_folder(train, train_arguments, tmp_path):
-    process = start_and_wait_for_step(train_arguments("trainer.max_steps=9999"), tmp_path / "run", 0)
+    process = start_and_wait_for_step(
+        train_arguments("trainer.max_steps=9999"), tmp_path / "run", 0
+    )
     try:
         assert_refused(train("trainer.max_steps=9999"), "another process")
     finally:

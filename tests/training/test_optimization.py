@@ -37,14 +37,18 @@ def test_the_shapes_of_the_decays():
 
 def test_novograd_follows_its_formula():
     parameter = torch.nn.Parameter(torch.tensor([1.0, -2.0], dtype=torch.float64))
-    optimizer = NovoGrad([parameter], {"lr": 0.1, "betas": (0.9, 0.25), "eps": 0, "weight_decay": 0.1})
+    optimizer = NovoGrad(
+        [parameter], {"lr": 0.1, "betas": (0.9, 0.25), "eps": 0, "weight_decay": 0.1}
+    )
     weights, momentum, squared_norm = [1.0, -2.0], [0.0, 0.0], 25.0
     for gradient in ([3.0, 4.0], [1.0, 0.0], [-2.0, 0.5]):
         parameter.grad = torch.tensor(gradient, dtype=torch.float64)
         optimizer.step()
         squared_norm = 0.25 * squared_norm + 0.75 * sum(g * g for g in gradient)
         for i in range(2):
-            momentum[i] = 0.9 * momentum[i] + gradient[i] / math.sqrt(squared_norm) + 0.1 * weights[i]
+            momentum[i] = (
+                0.9 * momentum[i] + gradient[i] / math.sqrt(squared_norm) + 0.1 * weights[i]
+            )
             weights[i] -= 0.1 * momentum[i]
         assert parameter.tolist() == pytest.approx(weights)
 
@@ -70,4 +74,6 @@ def test_an_utterance_too_short_for_ctc_still_teaches_the_transducer():
     assert both.too_short.tolist() == [False, True]
     torch.testing.assert_close(both.parts["ctc"], first.parts["ctc"])
     assert first.parts["transducer"] < both.parts["transducer"] < math.inf
-    torch.testing.assert_close(both.total, 0.75 * both.parts["transducer"] + 0.25 * both.parts["ctc"])
+    torch.testing.assert_close(
+        both.total, 0.75 * both.parts["transducer"] + 0.25 * both.parts["ctc"]
+    )

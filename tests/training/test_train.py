@@ -31,7 +31,9 @@ def test_a_run_folder_and_what_the_run_prints(train_arguments, speech, tmp_path)
         *("last.ckpt", "best.safetensors", "last.safetensors"),
     }
     assert len(list((run / "top").iterdir())) == 3
-    assert (run / "best.safetensors").read_bytes() in [p.read_bytes() for p in (run / "top").iterdir()]
+    assert (run / "best.safetensors").read_bytes() in [
+        p.read_bytes() for p in (run / "top").iterdir()
+    ]
     assert bytes(tmp_path.parent) not in (run / "best.safetensors").read_bytes()
     assert yaml.safe_load((run / "config.yaml").read_text())["data"]["max_duration"] == 2
 
@@ -39,7 +41,9 @@ def test_a_run_folder_and_what_the_run_prints(train_arguments, speech, tmp_path)
     for text in (result.stderr, (run / "train.log").read_text()):
         assert f"dropped: {dropped} over 2 s" in text
         assert f"Steps      {rows[-1]['step']}, " in text  # the announced length is the true one
-        assert all(word in text for word in ("parameters", "back end torch", "warm-up", "reference"))
+        assert all(
+            word in text for word in ("parameters", "back end torch", "warm-up", "reference")
+        )
     steps = [int(row["step"]) for row in rows]
     assert steps == sorted(set(steps))
     board = EventAccumulator(str(run / "tensorboard")).Reload()
@@ -61,7 +65,11 @@ def test_a_run_folder_and_what_the_run_prints(train_arguments, speech, tmp_path)
     ids=" ".join,
 )
 def test_the_loss_falls_and_the_peak_is_optim_lr(train, tmp_path, overrides):
-    shared = ["trainer.max_steps=24", "trainer.log_every_n_steps=1", "trainer.val_check_interval=99"]
+    shared = [
+        "trainer.max_steps=24",
+        "trainer.log_every_n_steps=1",
+        "trainer.val_check_interval=99",
+    ]
     result = train(*overrides, *shared, "optim.lr=0.02", "data.batch_duration=8")
     assert result.returncode == 0, result.stderr
     rows = metrics(tmp_path / "run")
@@ -91,7 +99,9 @@ def test_the_loss_falls_and_the_peak_is_optim_lr(train, tmp_path, overrides):
 def test_an_override_changes_the_weights(train, tmp_path, override):
     train()
     train(override, f"run_dir={tmp_path / 'other'}")
-    first, second = (load_bundle(tmp_path / name).model.ctc.output.weight for name in ("run", "other"))
+    first, second = (
+        load_bundle(tmp_path / name).model.ctc.output.weight for name in ("run", "other")
+    )
     assert not first.equal(second)
 
 
@@ -117,7 +127,12 @@ def test_odd_rows_are_named_and_counted_and_training_goes_on(train, speech, tmp_
         soundfile.write(tmp_path / f"{samples}.wav", np.full(samples, 0.1), 16000)
         rows.append({"audio_filepath": f"{samples}.wav", "text": "on"})
     manifest = write_rows(tmp_path / "odd.jsonl", rows)
-    result = train(f"data.train={manifest}", f"data.val={manifest}", "trainer.max_epochs=2", "tokenizer.size=99")
+    result = train(
+        f"data.train={manifest}",
+        f"data.val={manifest}",
+        "trainer.max_epochs=2",
+        "tokenizer.size=99",
+    )
     assert result.returncode == 0, result.stderr
     for phrase in (
         "3 under 0.1 s (data.min_duration), 1 with no text",
@@ -131,7 +146,7 @@ def test_odd_rows_are_named_and_counted_and_training_goes_on(train, speech, tmp_
 
 
 def test_a_run_that_stays_blank_says_so_once(train):
-    result = train("trainer.max_steps=12", "optim.lr=1e-9")
+    result = train("trainer.max_steps=60", "optim.lr=1e-9")
     assert result.stderr.count("still all blank") == 1
     assert "tokenizer.size" in result.stderr
 
@@ -144,7 +159,12 @@ def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(train, tmp_path):
 
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
 def test_validation_and_evaluate_agree(train, cli, speech, tmp_path, precision):
-    train("trainer.max_steps=60", "optim.lr=0.03", "trainer.val_check_interval=60", f"trainer.precision={precision}")
+    train(
+        "trainer.max_steps=150",
+        "optim.lr=0.03",
+        "trainer.val_check_interval=150",
+        f"trainer.precision={precision}",
+    )
     last = metrics(tmp_path / "run")[-1]
     for head in ("transducer", "ctc"):
         output = cli("evaluate", tmp_path / "run", speech, "--json", f"decoding.head={head}").stdout
