@@ -21,6 +21,8 @@ data:
   min_duration: 0.1  # training drops utterances outside these seconds
   max_duration: 30
   num_workers: 1  # processes that load audio
+  augment:
+    speeds: [1.0]  # each epoch plays each utterance at one of these
 
 tokenizer:
   path: null  # a SentencePiece .model file; null trains one on data.train, as below
@@ -36,7 +38,7 @@ model:
     hop_seconds: 0.01
     preemphasis: 0.97
     dither: 0.00001
-    normalize: true
+    normalize: true  # each band over its utterance; or fixed, by constants; or false
   augment:  # masks grow to these widths during warm-up; null turns them off
     _target_: asrkit.nn.SpecAugment
     frequency_masks: 2

@@ -40,7 +40,7 @@ def prepare_samples(samples: np.ndarray, from_rate: int, to_rate: int) -> np.nda
     return _downmix_and_resample(samples, from_rate, to_rate)
 
 
-def load_audio(utterance: Utterance, sample_rate: int) -> np.ndarray:
+def load_audio(utterance: Utterance, sample_rate: int, speed: float = 1.0) -> np.ndarray:
     """An utterance as float32 mono, never padded or trimmed to fit. Faults raise `RowError`."""
     path = utterance.audio
     with _open(path) as file:
@@ -63,7 +63,7 @@ def load_audio(utterance: Utterance, sample_rate: int) -> np.ndarray:
         samples = samples[:, utterance.channels]
     if not np.isfinite(samples).all():
         raise RowError(f"{path} has NaN or infinite samples. Replace it or leave it out.")
-    return _downmix_and_resample(samples, rate, sample_rate)
+    return _downmix_and_resample(samples, rate * speed, sample_rate)
 
 
 def measure_duration(utterance: Utterance) -> float:

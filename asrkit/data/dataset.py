@@ -1,6 +1,8 @@
 """Turn planned rows into batches of audio and tokens."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from asrkit.data.audio import load_audio
+from asrkit.data.augment import Augmentation
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import RowError, Utterance
 from asrkit.types import Batch, Padded
@@ -28,6 +31,14 @@ class SpeechDataset(Dataset[Batch]):
         self.tokenize = tokenize
         self.durations = np.concatenate([np.zeros(0), *(corpus.durations for corpus in corpora)])
         self._first_rows = np.cumsum([0, *map(len, corpora)])
+        self._speeds = np.broadcast_to(1.0, len(self))
+
+    def augmented(self, augmentation: Augmentation, epoch: int) -> Self:
+        """The same rows as that epoch hears them. `durations` follows their speeds."""
+        heard = copy.copy(self)
+        heard._speeds = augmentation.draw_speeds(epoch, len(self))
+        heard.durations = self.durations / heard._speeds
+        return heard
 
     def __len__(self) -> int:
         return len(self.durations)
@@ -43,7 +54,9 @@ class SpeechDataset(Dataset[Batch]):
         for row in map(int, rows):
             utterance = self.utterance(row)
             try:
-                audio.append(torch.from_numpy(load_audio(utterance, self.sample_rate)))
+                audio.append(
+                    torch.from_numpy(load_audio(utterance, self.sample_rate, self._speeds[row]))
+                )
             except RowError as error:
                 unreadable[row] = f"{utterance.origin}: {error}"
                 continue

@@ -1,6 +1,7 @@
 """Log-mel features from raw audio."""
 
 import math
+from typing import Literal
 
 import numpy as np
 import torch
@@ -11,10 +12,15 @@ from asrkit.settings import Count, NonNegative, Positive, Share
 from asrkit.types import Padded
 
 ENERGY_FLOOR = 2.0**-24
+TYPICAL_LEVEL, TYPICAL_SPREAD = 4.0, 3.0  # of speech and its pauses, in nats above that floor
 
 
 class LogMel(nn.Module):
-    """Audio (B, samples) to features (B, samples // hop, mels), zero in the padding."""
+    """Audio (B, samples) to features (B, samples // hop, mels), zero in the padding.
+
+    `normalize` standardises each band over the utterance. "fixed" shifts and scales by constants
+    instead, which suits utterances of a word or two, whose own statistics depend on what was said.
+    """
 
     window: Tensor
     filters: Tensor
@@ -28,7 +34,7 @@ class LogMel(nn.Module):
         hop_seconds: Positive = 0.01,
         preemphasis: Share = 0.97,
         dither: NonNegative = 1e-5,
-        normalize: bool = True,
+        normalize: bool | Literal["fixed"] = True,
     ) -> None:
         super().__init__()
         self.sample_rate = sample_rate
@@ -56,9 +62,12 @@ class LogMel(nn.Module):
             # log(energy + floor) less a constant. In this form float32 keeps the small changes
             # of an almost empty band (telephone audio), which normalising then magnifies.
             features = Padded(torch.log1p(energy / ENERGY_FLOOR), audio.lengths // self.hop)
-            if self.normalize:
+            if self.normalize == "fixed":
+                values = (features.values - TYPICAL_LEVEL) / TYPICAL_SPREAD
+            elif self.normalize:
                 return standardize(features)
-            values = features.values + math.log(ENERGY_FLOOR)
+            else:
+                values = features.values + math.log(ENERGY_FLOOR)
             return features.with_values(values * features.mask()[..., None])
 
     def emphasize(self, audio: Padded) -> Tensor:

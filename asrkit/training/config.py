@@ -37,6 +37,7 @@ class DataConfig:
     min_duration: NonNegative
     max_duration: Positive
     num_workers: CountOrZero
+    augment: dict[str, Any]  # checked by what it builds
 
     def __post_init__(self) -> None:
         if not self.train or not self.val:

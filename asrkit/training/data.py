@@ -12,12 +12,14 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
+from asrkit.data.augment import Augmentation
 from asrkit.data.corpus import Corpus, open_corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.plan import plan_epoch, plan_in_length_order
 from asrkit.decoding.search import SHORTEST_SPEECH_SECONDS
 from asrkit.errors import UserError
 from asrkit.inference.scoring import refuse_long_utterances
+from asrkit.settings import construct
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import DataConfig, RunConfig
 
@@ -77,6 +79,9 @@ class TrainingData(LightningDataModule):
         self.config = config.data
         self.limits = config.trainer
         self.seed = config.seed
+        self.augmentation = construct(
+            Augmentation, config.data.augment, "data.augment", seed=self.seed
+        )
         self.train = SpeechDataset(
             corpora.train, sample_rate=sample_rate, tokenize=tokenizer.encode
         )
@@ -93,7 +98,7 @@ class TrainingData(LightningDataModule):
 
     def plan(self, rows: np.ndarray, epoch: int) -> list[np.ndarray]:
         plan = plan_epoch(
-            self.train.durations[rows],
+            self.train.augmented(self.augmentation, epoch).durations[rows],
             batch_duration=self.config.batch_duration,
             buckets=self.config.buckets,
             seed=self.seed,
@@ -135,7 +140,8 @@ class TrainingData(LightningDataModule):
         return total if step_limit is None else min(total, step_limit)
 
     def train_dataloader(self) -> DataLoader:
-        return self.loader(self.train, list(self.rest_of_epoch()))
+        dataset = self.train.augmented(self.augmentation, self.epoch)
+        return self.loader(dataset, list(self.rest_of_epoch()))
 
     def val_dataloader(self) -> list[DataLoader]:
         batch_duration = self.config.batch_duration

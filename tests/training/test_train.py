@@ -94,6 +94,7 @@ def test_the_loss_falls_and_the_peak_is_optim_lr(train, tmp_path, overrides):
         "model.transducer.joint.dropout=0",
         "model.augment.time_masks=0",
         "optim.weight_decay=0.5",
+        "data.augment.speeds=[0.9,1.1]",
     ],
 )
 def test_an_override_changes_the_weights(train, tmp_path, override):
@@ -160,9 +161,10 @@ def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(train, tmp_path):
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
 def test_validation_and_evaluate_agree(train, cli, speech, tmp_path, precision):
     train(
-        "trainer.max_steps=150",
+        "trainer.max_steps=40",
         "optim.lr=0.03",
-        "trainer.val_check_interval=150",
+        "loss.fastemit=20",  # so that it says something this early
+        "trainer.val_check_interval=40",
         f"trainer.precision={precision}",
     )
     last = metrics(tmp_path / "run")[-1]
