@@ -62,6 +62,7 @@ model:
       _target_: asrkit.nn.Joint
       activation: relu  # relu, tanh or sigmoid
       dropout: 0.2
+      durations: null  # heads=tdt and heads=tdt_ctc set them
   ctc:
     _target_: asrkit.nn.CtcHead
 

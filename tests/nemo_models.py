@@ -87,6 +87,7 @@ def translate_config(nemo):
             "joint": {
                 "_target_": "asrkit.nn.Joint",
                 "dim": nemo["joint"]["jointnet"]["joint_hidden"],
+                "durations": nemo["decoding"].get("durations") or None,
             },
         }
     if "aux_ctc" in nemo or "joint" not in nemo:

@@ -15,20 +15,19 @@ from asrkit.training.objective import Objective
 from asrkit.types import Batch, Padded
 from tests.nemo_models import load_nemo
 
-NEMO_HEADS = {"transducer": "rnnt", "ctc": "ctc"}
+MODELS = ["fastconformer_hybrid", "conformer_transducer", "conformer_ctc", "parakeet_tdt_ctc"]
 
 
-@pytest.fixture(
-    scope="module", params=["fastconformer_hybrid", "conformer_transducer", "conformer_ctc"]
-)
+@pytest.fixture(scope="module", params=MODELS)
 def nemo(request, test_data):
     stem = test_data / "nemo" / request.param
     bundle = load_nemo(stem.with_suffix(".nemo"))
     bundle.model.requires_grad_(False)
     arrays = {name: torch.from_numpy(x) for name, x in np.load(stem.with_suffix(".npz")).items()}
     greedy = json.loads(stem.with_suffix(".json").read_text())
+    heads = {"transducer": "tdt" if "tdt" in request.param else "rnnt", "ctc": "ctc"}
     return SimpleNamespace(
-        model=bundle.model, tokenizer=bundle.tokenizer, arrays=arrays, greedy=greedy
+        heads=heads, model=bundle.model, tokenizer=bundle.tokenizer, arrays=arrays, greedy=greedy
     )
 
 
@@ -77,10 +76,10 @@ def test_heads(nemo):
 def test_losses_from_the_waveform(nemo, wav, tokens, suffix):
     audio, targets = nemo.arrays[f"wav_{wav}"], nemo.arrays[f"tokens_{tokens}"]
     batch = Batch(Padded.stack([audio]), Padded.stack([targets]), [""], ["utterance"], [0])
-    parts = Objective()(nemo.model, batch).parts
+    parts = Objective(sigma=0.02)(nemo.model, batch).parts
     assert list(parts) == nemo.model.heads
     for head, loss in parts.items():
-        expected = nemo.arrays[f"{NEMO_HEADS[head]}_loss_{suffix}"]
+        expected = nemo.arrays[f"{nemo.heads[head]}_loss_{suffix}"]
         torch.testing.assert_close(loss, expected, atol=1e-4, rtol=1e-5)
 
 
@@ -93,7 +92,7 @@ def test_greedy_search_on_the_dev_set(nemo, dev):
     for head, hypotheses in search(nemo.model, audio, nemo.model.heads).items():
         assert len(hypotheses) == 79
         for name, hypothesis in zip(dev.ids, hypotheses, strict=True):
-            expected = nemo.greedy["utterances_noise_floor"][name][NEMO_HEADS[head]]
+            expected = nemo.greedy["utterances_noise_floor"][name][nemo.heads[head]]
             assert hypothesis.tokens == expected["tokens"]
             assert hypothesis.frames == expected.get("frames", hypothesis.frames)
             assert nemo.tokenizer.decode(hypothesis.tokens).split() == expected["text"].split()

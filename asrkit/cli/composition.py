@@ -58,7 +58,7 @@ def explain_missing_file(error: MissingConfigException) -> str:
 
 def explain_unknown_key(key: str, name: str) -> str:
     keys = list(flatten(cast(dict[str, Any], OmegaConf.to_container(compose(name, [])))))
-    if key in keys:
+    if key in keys or key in ("loss.sigma", "loss.omega"):
         return f"{key} has no effect with the heads, optim or schedule chosen. Leave it out."
     if name == "train":
         keys += [group.name for group in CONFIGS.iterdir() if group.is_dir()]

@@ -1,6 +1,7 @@
 """Train a small model on the synthetic speech that comes with asrkit, score it, and use it.
 
-It takes a few minutes on a CPU, and prints each command that it runs.
+It takes a few minutes on a CPU, and prints each command that it runs. Each KEY=VALUE goes to
+`asrkit train`.
 
 example:
   asrkit demo my-demo
@@ -15,6 +16,7 @@ import soundfile
 
 from asrkit.cli.console import Parser
 from asrkit.cli.main import run
+from asrkit.cli.overrides import is_override
 from asrkit.errors import UserError
 from asrkit.files import atomic_write, write_text
 
@@ -26,18 +28,25 @@ EXAMPLES = 3
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("demo", __doc__)
+    parser = Parser("demo", __doc__, "[DIR] [KEY=VALUE...]")
     parser.add_argument(
         "folder", metavar="DIR", nargs="?", default="asrkit-demo", help="default: %(default)s"
     )
-    folder = Path(parser.parse_args(arguments).folder).expanduser()
+    overrides = [argument for argument in arguments if is_override(argument)]
+    options = parser.parse_args([argument for argument in arguments if argument not in overrides])
+    folder = Path(options.folder).expanduser()
     data, run_dir = folder / "demo-data", folder / "run"
     log.info("Writing the demo's synthetic speech to %s", data)
     train, dev, test = (unpack(part, data) for part in PARTS)
     rows = [json.loads(line) for line in test.read_text().splitlines()[:EXAMPLES]]
 
     show_and_run(
-        "train", "experiment=demo", f"data.train={train}", f"data.val={dev}", f"run_dir={run_dir}"
+        "train",
+        "experiment=demo",
+        f"data.train={train}",
+        f"data.val={dev}",
+        f"run_dir={run_dir}",
+        *overrides,
     )
     failed = show_and_run("evaluate", str(run_dir), str(test))
     audio = [str(data / row["audio_filepath"]) for row in rows]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from asrkit.cli.composition import clear_config_errors, compose, resolve
 from asrkit.cli.console import Parser
-from asrkit.cli.overrides import exists, mend_override, override_key
+from asrkit.cli.overrides import is_override, mend_override
 
 if TYPE_CHECKING:
     from asrkit.inference.recognizer import Recognizer
@@ -37,11 +37,6 @@ def parse(parser: Parser, arguments: list[str], inputs: str, meaning: str) -> ar
     with clear_config_errors("inference"):
         options.config = resolve(compose("inference", [mend_override(o) for o in overrides]))
     return options
-
-
-def is_override(word: str) -> bool:
-    key = override_key(word)
-    return key is not None and "/" not in key and not exists(word)
 
 
 def open_recognizer(options: argparse.Namespace) -> "Recognizer":

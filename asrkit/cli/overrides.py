@@ -16,6 +16,11 @@ def override_key(argument: str) -> str | None:
     return match["key"] if match else None
 
 
+def is_override(word: str) -> bool:
+    key = override_key(word)
+    return key is not None and "/" not in key and not exists(word)
+
+
 def mend_override(argument: str, *, sweeping: bool = False) -> str:
     match = OVERRIDE.fullmatch(argument)
     if match is None:

@@ -1,15 +1,16 @@
 """Checks on the arguments of the transducer loss. The kernels trust what passes them."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.losses.cells import Lattices
 from asrkit.losses.primitives import ACTIVATIONS
 
 MAX_CELLS = 2**31 - 1  # cells and rows are numbered in int32
+LONGEST_DURATION = 2**16
 
 
 def check_shapes(
@@ -46,15 +47,32 @@ def check_options(activation: str, dropout: float, fastemit: float, clamp: float
         raise ValueError(f"clamp must be above 0, or None for no bound, not {clamp}")
 
 
+def check_durations(durations: Sequence[int] | None, sigma: float, rows: int) -> tuple[int, ...]:
+    """The durations as plain integers; none for an ordinary transducer."""
+    given = [] if durations is None else list(durations)
+    if not 0 <= sigma < math.inf or (sigma and not given):
+        raise ValueError(f"sigma must be finite and at least 0, and needs durations, not {sigma}")
+    whole = tuple(int(duration) for duration in given)
+    in_range = all(0 <= duration <= LONGEST_DURATION for duration in whole)
+    if list(whole) != given or len(set(whole)) < len(whole) or not in_range or whole == (0,):
+        raise ValueError(
+            f"durations must be different whole numbers from 0 to {LONGEST_DURATION}, one of them "
+            f"above 0, not {given}"
+        )
+    if rows <= len(whole):
+        raise ValueError(f"weight must be (V + 1 + D, H) with D = {len(whole)}, not {rows} rows")
+    return whole
+
+
 def read_lengths(
     frame_lengths: Tensor, target_lengths: Tensor, encoded: Tensor, targets: Tensor
-) -> Lattices:
-    """Bring the lengths to the host and check them against the padded tensors."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each lattice's frames and states, on the host, checked against the padded tensors."""
     frames = _read("frame_lengths", frame_lengths, "T", encoded)
     states = _read("target_lengths", target_lengths, "U", targets) + 1
     if (count := frames @ states) > MAX_CELLS:
         raise ValueError(f"the batch has {count} cells, over the limit of {MAX_CELLS}: split it")
-    return Lattices(frames, states)
+    return frames, states
 
 
 def _read(name: str, lengths: Tensor, axis: str, padded: Tensor) -> np.ndarray:

@@ -14,6 +14,8 @@ class Lattices:
 
     frames: np.ndarray  # (B,) int64: T_b
     states: np.ndarray  # (B,) int64: U_b + 1
+    durations: tuple[int, ...] = ()  # a TDT's: the frames by which an arc may move
+    sigma: float = 0.0  # taken from the log-probability of each of a TDT's arcs
 
     @property
     def offsets(self) -> np.ndarray:
@@ -60,4 +62,6 @@ class Cells:
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work queued there."""
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+    if device.type != "cuda":
+        return torch.from_numpy(array).to(device)
+    return torch.from_numpy(array).pin_memory().to(device, non_blocking=True)

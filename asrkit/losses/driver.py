@@ -25,14 +25,14 @@ class Gradients(NamedTuple):
 
 
 def score_cells(backend: Backend, joint: Joint, cells: Cells, labels: Tensor) -> Tensor:
-    """The forward pass. `labels` (B * (U + 1),) holds each state's next token. Returns (N, 3)."""
-    scores = joint.encoded.new_empty(len(cells), NUM_SCORES)
+    """The forward pass. `labels` (B * (U + 1),) holds each state's next token."""
+    scores = joint.encoded.new_empty(len(cells), NUM_SCORES + joint.num_durations)
 
     def score_lane(lane: slice) -> None:
         for span, hidden, logits in _chunks(backend, joint, lane):
             chunk = cells[span]
             _compute_logits(backend, joint, chunk, hidden, logits)
-            backend.score(logits, labels.index_select(0, chunk.states), scores[span])
+            backend.score(joint, logits, labels.index_select(0, chunk.states), scores[span])
 
     cuts = _even_cuts(len(cells), backend.count_lanes(joint, len(cells)))
     backend.run_lanes(score_lane, _spans(cuts))
@@ -72,6 +72,7 @@ def backpropagate(
             chunk = cells.select(numbers)
             _compute_logits(backend, joint, chunk, hidden, logits)
             backend.softmax_gradient(
+                joint,
                 logits,
                 labels.index_select(0, chunk.states),
                 scores.index_select(0, numbers),
@@ -108,7 +109,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _chunks(backend: Backend, joint: Joint, lane: slice) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Cut a lane into chunks, each with room for its hidden vectors (n, H) and logits (n, V+1)."""
+    """Cut a lane into chunks, each with room for its hidden vectors (n, H) and logits (n, C)."""
     classes, width = joint.weight.shape
     # Every product reads the whole weight, which a chunk much smaller than it would not repay.
     budget = max(backend.chunk_bytes // joint.weight.element_size(), joint.weight.numel())

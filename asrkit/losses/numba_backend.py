@@ -11,6 +11,7 @@ from torch import Tensor
 
 from asrkit.losses import numba_kernels as kernels
 from asrkit.losses.cells import Cells, Lattices
+from asrkit.losses.numba_lattice import sum_paths, sum_tdt_paths
 from asrkit.losses.primitives import ACTIVATIONS, NUM_FLOWS, Backend, Joint, Result
 from asrkit.losses.threads import available_threads, map_on_threads
 
@@ -37,23 +38,27 @@ class NumbaBackend(Backend):
         kernels.gather(*_joint_arguments(joint, cells), wide.numpy())
         hidden.copy_(wide)
 
-    def score(self, logits: Tensor, labels: Tensor, scores: Tensor) -> None:
-        kernels.score(logits.float().numpy(), labels.numpy(), scores.numpy())
+    def score(self, joint: Joint, logits: Tensor, labels: Tensor, scores: Tensor) -> None:
+        kernels.score(logits.float().numpy(), joint.blank, labels.numpy(), scores.numpy())
 
     def lattice(self, scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
-        losses, flows = np.zeros(len(lattices.frames)), scores.new_empty(len(scores), NUM_FLOWS)
-        all_scores, all_flows, offsets = scores.numpy(), flows.numpy(), lattices.offsets
-        shares = np.zeros((np.diff(offsets).max(), NUM_FLOWS))
+        durations, offsets = np.array(lattices.durations, np.int64), lattices.offsets
+        losses = np.zeros(len(lattices.frames))
+        flows = scores.new_empty(len(scores), NUM_FLOWS + len(durations))
+        all_scores, all_flows = scores.numpy(), flows.numpy()
+        scratch = np.zeros((np.diff(offsets).max(), 2))
         for b, (start, stop) in enumerate(pairwise(offsets)):
-            if stop > start:
-                size = lattices.frames[b], lattices.states[b]
-                losses[b] = kernels.lattice(
-                    all_scores[start:stop], *size, shares, all_flows[start:stop]
-                )
+            own = all_scores[start:stop], lattices.frames[b], lattices.states[b]
+            if stop > start and len(durations):
+                arcs = durations, float(lattices.sigma)
+                losses[b] = sum_tdt_paths(*own, *arcs, scratch, all_flows[start:stop])
+            elif stop > start:
+                losses[b] = sum_paths(*own, scratch, all_flows[start:stop])
         return torch.from_numpy(losses).float(), flows
 
     def softmax_gradient(
         self,
+        joint: Joint,
         logits: Tensor,
         labels: Tensor,
         scores: Tensor,
@@ -63,7 +68,7 @@ class NumbaBackend(Backend):
     ) -> None:
         wide = logits.float()
         arrays = (tensor.numpy() for tensor in (wide, labels, scores, flows, scales))
-        kernels.softmax_gradient(*arrays, np.float32(clamp))
+        kernels.softmax_gradient(*arrays, joint.blank, np.float32(clamp))
         logits.copy_(wide)
 
     def scatter(

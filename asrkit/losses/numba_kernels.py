@@ -1,4 +1,4 @@
-"""The five primitives as serial loops that release the GIL.
+"""The primitives, but for the lattice, as serial loops that release the GIL.
 
 Inner loops are written for LLVM's vectoriser: float32 throughout, no calls into libm, and selects
 for branches. Nothing is cached on disk, which may be read-only or shared between ranks.
@@ -13,7 +13,15 @@ from numba.extending import register_jitable
 from numpy import float32, int32, ndarray, uint32
 
 from asrkit.losses.dropout import MIX_FIRST, MIX_SECOND, UNIT_STRIDE
-from asrkit.losses.primitives import ACTIVATIONS, BLANK, LABEL, NEGLIGIBLE, NORM
+from asrkit.losses.primitives import (
+    ACTIVATIONS,
+    BLANK,
+    LABEL,
+    NEGLIGIBLE,
+    NORM,
+    NUM_FLOWS,
+    NUM_SCORES,
+)
 
 # Full fastmath would assume that NaN never occurs, and reordering would undo `_exp`'s rounding.
 kernel: Any = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"})
@@ -60,18 +68,18 @@ def _ordered(bits: int32) -> int32:
 
 
 @inlined
-def _row_max(values: ndarray, i: int) -> float32:
+def _row_max(values: ndarray, i: int, count: int) -> float32:
     """A maximum of floats vectorises only if NaN is ruled out; one of integers always does."""
     peak = int32(-(2**31))
-    for v in range(values.shape[1]):
+    for v in range(count):
         peak = max(peak, _ordered(float32(values[i, v]).view(int32)))
     return int32(_ordered(peak)).view(float32)
 
 
 @inlined_sum
-def _row_sum(values: ndarray, i: int) -> float32:
+def _row_sum(values: ndarray, i: int, count: int) -> float32:
     total = ZERO
-    for v in range(values.shape[1]):
+    for v in range(count):
         total += values[i, v]
     return total
 
@@ -149,11 +157,25 @@ def gather(
         _drop_out(hidden, i, frame, state, dropout)
 
 
+@inlined
+def _score_durations(logits: ndarray, i: int, first: int, scores: ndarray) -> None:
+    peak, total = logits[i, first], ZERO
+    for v in range(first, logits.shape[1]):
+        peak = max(peak, logits[i, v])
+    for v in range(first, logits.shape[1]):
+        logits[i, v] -= peak
+        total += _exp(logits[i, v])
+    for v in range(first, logits.shape[1]):
+        scores[i, NUM_SCORES + v - first] = logits[i, v] - math.log(total)
+
+
 @kernel
-def score(logits: ndarray, labels: ndarray, scores: ndarray) -> None:
-    count, classes = logits.shape
+def score(logits: ndarray, blank: int, labels: ndarray, scores: ndarray) -> None:
+    count, classes = len(logits), blank + 1
     for i in range(count):
-        peak = _row_max(logits, i)
+        if classes < logits.shape[1]:
+            _score_durations(logits, i, classes, scores)
+        peak = _row_max(logits, i, classes)
         scores[i, BLANK] = logits[i, classes - 1] - peak
         scores[i, LABEL] = logits[i, labels[i]] - peak
         scores[i, NORM] = peak
@@ -161,51 +183,10 @@ def score(logits: ndarray, labels: ndarray, scores: ndarray) -> None:
             logits[i, v] -= peak
     _exp_in_place(logits)
     for i in range(count):
-        log_sum = math.log(_row_sum(logits, i))
+        log_sum = math.log(_row_sum(logits, i, classes))
         scores[i, BLANK] -= log_sum
         scores[i, LABEL] -= log_sum
         scores[i, NORM] += log_sum
-
-
-@kernel
-def lattice(scores: ndarray, frames: int, states: int, shares: ndarray, flows: ndarray) -> float:
-    """Return one utterance's loss and fill its `flows`. `shares` (T * (U + 1), 2) is scratch.
-
-    The alpha recursion notes what share of the paths into each cell came by blank and by label.
-    Handing occupancy back along those shares gives the flows, with no beta and no second exp.
-    """
-    alpha = np.empty(states)
-    alpha[0] = 0.0
-    for t in range(frames):
-        for u in range(0 if t else 1, states):
-            cell = t * states + u
-            by_blank = alpha[u] + scores[cell - states, BLANK] if t else -math.inf
-            by_label = alpha[u - 1] + scores[cell - 1, LABEL] if u else -math.inf
-            likelier, rarer = (BLANK, LABEL) if by_blank > by_label else (LABEL, BLANK)
-            high, low = (by_blank, by_label) if likelier == BLANK else (by_label, by_blank)
-            if low == -math.inf or low - high < LOG_NEGLIGIBLE:
-                ratio, alpha[u] = 0.0, high
-            else:
-                ratio = math.exp(low - high)
-                alpha[u] = high + math.log(1 + ratio)
-            shares[cell, likelier], shares[cell, rarer] = 1 / (1 + ratio), ratio / (1 + ratio)
-
-    last = frames * states - 1
-    total = alpha[states - 1] + scores[last, BLANK]
-    by_blanks = alpha  # reused: the flow that each state's blank carries into the next frame
-    for u in range(states):
-        by_blanks[u] = 0.0 if math.isfinite(total) else math.nan
-    by_blanks[states - 1] += 1
-    for t in range(frames - 1, -1, -1):
-        by_label = 0.0
-        for u in range(states - 1, -1, -1):
-            cell = t * states + u
-            flows[cell, BLANK], flows[cell, LABEL] = by_blanks[u], by_label
-            occupancy = by_blanks[u] + by_label
-            occupancy = 0.0 if occupancy < NEGLIGIBLE else occupancy
-            by_blanks[u] = occupancy * shares[cell, BLANK]
-            by_label = occupancy * shares[cell, LABEL]
-    return -total
 
 
 @inlined
@@ -222,13 +203,17 @@ def softmax_gradient(
     scores: ndarray,
     flows: ndarray,
     scales: ndarray,
+    blank_class: int,
     clamp: float32,
 ) -> None:
-    count, classes = logits.shape
+    count, classes = len(logits), blank_class + 1
+    durations = logits.shape[1] - classes
     for i in range(count):
         norm = scores[i, NORM]
         for v in range(classes):
             logits[i, v] -= norm
+        for d in range(durations):
+            logits[i, classes + d] = scores[i, NUM_SCORES + d]
     _exp_in_place(logits)
     for i in range(count):
         blank, label, scale = flows[i, BLANK], flows[i, LABEL], scales[i]
@@ -239,6 +224,12 @@ def softmax_gradient(
         at_blank = blank * _expm1(scores[i, BLANK]) + label * _exp(scores[i, BLANK])
         logits[i, labels[i]] = _bounded(at_label, clamp) * scale
         logits[i, classes - 1] = _bounded(at_blank, clamp) * scale
+        by_any_duration = ZERO
+        for d in range(durations):
+            by_any_duration += flows[i, NUM_FLOWS + d]
+        for d in range(durations):
+            gradient = logits[i, classes + d] * by_any_duration - flows[i, NUM_FLOWS + d]
+            logits[i, classes + d] = _bounded(gradient, clamp) * scale
 
 
 @kernel

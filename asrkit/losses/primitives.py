@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from asrkit.losses.cells import Cells, Lattices
@@ -19,6 +20,7 @@ ACTIVATIONS = ("relu", "tanh", "sigmoid")
 
 # Columns of a cell's `scores`: the log-probability of each arc that leaves it, then the
 # log-sum-exp of its logits. Its `flows`, the posterior probability of each arc, has the first two.
+# For a TDT, both go on with a column for each of its D durations.
 BLANK, LABEL, NORM = range(3)
 NUM_SCORES, NUM_FLOWS = 3, 2
 
@@ -30,19 +32,27 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Joint:
-    """A cell's logits are `linear(dropout(activation(encoded[frame] + predicted[state])))`."""
+    """A cell's logits are `linear(dropout(activation(encoded[frame] + predicted[state])))`.
+
+    Their C columns are the V tokens, blank, any durations, and padding. Zeros pad C and H to
+    multiples of the back end's `alignment`.
+    """
 
     encoded: Tensor  # (B * T, H)
     predicted: Tensor  # (B * (U + 1), H)
-    weight: Tensor  # (V + 1, H), in the type of the matrix products
-    bias: Tensor  # (V + 1,), likewise
+    weight: Tensor  # (C, H), in the type of the matrix products
+    bias: Tensor  # (C,), likewise
     activation: str
     dropout: Dropout
+    blank: int  # V
+    num_durations: int  # D
 
 
 class Backend(ABC):
     name: str
     chunk_bytes: int  # the budget for one chunk's hidden vectors and logits
+    alignment = 1
+    trial_types: tuple[torch.dtype, ...] = (torch.float32,)  # those with kernels of their own
     fallback_reason: str | None = None  # why the device's first choice was passed over
 
     @abstractmethod
@@ -50,15 +60,15 @@ class Backend(ABC):
         """Fill `hidden` (n, H): add each cell's two rows, activate, and drop out."""
 
     @abstractmethod
-    def score(self, logits: Tensor, labels: Tensor, scores: Tensor) -> None:
-        """Fill `scores` (n, 3) from `logits` (n, V + 1), which may be overwritten.
+    def score(self, joint: Joint, logits: Tensor, labels: Tensor, scores: Tensor) -> None:
+        """Fill `scores` (n, 3 + D) from `logits` (n, C), which may be overwritten.
 
         `labels` (n,) int32 holds each cell's next token, or blank where none is left.
         """
 
     @abstractmethod
     def lattice(self, scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
-        """Sum over paths in float64. Return the losses (B,) and every cell's flows (N, 2).
+        """Sum over paths in float64. Return the losses (B,) and every cell's flows (N, 2 + D).
 
         A lattice with no frames has loss zero. One whose loss is not finite has NaN flows.
         """
@@ -66,6 +76,7 @@ class Backend(ABC):
     @abstractmethod
     def softmax_gradient(
         self,
+        joint: Joint,
         logits: Tensor,
         labels: Tensor,
         scores: Tensor,
@@ -76,6 +87,7 @@ class Backend(ABC):
         """Replace `logits` by their gradient, held within `clamp`, then times `scales` (n,).
 
         The gradient is the softmax times the cell's total flow, less each arc's flow at its class.
+        Durations have a softmax of their own, and the gradient of the padding is zero.
         """
 
     @abstractmethod

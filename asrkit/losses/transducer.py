@@ -1,21 +1,16 @@
 """The joint network and the transducer loss in one differentiable function."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
-from torch.nn.functional import pad
 
-from asrkit.losses import driver
-from asrkit.losses.arguments import check_options, check_shapes, read_lengths
+from asrkit.losses.arguments import check_durations, check_options, check_shapes, read_lengths
 from asrkit.losses.backends import select_backend
-from asrkit.losses.cells import Cells, Lattices, upload
+from asrkit.losses.cells import Lattices
 from asrkit.losses.dropout import Dropout
-from asrkit.losses.primitives import LABEL, Backend, Joint
+from asrkit.losses.fused import FusedLoss, Options
 
 
 def transducer_loss(
@@ -31,6 +26,8 @@ def transducer_loss(
     dropout: float = 0.0,
     fastemit: float = 0.0,
     clamp: float | None = None,
+    durations: Sequence[int] | None = None,
+    sigma: float = 0.0,
     backend: str = "auto",
 ) -> Tensor:
     """Each utterance's exact negative log-likelihood, (B,) float32.
@@ -50,7 +47,10 @@ def transducer_loss(
         dropout: the share of hidden units dropped. `torch.manual_seed` fixes the mask.
         fastemit: multiplies the gradient of label arcs by `1 + fastemit`. The loss is unchanged.
         clamp: a bound on each entry of an utterance's logit gradient.
-        backend: "auto", "numba" or "torch".
+        durations: makes it a token-and-duration transducer (TDT), whose arcs move by one of these
+            numbers of frames. `weight` and `bias` then have a row for each, after blank's.
+        sigma: taken from the log-probability of each of a TDT's arcs, to favour long durations.
+        backend: "auto", "cuda", "numba" or "torch".
 
     Two frames and one label, with three equally likely classes, make two paths of three arcs:
 
@@ -61,113 +61,21 @@ def transducer_loss(
     """
     check_shapes(encoded, predicted, weight, bias, targets)
     check_options(activation, dropout, fastemit, clamp)
-    options = _Options(
+    durations = check_durations(durations, sigma, len(weight))
+    sizes = read_lengths(frame_lengths, target_lengths, encoded, targets)
+    options = Options(
         backend=select_backend(encoded.device, backend),
-        lattices=read_lengths(frame_lengths, target_lengths, encoded, targets),
+        lattices=Lattices(*sizes, durations, sigma),
         product_type=_product_type(weight),
         activation=activation,
         dropout=Dropout.draw(dropout),
         fastemit=fastemit,
         clamp=math.inf if clamp is None else clamp,
     )
-    return _FusedLoss.apply(encoded, predicted, weight, bias, targets, options)
-
-
-@dataclass(frozen=True)
-class _Options:
-    """What the forward pass decides and the backward pass must follow."""
-
-    backend: Backend
-    lattices: Lattices
-    product_type: torch.dtype
-    activation: str
-    dropout: Dropout
-    fastemit: float
-    clamp: float
-
-    def joint(self, encoded: Tensor, predicted: Tensor, weight: Tensor, bias: Tensor) -> Joint:
-        return Joint(
-            encoded.detach().float().contiguous().flatten(0, 1),
-            predicted.detach().float().contiguous().flatten(0, 1),
-            weight.detach().to(self.product_type).contiguous(),
-            bias.detach().to(self.product_type).contiguous(),
-            self.activation,
-            self.dropout,
-        )
-
-
-class _FusedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        encoded: Tensor,
-        predicted: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        targets: Tensor,
-        options: _Options,
-    ) -> Tensor:
-        device, lattices, blank = encoded.device, options.lattices, len(bias) - 1
-        with torch.autocast(device.type, enabled=False):
-            joint = options.joint(encoded, predicted, weight, bias)
-            cells = Cells.pack(lattices, encoded.shape[1], predicted.shape[1], device)
-            labels, bad_ids = _next_labels(targets.to(device), lattices, blank)
-            scores = driver.score_cells(options.backend, joint, cells, labels)
-            losses, flows = options.backend.lattice(scores, lattices)
-
-        # The step's one wait for the device, which the check of the ids shares.
-        keep = driver.needs_gradient(flows)
-        num_kept, num_bad = torch.stack([keep.count_nonzero(), bad_ids.count_nonzero()]).tolist()
-        if num_bad:
-            b, u = bad_ids.nonzero()[0].tolist()
-            raise ValueError(
-                f"targets[{b}, {u}] is {int(targets[b, u])}, but token ids must be "
-                f"from 0 to {blank - 1} ({blank} is blank)"
-            )
-        kept = keep.nonzero_static(size=num_kept).flatten()
-        if options.fastemit:
-            flows[:, LABEL] *= 1 + options.fastemit
-
-        ctx.options = options
-        ctx.save_for_backward(
-            encoded, predicted, weight, bias,
-            cells.frames, cells.states, labels, scores, flows, kept,
-        )  # fmt: skip
-        return losses
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, frames, states, labels, scores, flows, kept = ctx.saved_tensors
-        options: _Options = ctx.options
-        with torch.autocast(grad_losses.device.type, enabled=False):
-            gradients = driver.backpropagate(
-                options.backend,
-                options.joint(*inputs),
-                Cells(frames, states),
-                labels,
-                scores,
-                flows,
-                kept,
-                grad_losses=grad_losses,
-                clamp=options.clamp,
-            )
-        return *(grad.view_as(x) for grad, x in zip(gradients, inputs, strict=True)), None, None
+    return FusedLoss.apply(encoded, predicted, weight, bias, targets, options)
 
 
 def _product_type(weight: Tensor) -> torch.dtype:
     if torch.is_autocast_enabled(weight.device.type):
         return torch.get_autocast_dtype(weight.device.type)
     return weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else torch.float32
-
-
-def _next_labels(targets: Tensor, lattices: Lattices, blank: int) -> tuple[Tensor, Tensor]:
-    """Each state's next token (B * (U + 1),), and (B, U) where `targets` holds a bad id.
-
-    Blank stands in for bad ids and for padding, so every label is safe to index with.
-    """
-    in_use = upload(np.arange(1, targets.shape[1] + 1) < lattices.states[:, None], targets.device)
-    targets = targets.long()
-    in_range = (targets >= 0) & (targets < blank)
-    labels = pad(torch.where(in_use & in_range, targets, blank), (0, 1), value=blank)
-    return labels.int().flatten(), in_use & ~in_range

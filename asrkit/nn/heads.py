@@ -1,17 +1,25 @@
 """The heads. Each has one class a token, and then blank, whose id is `vocabulary_size`."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from asrkit.nn.dropout import Dropout
-from asrkit.settings import BelowOne, Count, Layers
+from asrkit.settings import BelowOne, Count, Layers, Range
 from asrkit.types import Padded
 
 LstmState = tuple[Tensor, Tensor]
+# With 0 and 1, every transcript has a path through any number of frames.
+Durations = Annotated[
+    list[int],
+    Range(
+        "different numbers of frames up to 64 that include 0 and 1, such as [0,1,2,3,4]",
+        lambda given: {0, 1} <= set(given) <= set(range(65)) and len(set(given)) == len(given),
+    ),
+]
 
 
 class CtcHead(nn.Module):
@@ -50,6 +58,8 @@ class Joint(nn.Module):
     """Scores the next class from one encoder state and one predictor state.
 
     Training hands its parts to the fused loss, which computes `forward` without storing it.
+    With `durations` it is a token-and-duration transducer (TDT): it also scores how many frames
+    to move on by.
     """
 
     def __init__(
@@ -61,17 +71,19 @@ class Joint(nn.Module):
         dim: Count,
         activation: Literal["relu", "tanh", "sigmoid"] = "relu",
         dropout: BelowOne = 0.0,
+        durations: Durations | None = None,
     ) -> None:
         super().__init__()
         self.blank = vocabulary_size
+        self.durations = tuple(durations or ())
         self.activation = activation
         self.dropout = dropout
         self.project_encoder = nn.Linear(encoder_dim, dim)
         self.project_predictor = nn.Linear(predictor_dim, dim)
-        self.output = output_layer(dim, vocabulary_size)
+        self.output = output_layer(dim, vocabulary_size, len(self.durations))
 
     def forward(self, encoded: Tensor, predicted: Tensor) -> Tensor:
-        """Logits (..., vocabulary_size + 1) from the two sides, already projected to (..., dim)."""
+        """Logits of the tokens, blank and any durations, from two sides of shape (..., dim)."""
         hidden = getattr(torch, self.activation)(encoded + predicted)
         return self.output(functional.dropout(hidden, self.dropout, self.training))
 
@@ -93,12 +105,12 @@ class Transducer(nn.Module):
         return self.joint.project_predictor(predicted[:, 0]), state
 
 
-def output_layer(dim: int, vocabulary_size: int) -> nn.Linear:
+def output_layer(dim: int, vocabulary_size: int, durations: int = 0) -> nn.Linear:
     """A layer that starts out giving blank about the share of frames that it will end up with.
 
     Otherwise the first steps make every frame look the same to say so, and the model stays blank.
     """
-    layer = nn.Linear(dim, vocabulary_size + 1)
+    layer = nn.Linear(dim, vocabulary_size + 1 + durations)
     with torch.no_grad():
-        layer.bias[-1] = math.log(4 * vocabulary_size)
+        layer.bias[vocabulary_size] = math.log(4 * vocabulary_size)
     return layer

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
+import torch
 from torch import Tensor
 
 from asrkit.errors import UserError
@@ -18,12 +19,18 @@ class Objective:
     ctc_weight: Share = 0.3  # in a hybrid; the transducer has the rest
     fastemit: NonNegative = 0.0
     clamp: Positive | None = None
+    sigma: NonNegative = 0.0
+    omega: Share = 0.0  # the chance that a TDT's step ignores its durations
     backend: str = "auto"
 
-    def refuse_idle_keys(self, heads: list[str]) -> None:
+    def refuse_idle_keys(self, model: SpeechModel) -> None:
+        parts = set(model.heads)
+        if model.transducer is not None and model.transducer.joint.durations:
+            parts.add("tdt")
+        needs = {"ctc_weight": {"transducer", "ctc"}, "sigma": {"tdt"}, "omega": {"tdt"}}
         for key, value in asdict(self).items():
-            needed = {"transducer", "ctc"} if key == "ctc_weight" else {"transducer"}
-            if value != getattr(Objective, key) and (missing := needed - set(heads)):
+            missing = needs.get(key, {"transducer"}) - parts
+            if missing and value != getattr(Objective, key):
                 raise UserError(
                     f"loss.{key} has no effect without a {missing.pop()} head. Leave it out."
                 )
@@ -45,11 +52,15 @@ class Objective:
     def transducer_part(self, transducer: Transducer, encoded: Padded, tokens: Padded) -> Tensor:
         joint = transducer.joint
         encoder_side, predictor_side = transducer(encoded.values, tokens.values)
+        durations = joint.durations
+        if self.omega and joint.training and torch.rand((), device="cpu") < self.omega:
+            durations = ()
+        outputs = joint.blank + 1 + len(durations)
         return transducer_loss(
             encoder_side,
             predictor_side,
-            joint.output.weight,
-            joint.output.bias,
+            joint.output.weight[:outputs],
+            joint.output.bias[:outputs],
             tokens.values,
             encoded.lengths,
             tokens.lengths,
@@ -57,5 +68,7 @@ class Objective:
             dropout=joint.dropout if joint.training else 0.0,
             fastemit=self.fastemit,
             clamp=self.clamp,
+            durations=durations,
+            sigma=self.sigma if durations else 0.0,
             backend=self.backend,
         )

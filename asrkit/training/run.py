@@ -61,7 +61,7 @@ class Run:
 
         bundle = saved.bundle if saved else new_bundle(config, corpora)
         model = bundle.model.to(device)
-        objective.refuse_idle_keys(model.heads)
+        objective.refuse_idle_keys(model)
         self.data = TrainingData(corpora, bundle.tokenizer, config, model.sample_rate)
         self.trainer: Trainer = build_trainer(config.trainer, device)
         # A fused optimiser unscales fp16 gradients itself, too late for clipping.

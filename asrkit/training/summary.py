@@ -29,10 +29,12 @@ def log_start(
     sets = [f"{name} ({hours(corpus.durations.sum())})" for name, corpus in corpora.val.items()]
     log.info(f"Validation {', '.join(sets)}")
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    is_tdt = model.transducer is not None and model.transducer.joint.durations
+    heads = " and ".join(model.heads).replace("transducer", "TDT" if is_tdt else "transducer")
     asked = config.tokenizer
     resized = asked.path is None and asked.kind != "char" and len(tokenizer) != asked.size
     log.info(
-        f"Model      {parameters / 1e6:.2f}M parameters, {' and '.join(model.heads)} "
+        f"Model      {parameters / 1e6:.2f}M parameters, {heads} "
         f"head{'s' * (len(model.heads) > 1)}, {len(tokenizer)} tokens"
         + (f" (the nearest to tokenizer.size={asked.size} that this text allows)" * resized)
     )

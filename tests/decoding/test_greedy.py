@@ -29,19 +29,21 @@ def test_ctc_equals_the_reference(seed, lengths):
         assert_same(actual, reference.greedy_ctc(alone))
 
 
+@pytest.mark.parametrize("durations", [None, [0, 1], [0, 1, 2, 5]])
 @given(seeds, batches, st.integers(1, 2), st.floats(-2, 4))
 @example(0, [3, 0, 5], 1, -50.0)  # never blank: every frame reaches the limit
 @example(0, [3, 0, 5], 1, 50.0)  # always blank
 @torch.no_grad()
-def test_transducer_equals_the_reference(seed, lengths, layers, blank_bias):
+def test_transducer_equals_the_reference(durations, seed, lengths, layers, blank_bias):
     torch.manual_seed(seed)
     predictor = LstmPredictor(vocabulary_size=4, dim=6, layers=layers)
     transducer = Transducer(
-        predictor, Joint(encoder_dim=5, predictor_dim=6, vocabulary_size=4, dim=7)
+        predictor,
+        Joint(encoder_dim=5, predictor_dim=6, vocabulary_size=4, dim=7, durations=durations),
     )
     for parameter in transducer.parameters():
         parameter.normal_(std=0.7)
-    transducer.joint.output.bias[-1] = blank_bias
+    transducer.joint.output.bias[4] = blank_bias
     encoded = Padded(torch.randn(len(lengths), 9, 5), torch.tensor(lengths))
     for actual, alone in zip(greedy_transducer(transducer, encoded), encoded.unbind(), strict=True):
         assert_same(actual, reference.greedy_transducer(transducer, alone))

@@ -1,12 +1,52 @@
+import shutil
+import sys
+
 import pytest
 import torch
 
 from asrkit.losses.backends import select_backend
+from tests.losses.host.build import AS_DRIVER, build_library, offer_as_backend
 
 
-@pytest.fixture(scope="module", params=["numba", "torch"])
+@pytest.fixture(scope="session")
+def compiler():
+    if not shutil.which("g++"):
+        pytest.skip("g++ 12 or newer builds the CUDA kernels for the CPU")
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    if sys.platform != "linux":
+        pytest.skip("the tests install NVRTC on Linux only")
+
+
+@pytest.fixture(scope="session")
+def host_library(compiler, tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("host") / "kernels.so")
+
+
+@pytest.fixture(scope="session")
+def stand_in_driver(compiler, nvrtc, tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("driver") / "libcuda.so.1", *AS_DRIVER)
+
+
+@pytest.fixture(scope="session")
+def host_backend(host_library):
+    offer_as_backend(host_library)
+    return "host"
+
+
+@pytest.fixture(scope="module", params=["numba", "torch", "host"])
 def backend(request):
-    return request.param
+    return request.getfixturevalue("host_backend") if request.param == "host" else request.param
+
+
+@pytest.fixture
+def repeatable():
+    """For tests that compare bits. Otherwise the CUDA kernels add up gradients in any order."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

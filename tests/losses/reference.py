@@ -1,6 +1,8 @@
 """A slow, obvious transducer loss in float64, and the cases on which to compare with it."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -32,12 +34,17 @@ class Case:
     def integers(self):
         return self.targets, self.frame_lengths, self.target_lengths
 
+    def to(self, device):
+        """Lengths stay on the host, as in training."""
+        moved = {k: v.to(device) for k, v in vars(self).items() if not k.endswith("lengths")}
+        return replace(self, **moved)
+
     def select(self, rows):
         shared = ("weight", "bias")
         return replace(self, **{k: v[rows] for k, v in vars(self).items() if k not in shared})
 
 
-def random_case(sizes=((9, 4), (5, 6), (7, 0)), width=19, vocabulary=11, seed=0):
+def random_case(sizes=((9, 4), (5, 6), (7, 0)), width=19, vocabulary=11, seed=0, durations=()):
     """`sizes` holds each utterance's (T, U)."""
     generator = torch.Generator().manual_seed(seed)
     frames, labels = torch.tensor(sizes).T
@@ -45,8 +52,9 @@ def random_case(sizes=((9, 4), (5, 6), (7, 0)), width=19, vocabulary=11, seed=0)
     return Case(
         encoded=torch.randn(batch, int(frames.max()), width, generator=generator),
         predicted=torch.randn(batch, max_labels + 1, width, generator=generator),
-        weight=torch.randn(vocabulary + 1, width, generator=generator) / width**0.5,
-        bias=torch.randn(vocabulary + 1, generator=generator),
+        weight=torch.randn(vocabulary + 1 + len(durations), width, generator=generator)
+        / width**0.5,
+        bias=torch.randn(vocabulary + 1 + len(durations), generator=generator),
         targets=torch.randint(vocabulary, (batch, max_labels), generator=generator),
         frame_lengths=frames,
         target_lengths=labels,
@@ -77,7 +85,9 @@ def fused(case, **options):
     return losses.detach(), *torch.autograd.grad(losses, inputs, case.grad_losses)
 
 
-def reference(case, activation="relu", dropout=0.0, fastemit=0.0, clamp=None):
+def reference(
+    case, activation="relu", dropout=0.0, fastemit=0.0, clamp=None, durations=(), sigma=0.0
+):
     """The same as `fused`, by autograd through the whole logit tensor."""
     encoded, predicted, weight, bias = inputs = [x.double().requires_grad_() for x in case.inputs]
     hidden = getattr(torch, activation)(encoded[:, :, None] + predicted[:, None])
@@ -87,10 +97,15 @@ def reference(case, activation="relu", dropout=0.0, fastemit=0.0, clamp=None):
 
     losses = []
     for b, (targets, frames, labels) in enumerate(zip(*case.integers, strict=True)):
-        log_probs = logits[b, :frames, : labels + 1].log_softmax(2)
+        own = logits[b, :frames, : labels + 1].tensor_split([len(bias) - len(durations)], dim=2)
+        log_probs, jumps = (part.log_softmax(2) for part in own)
         label = log_probs[:, torch.arange(labels), targets[:labels]]
         label = label + fastemit * (label - label.detach())  # the same value, a larger gradient
-        losses.append(-log_likelihood(log_probs[:, :, -1], label))
+        if durations:
+            likelihood = tdt_log_likelihood(log_probs[:, :, -1], label, jumps - sigma, durations)
+        else:
+            likelihood = log_likelihood(log_probs[:, :, -1], label)
+        losses.append(-likelihood)
     losses = torch.stack(losses)
 
     [grad_logits] = torch.autograd.grad(losses.sum(), logits)
@@ -115,6 +130,25 @@ def log_likelihood(blank, label):
     return alpha[t, u] + blank[t][u]
 
 
+def tdt_log_likelihood(blank, label, jumps, durations):
+    """The same for a TDT, whose arcs also choose a duration by `jumps` (T, U + 1, D)."""
+    frames, states = blank.shape
+    blank, label = (
+        [[cell.unbind() for cell in row] for row in arcs]
+        for arcs in (blank[..., None] + jumps, label[..., None] + jumps[:, :-1])
+    )
+    ways = defaultdict(list, {(0, 0): [jumps.new_zeros(())]})
+    for t, u in product(range(frames), range(states)):
+        if ways[t, u]:
+            alpha = torch.stack(ways[t, u]).logsumexp(0)
+            for d, duration in enumerate(durations):
+                if duration > 0:
+                    ways[t + duration, u].append(alpha + blank[t][u][d])
+                if u + 1 < states and t + duration < frames:
+                    ways[t + duration, u + 1].append(alpha + label[t][u][d])
+    return torch.stack(ways[frames, states - 1]).logsumexp(0)
+
+
 def dropout_mask(shape, rate):
     batch, frames, states, width = shape
     b, t, u = torch.cartesian_prod(*(torch.arange(n) for n in (batch, frames, states))).int().T
@@ -124,7 +158,7 @@ def dropout_mask(shape, rate):
 
 def relative_errors(actual, expected):
     return {
-        name: float((a.double() - e).norm() / e.double().norm().clamp(min=1e-30))
+        name: float((a.to(e.device).double() - e).norm() / e.double().norm().clamp(min=1e-30))
         for name, a, e in zip(NAMES, actual, expected, strict=True)
     }
 

@@ -22,7 +22,7 @@ def load(test_data, model):
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def loss_from_logits(logits, tokens, backend):
+def loss_from_logits(logits, tokens, backend, **options):
     """Make a joint with one hidden unit a cell, so that its weight holds `logits` (T, U + 1, C)."""
     frames, states, classes = logits.shape
     encoded = torch.eye(frames).repeat_interleave(states, dim=1)
@@ -30,7 +30,14 @@ def loss_from_logits(logits, tokens, backend):
     weight, bias = logits.flatten(0, 1).T, torch.zeros(classes)
     lengths = torch.tensor([frames]), torch.tensor([states - 1])
     return transducer_loss(
-        encoded[None], predicted[None], weight, bias, tokens[None], *lengths, backend=backend
+        encoded[None],
+        predicted[None],
+        weight,
+        bias,
+        tokens[None],
+        *lengths,
+        backend=backend,
+        **options,
     )[0]
 
 
@@ -48,6 +55,15 @@ def test_transducer_losses_and_gradient(test_data, model, backend):
     wrong = loss_from_logits(logits, stored["tokens_2"], backend)
     assert_matches(wrong, stored["rnnt_loss_wrong"])
     assert_matches(*torch.autograd.grad(wrong, logits), stored["joint_grad_wrong"])
+
+
+@pytest.mark.parametrize(("name", "sigma"), [("tdt_loss", 0.02), ("tdt_loss_sigma0", 0.0)])
+@pytest.mark.parametrize(("suffix", "text"), [("1", 1), ("wrong", 2)])
+def test_tdt_losses(test_data, backend, name, sigma, suffix, text):
+    stored = load(test_data, "parakeet_tdt_ctc")
+    logits, tokens = stored[f"joint_logits_{suffix}"], stored[f"tokens_{text}"]
+    loss = loss_from_logits(logits, tokens, backend, durations=range(5), sigma=sigma)
+    assert_matches(loss, stored[f"{name}_{suffix}"])
 
 
 @pytest.mark.parametrize("model", CTC_MODELS)

@@ -27,7 +27,7 @@ def test_products_take_the_autocast_type(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-def test_backward_follows_the_forward_type_wherever_it_runs(backend, dtype):
+def test_backward_follows_the_forward_type_wherever_it_runs(backend, dtype, repeatable):
     case = random_case()
     with torch.autocast("cpu", dtype):
         inside = fused(case, backend=backend)

@@ -8,9 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.losses import driver, transducer, transducer_loss
+from asrkit.losses import transducer, transducer_loss
 from asrkit.losses.backends import select_backend
-from asrkit.losses.cells import Cells, Lattices
 from asrkit.losses.primitives import ACTIVATIONS
 from tests.losses.reference import (
     assert_agree,
@@ -95,14 +94,11 @@ def test_peaked_posteriors_agree_with_the_reference(backend, margin):
 
 def test_peaked_posteriors_skip_most_cells(backend):
     case = peaked_case().select([0])
-    logits = (case.encoded[0, :, None] + case.predicted[0]).relu() @ case.weight.T + case.bias
-    lattices = Lattices(case.frame_lengths.numpy(), case.target_lengths.numpy() + 1)
-    labels = Cells.pack(lattices, *logits.shape[:2], CPU).states  # state u's label is u
-    scores = torch.empty(len(labels), 3)
-    primitives = select_backend(CPU, backend)
-    primitives.score(logits.flatten(0, 1), labels, scores)
-    _, flows = primitives.lattice(scores, lattices)
-    assert 0.05 < driver.needs_gradient(flows).float().mean() < 0.3
+    inputs = [x.requires_grad_() for x in case.inputs]
+    *_, flows, kept = transducer_loss(
+        *inputs, *case.integers, backend=backend
+    ).grad_fn.saved_tensors
+    assert 0.05 < len(kept) / len(flows) < 0.3
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
@@ -121,14 +117,14 @@ def test_batch_order_does_not_matter(backend):
     assert_agree(fused(case.select(order), backend=backend), expected, 1e-6)
 
 
-def test_padding_may_hold_anything(backend):
+def test_padding_may_hold_anything(backend, repeatable):
     clean, dirty = random_case(), random_case()
     dirty.encoded[1, 5:] = dirty.predicted[0, 5:] = math.nan
     dirty.targets[0, 4:], dirty.targets[2] = -1, 2**40
     assert all(map(torch.equal, fused(dirty, backend=backend), fused(clean, backend=backend)))
 
 
-def test_strided_inputs_and_int32_give_the_same(backend):
+def test_strided_inputs_and_int32_give_the_same(backend, repeatable):
     case = random_case()
     strided = {name: torch.stack([x, x], dim=-1)[..., 0] for name, x in vars(case).items()}
     for name in ("targets", "frame_lengths", "target_lengths"):
@@ -197,7 +193,7 @@ def test_dropout_has_its_rate_and_no_pattern():
         assert (dropped * dropped.roll(1, axis)).mean() == pytest.approx(0.25**2, abs=0.003)
 
 
-def test_backward_can_run_twice(backend):
+def test_backward_can_run_twice(backend, repeatable):
     case = random_case()
     weight = case.weight.requires_grad_()
     loss = transducer_loss(*case.inputs, *case.integers, fastemit=0.1, backend=backend).sum()

@@ -58,6 +58,8 @@ def test_a_run_folder_and_what_the_run_prints(train_arguments, speech, tmp_path)
     [
         ["heads=ctc", "optim=novograd", "schedule=noam", "tokenizer.kind=char"],
         ["heads=transducer", "schedule=wsd", "tokenizer.kind=unigram", "tokenizer.size=5000"],
+        ["heads=tdt", "trainer.precision=bf16-mixed"],
+        ["heads=tdt_ctc"],
         ["encoder=conformer", "trainer.accumulate_grad_batches=2", "model.augment=null"],
         ["trainer.precision=bf16-mixed", "loss.fastemit=0.01", "loss.clamp=1"],
         ["trainer.precision=16-mixed", "trainer.num_sanity_val_steps=1"],
@@ -77,8 +79,21 @@ def test_the_loss_falls_and_the_peak_is_optim_lr(train, tmp_path, overrides):
     assert len(rows) == 24
     assert np.mean(losses[-5:]) < 0.95 * np.mean(losses[:5])
     assert max(float(row["lr"]) for row in rows) == 0.02
-    heads = [o.removeprefix("heads=") for o in overrides if o.startswith("heads=")]
-    assert load_bundle(tmp_path / "run").model.heads == (heads or ["transducer", "ctc"])
+    alone = {"heads=ctc": ["ctc"], "heads=transducer": ["transducer"], "heads=tdt": ["transducer"]}
+    assert load_bundle(tmp_path / "run").model.heads == alone.get(
+        overrides[0], ["transducer", "ctc"]
+    )
+
+
+def test_sigma_changes_a_tdt_and_omega_leaves_its_durations_untrained(train, tmp_path):
+    def duration_biases(name, *overrides):
+        train("heads=tdt_ctc", f"run_dir={tmp_path / name}", *overrides)
+        return load_bundle(tmp_path / name).model.transducer.joint.output.bias[-5:]
+
+    untrained, trained = duration_biases("a", "trainer.max_steps=0"), duration_biases("b")
+    assert not trained.equal(untrained)
+    assert not duration_biases("c", "loss.sigma=1").equal(trained)
+    assert duration_biases("d", "loss.omega=1").equal(untrained)
 
 
 @pytest.mark.parametrize(

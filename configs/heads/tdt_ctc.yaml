@@ -1,0 +1,13 @@
+# @package _global_
+# The hybrid, with a token-and-duration transducer (TDT): its search skips frames.
+defaults:
+  - hybrid
+
+model:
+  transducer:
+    joint:
+      durations: [0, 1, 2, 3, 4]  # frames
+
+loss:
+  sigma: 0.02  # the cost of each arc, which favours long durations
+  omega: 0.1  # the chance that a step uses the plain transducer loss

@@ -1,0 +1,30 @@
+"""Run Python code in which the CPU passes for a GPU: `python -m THIS DRIVER CODE`.
+
+NVRTC, NVIDIA's bindings and asrkit's launcher are the real ones. The driver is driver.h's stand-in,
+and torch's answers about the device and the stream are made up.
+"""
+
+import ctypes
+import os
+import sys
+from types import SimpleNamespace
+
+import torch
+
+from asrkit.losses import backends
+from asrkit.losses.cuda.backend import CudaBackend
+from asrkit.losses.cuda.launcher import GpuLauncher
+
+STREAM = 0x7F00_1234_5678  # a pointer, as torch's side streams are
+
+if __name__ == "__main__":
+    _, driver, code, *sys.argv[1:] = sys.argv
+    os.environ["STAND_IN_STREAM"] = str(STREAM)
+    torch.cuda.is_available = lambda: False  # a CUDA build of torch must not find the stand-in
+    ctypes.CDLL(driver)
+    gpu = SimpleNamespace(major=9, minor=0, multi_processor_count=4, total_memory=2**30)
+    torch.cuda.get_device_properties = lambda device: gpu
+    torch.cuda.current_stream = lambda device: SimpleNamespace(cuda_stream=STREAM)
+    backends.FIRST_CHOICE["cpu"] = "cuda"
+    backends.LOADERS["cuda"] = lambda device: CudaBackend(GpuLauncher(device))
+    exec(code)

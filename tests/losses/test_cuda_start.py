@@ -1,0 +1,93 @@
+"""The CUDA back end's start-up and fallback, through NVIDIA's bindings and a stand-in driver."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from asrkit.losses.cuda.source import SOURCE
+from tests.helpers import ROOT
+from tests.losses.host.build import AS_DRIVER, build_library
+
+# One process does all three, so that the imports and the compilation are paid for once.
+COMMANDS = """
+import contextlib, io, json
+from asrkit.cli.main import main
+results = []
+for sys.argv[1:] in json.loads(sys.argv[1]):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
+        results.append((main(), out.getvalue()))
+print(json.dumps(results))
+"""
+
+
+@pytest.fixture
+def start(train_arguments, tmp_path):
+    """The exit code and output of training with back end auto, then with cuda, and of doctor."""
+
+    def run(driver, preamble="", **environment):
+        commands = [
+            train_arguments("loss.backend=auto"),
+            train_arguments("loss.backend=cuda", f"run_dir={tmp_path / 'named'}"),
+            ["doctor"],
+        ]
+        module, code = "tests.losses.host.pretend_gpu", f"{preamble}\n{COMMANDS}"
+        result = subprocess.run(
+            [sys.executable, "-m", module, driver, code, json.dumps(commands)],
+            cwd=ROOT,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert (result.returncode, result.stderr) == (0, "")
+        return json.loads(result.stdout)
+
+    return run
+
+
+def assert_falls_back(results, cause):
+    assert [code for code, _ in results] == [0, 2, 1], results
+    auto, named, doctor = (output for _, output in results)
+    [warning] = [line for line in auto.splitlines() if "slower torch back end" in line]
+    assert cause in warning
+    assert "loss back end torch" in auto
+    assert "Ended at step 4" in auto
+    assert named.startswith("error: ") or "\nerror: " in named
+    assert cause in named
+    assert cause in doctor
+
+
+def test_training_and_doctor_use_the_kernels(start, stand_in_driver):
+    auto, named, doctor = start(stand_in_driver)
+    for code, output in (auto, named):
+        assert (code, "loss back end cuda" in output) == (0, True), output
+    assert "cuda back end, passed its trial" in doctor[1]
+
+
+def test_nvrtc_is_missing(start, stand_in_driver):
+    hide_the_library = (
+        "import cuda.pathfinder as finder\n"
+        "def find_nothing(name): raise finder.DynamicLibNotFoundError(f'no lib{name}.so')\n"
+        "finder.load_nvidia_dynamic_lib = find_nothing"
+    )
+    assert_falls_back(start(stand_in_driver, hide_the_library), "libnvrtc")
+
+
+def test_a_compile_error(start, stand_in_driver):
+    lose_a_constant = "from asrkit.losses.cuda.source import DEFINES; DEFINES.remove('-DBLANK=0')"
+    assert_falls_back(start(stand_in_driver, lose_a_constant), '"BLANK" is undefined')
+
+
+def test_a_launch_error(start, stand_in_driver):
+    results = start(stand_in_driver, STAND_IN_REFUSES_LAUNCHES="1")
+    assert_falls_back(results, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
+
+
+def test_a_kernel_with_wrong_numbers_in_one_type(start, stand_in_driver, tmp_path):
+    old, new = "(unsigned)bits << 16", "(unsigned)(bits & 0xFFC0) << 16"
+    (source := tmp_path / "kernels.cu").write_text(SOURCE.read_text().replace(old, new))
+    driver = build_library(tmp_path / "libcuda.so.1", *AS_DRIVER, source=source)
+    assert_falls_back(start(driver), "differs from torch's")
