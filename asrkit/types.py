@@ -58,6 +58,7 @@ class Batch:
     ids: list[str]
     rows: list[int]  # positions in the dataset, to restore input order
     unreadable: dict[int, str] = field(default_factory=dict)  # row left out -> why
+    clamped: list[int] = field(default_factory=list)  # rows that ran just past their file's end
 
     def __len__(self) -> int:
         return len(self.ids)

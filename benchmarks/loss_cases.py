@@ -92,8 +92,8 @@ def _steered(case: Case, margin: float) -> Case:
 def real_case(model: str, data: str, device: torch.device, **options: Any) -> Case:
     """A trained model's joint on the first 200 s of a corpus."""
     from asrkit.checkpoint.load import load_bundle
-    from asrkit.data.corpus import open_corpus
     from asrkit.data.dataset import SpeechDataset
+    from asrkit.data.index import open_corpus
 
     bundle = load_bundle(model)
     speech, encode = bundle.model.to(device), bundle.tokenizer.encode

@@ -2,6 +2,7 @@
 data:
   batch_duration: 200  # padded seconds of audio in a batch
   num_workers: 0
+  allow_commands: false
 
 decoding:
   head: null  # transducer or ctc; null is the transducer where the model has one

@@ -16,13 +16,24 @@ seed: 0
 data:
   train: ???  # one DATA, or several as [a,b]
   val: ???
+  weights: null  # each training corpus's share of an epoch's audio, as [3,1]; null goes by size
+  temperature: 1.0  # without weights, shares go by size^(1/temperature)
+  allow_commands: false  # run the Kaldi pipes and lhotse commands that the data names
   batch_duration: 120  # padded seconds of audio in a batch
+  batch_tokens: null  # padded tokens in a batch; null is 25 for each of those seconds
   buckets: 30  # of utterances alike in length; a small corpus uses fewer
   min_duration: 0.1  # training drops utterances outside these seconds
   max_duration: 30
+  max_unreadable_share: 0.2  # of the utterances; past it, the run stops
   num_workers: 1  # processes that load audio
-  augment:
-    speeds: [1.0]  # each epoch plays each utterance at one of these
+  augment:  # drawn anew for each utterance in each epoch
+    speeds: [1.0]  # one of these, such as [0.9,1.0,1.1]
+    gain_db: [0, 0]  # from, to
+    noise: null  # a folder of audio, or DATA
+    noise_share: 0.5  # of the utterances
+    noise_snr_db: [5, 20]
+    reverb: null  # a folder of room impulse responses, or DATA
+    reverb_share: 0.3
 
 tokenizer:
   path: null  # a SentencePiece .model file; null trains one on data.train, as below
@@ -108,7 +119,7 @@ hydra:  # asrkit makes the run folder itself, once it has accepted the command
       usage: asrkit train [GROUP=CHOICE...] data.train=DATA data.val=DATA run_dir=DIR [KEY=VALUE...]
 
       Train a model. The same command again continues the run.
-      DATA is a NeMo manifest, a lhotse cut manifest or a Kaldi folder; give several as [a,b].
+      DATA is a NeMo or lhotse manifest, a Shar or Kaldi folder, or a table; give several as [a,b].
 
       example:
         asrkit train size=tiny data.train=train.jsonl data.val=dev.jsonl run_dir=runs/first

@@ -22,6 +22,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["ASRKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def test_data():
     """The folder of real speech and NeMo reference outputs, which is not part of the project."""
@@ -36,6 +41,7 @@ def test_data():
 def speech(tmp_path_factory):
     """A manifest of 30 synthetic utterances, with absolute paths."""
     folder = tmp_path_factory.mktemp("speech")
+    unpack("dev", folder / "copy")  # to validate on, without the warning of shared audio
     rows = read_rows(unpack("dev", folder))
     rows = [{**row, "audio_filepath": str(folder / row["audio_filepath"])} for row in rows]
     return write_rows(folder / "dev.jsonl", rows)
@@ -74,10 +80,12 @@ def cli(monkeypatch, capfd):
 def train_arguments(speech, tmp_path):
     """A run of a few steps in tmp_path/run. A later override replaces an earlier one."""
 
+    val = speech.with_name("copy") / speech.name
+
     def arguments(*overrides):
         transducer = [] if "heads=ctc" in overrides else MICRO_TRANSDUCER
         length = [] if any("max_epochs" in o for o in overrides) else ["trainer.max_steps=4"]
-        places = [f"data.train={speech}", f"data.val={speech}", f"run_dir={tmp_path / 'run'}"]
+        places = [f"data.train={speech}", f"data.val={val}", f"run_dir={tmp_path / 'run'}"]
         return ["train", *MICRO, *transducer, *length, *places, *overrides]
 
     return arguments

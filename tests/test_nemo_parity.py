@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from asrkit.data.corpus import open_corpus
 from asrkit.data.dataset import SpeechDataset
+from asrkit.data.index import open_corpus
 from asrkit.decoding.search import search
 from asrkit.nn import LogMel
 from asrkit.training.objective import Objective

@@ -15,17 +15,17 @@ TEXTS = ["the cat sat on the mat", "Ça va, très bien!", "x² ﬁ", "你好 世
     "texts", [TEXTS, ["a"], ["no " * 3000 + "end"]], ids=["mixed", "a", "long"]
 )
 def test_any_size_trains_and_writes_its_text_exactly(kind, size, texts):
-    tokenizer = Tokenizer.train(lambda: texts, kind=kind, size=size)
+    tokenizer = Tokenizer.train(texts, kind=kind, size=size)
     assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
-    assert Tokenizer.train(lambda: texts, kind=kind, size=size).serialized == tokenizer.serialized
+    assert Tokenizer.train(texts, kind=kind, size=size).serialized == tokenizer.serialized
 
 
 def test_the_size_is_met_where_the_text_allows():
-    assert len(Tokenizer.train(lambda: TEXTS, kind="bpe", size=45)) == 45
+    assert len(Tokenizer.train(TEXTS, kind="bpe", size=45)) == 45
 
 
 def test_words_cover_any_tokens_in_order():
-    tokenizer = Tokenizer.train(lambda: TEXTS, kind="bpe", size=50)
+    tokenizer = Tokenizer.train(TEXTS, kind="bpe", size=50)
 
     @given(st.lists(st.integers(0, len(tokenizer) - 1), max_size=12))
     def check(tokens):

@@ -12,6 +12,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from asrkit.cli.overrides import is_override, mend_override
 from asrkit.errors import UserError, did_you_mean, first_line
 from asrkit.settings import flatten
 
@@ -27,6 +28,21 @@ def compose(name: str, overrides: list[str]) -> DictConfig:
 
 def resolve(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+
+
+def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[str, Any]]:
+    """The arguments that are not KEY=VALUE, and the config `name` under those that are."""
+    takes_path = ("-o", "--output", "--model", "--write-good")
+    rest: list[str] = []
+    overrides: list[str] = []
+    for previous, word in zip(["", *arguments], arguments, strict=False):
+        (overrides if is_override(word) and previous not in takes_path else rest).append(word)
+    with clear_config_errors(name):
+        config = resolve(compose(name, [mend_override(override) for override in overrides]))
+        sections = resolve(compose(name, []))
+    for key in config.keys() - sections.keys():  # added with a +
+        raise UserError(explain_unknown_key(key, name))
+    return rest, config
 
 
 @contextmanager

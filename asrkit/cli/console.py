@@ -4,21 +4,33 @@ import argparse
 import logging
 import re
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from tqdm import tqdm
 
 from asrkit.errors import UserError
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        # Messages quote users' text, which must not be able to drive the terminal.
-        message = CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], record.getMessage())
-        tqdm.write(label + message, file=sys.stderr)  # above a progress bar, not through it
+        # Above a progress bar, not through it.
+        tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Messages quote users' text, which must not be able to drive the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def refuse_to_overwrite(output: Path, inputs: list[str]) -> None:
+    if output.is_dir():
+        raise UserError(f"{output}: this is a folder. Give the name of a file to write.")
+    if any(Path(path).expanduser().resolve() == output.resolve() for path in inputs):
+        raise UserError(f"{output}: this is one of the inputs. Give the output another name.")
 
 
 def log_to_stderr() -> None:

@@ -17,8 +17,7 @@ import soundfile
 from asrkit.cli.console import Parser
 from asrkit.cli.main import run
 from asrkit.cli.overrides import is_override
-from asrkit.errors import UserError
-from asrkit.files import atomic_write, write_text
+from asrkit.files import atomic_write, make_folder, write_text
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +62,7 @@ def show_and_run(*arguments: str) -> int:
 
 def unpack(part: str, folder: Path) -> Path:
     """Write a part as WAV files, which load far faster than Opus, and return their manifest."""
-    try:
-        (folder / part).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"{folder}: cannot make it ({error.strerror}). Give another DIR."
-        ) from error
+    make_folder(folder / part)
     samples, rate = soundfile.read(CORPUS / f"{part}.opus", dtype="float32")
     lines = []
     for row in map(json.loads, (CORPUS / f"{part}.jsonl").read_text().splitlines()):

@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 def main(arguments: list[str]) -> int:
     parser = Parser("evaluate", __doc__, "MODEL DATA... [--json] [KEY=VALUE...]")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each DATA")
-    meaning = "a NeMo manifest, a lhotse cut manifest or a Kaldi folder"
+    meaning = "a NeMo or lhotse manifest, a Shar or Kaldi folder, or a table"
     options = model_arguments.parse(parser, arguments, "DATA", meaning)
     recognizer = model_arguments.open_recognizer(options)
 
-    from asrkit.data.corpus import open_corpus  # late, so that --help answers at once
+    from asrkit.data.index import open_corpus  # late, so that --help answers at once
 
-    failed = False
-    for corpus in [open_corpus(path) for path in options.inputs]:
+    failed, allow_commands = False, options.config["data"]["allow_commands"]
+    for corpus in [open_corpus(path, allow_commands=allow_commands) for path in options.inputs]:
         started = time.perf_counter()
         scorer = recognizer.evaluate(corpus)
         score = scorer.result()[recognizer.head]

@@ -16,6 +16,9 @@ COMMANDS = {
     "train": "train a model, or continue the run in run_dir",
     "evaluate": "score a model on data that has transcripts",
     "transcribe": "turn audio into text",
+    "check": "find every fault in a corpus",
+    "prepare": "download LibriSpeech or AN4, and write its manifests",
+    "shard": "write a corpus as tar shards",
     "doctor": "check the installation, the device and the loss",
 }
 HELP = "\n".join(

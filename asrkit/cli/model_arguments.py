@@ -3,9 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from asrkit.cli.composition import clear_config_errors, compose, resolve
+from asrkit.cli.composition import split_overrides
 from asrkit.cli.console import Parser
-from asrkit.cli.overrides import is_override, mend_override
 
 if TYPE_CHECKING:
     from asrkit.inference.recognizer import Recognizer
@@ -14,6 +13,7 @@ KEYS_HELP = """keys:
   decoding.head        transducer (the default where the model has one) or ctc
   data.batch_duration  padded seconds of audio in a batch (200)
   data.num_workers     processes that load audio (0)
+  data.allow_commands  run the commands that DATA names (false)
   trainer.accelerator  auto, cpu or gpu
   trainer.devices      1, or [N] for GPU number N
   trainer.precision    32, bf16-mixed or 16-mixed"""
@@ -29,13 +29,9 @@ def parse(parser: Parser, arguments: list[str], inputs: str, meaning: str) -> ar
     parser.add_argument(
         "--trust-code", action="store_true", help="let the model name classes outside asrkit"
     )
-    options = parser.parse_intermixed_args(arguments)
-    overrides = [word for word in options.inputs if is_override(word)]
-    options.inputs = [word for word in options.inputs if word not in overrides]
-    if not options.inputs:
-        parser.error(f"the following arguments are required: {inputs}")
-    with clear_config_errors("inference"):
-        options.config = resolve(compose("inference", [mend_override(o) for o in overrides]))
+    rest, config = split_overrides(arguments, "inference")
+    options = parser.parse_intermixed_args(rest)
+    options.config = config
     return options
 
 

@@ -1,11 +1,14 @@
 """Mend KEY=VALUE arguments that Hydra's grammar would reject or misread."""
 
 import re
+from itertools import groupby
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-PATH_KEYS = {"run_dir", "data.train", "data.val", "tokenizer.path"}
+DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.reverb"}
+PATH_KEYS = {"run_dir", "tokenizer.path", *DATA_KEYS}
+NUMBER = re.compile(r"(\d+)")
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)=(?P<value>.*)", re.DOTALL)
 # An item is quoted, or runs to the next comma that is not inside braces.
 LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|(?:\{[^{}]*\}|[^,])+)\s*""")
@@ -19,6 +22,21 @@ def override_key(argument: str) -> str | None:
 def is_override(word: str) -> bool:
     key = override_key(word)
     return key is not None and "/" not in key and not exists(word)
+
+
+def join_expanded(overrides: list[str]) -> list[str]:
+    """A shell makes `data.train=a_{0..3}.tar` four overrides, of which Hydra keeps the last.
+
+    So neighbours that differ only in one number become a pattern again.
+    """
+    joined = []
+    for _, run in groupby(overrides, lambda word: NUMBER.split(word)[::2]):
+        words = list(run)
+        parts = [list(dict.fromkeys(each)) for each in zip(*map(NUMBER.split, words), strict=True)]
+        if override_key(words[0]) in DATA_KEYS and sum(len(part) > 1 for part in parts) == 1:
+            words = ["".join(p[0] if len(p) == 1 else f"{{{','.join(p)}}}" for p in parts)]
+        joined += words
+    return joined
 
 
 def mend_override(argument: str, *, sweeping: bool = False) -> str:

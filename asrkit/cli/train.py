@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from asrkit.cli.composition import CONFIGS, clear_config_errors, resolve
 from asrkit.cli.console import log_to_stderr
-from asrkit.cli.overrides import PATH_KEYS, mend_override, override_key
+from asrkit.cli.overrides import PATH_KEYS, join_expanded, mend_override, override_key
 from asrkit.errors import Preempted, UserError
 from asrkit.training.continuable import CONTINUABLE_KEYS
 
@@ -28,7 +28,9 @@ def main(arguments: list[str]) -> int:
     sweeping = "-m" in arguments or "--multirun" in arguments
     with clear_config_errors("train"):
         flags, overrides = split_arguments(arguments)
-        overrides = [mend_override(override, sweeping=sweeping) for override in overrides]
+        overrides = [
+            mend_override(override, sweeping=sweeping) for override in join_expanded(overrides)
+        ]
         parsed = OverridesParser.create().parse_overrides(overrides)
         keys = {override.key_or_group for override in parsed}
         fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
@@ -109,8 +111,10 @@ def make_paths_absolute(config: dict[str, Any]) -> None:
         return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (keeps symlinks)
 
     for key in PATH_KEYS:
-        group, _, name = key.rpartition(".")
-        section = config.get(group) if group else config
+        *groups, name = key.split(".")
+        section: Any = config
+        for group in groups:
+            section = section.get(group) if isinstance(section, dict) else None
         if isinstance(section, dict) and name in section:
             section[name] = absolute(section[name])
 

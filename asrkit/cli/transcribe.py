@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from asrkit.cli import model_arguments
-from asrkit.cli.console import Parser
+from asrkit.cli.console import Parser, refuse_to_overwrite
 from asrkit.errors import UserError
 from asrkit.files import atomic_write
 
@@ -42,9 +42,10 @@ def main(arguments: list[str]) -> int:
         refuse_to_overwrite(output, [options.model, *options.inputs])
     recognizer = model_arguments.open_recognizer(options)
 
-    from asrkit.data.corpus import open_input  # late, so that --help answers at once
+    from asrkit.data.index import open_input  # late, so that --help answers at once
 
-    corpora = [open_input(path) for path in options.inputs]
+    allow_commands = options.config["data"]["allow_commands"]
+    corpora = [open_input(path, allow_commands=allow_commands) for path in options.inputs]
     # Opened first, so that an output that cannot be written is refused before the work.
     with atomic_write(output) if output else nullcontext(sys.stdout.buffer) as file:
         outcomes = recognizer.transcribe_corpora(corpora)
@@ -65,10 +66,3 @@ def main(arguments: list[str]) -> int:
 
 def json_line(transcript: "Transcript") -> str:
     return json.dumps(dataclasses.asdict(transcript), ensure_ascii=False)
-
-
-def refuse_to_overwrite(output: Path, inputs: list[str]) -> None:
-    if output.is_dir():
-        raise UserError(f"{output}: this is a folder. Give -o the name of a file.")
-    if any(Path(path).expanduser().resolve() == output.resolve() for path in inputs):
-        raise UserError(f"{output}: this is one of the inputs. Give -o another name.")

@@ -3,18 +3,20 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import soundfile
 import soxr
 
 from asrkit.data.records import RowError, Utterance
+from asrkit.data.sources import open_source
 from asrkit.data.truncation import check_header, check_mp3_length
 from asrkit.errors import UserError
 
 # Seconds. Covers rounded durations and the padding that MP3 decoders disagree about.
 DURATION_TOLERANCE = 0.25
+_ROUNDING = 0.005  # seconds; manifests often give times in hundredths
 _MAX_CHANNELS = 64
 _MP3_RUN_UP = 1  # seconds; a frame keeps part of its data in the frames before it
 
@@ -42,8 +44,8 @@ def prepare_samples(samples: np.ndarray, from_rate: int, to_rate: int) -> np.nda
 
 def load_audio(utterance: Utterance, sample_rate: int, speed: float = 1.0) -> np.ndarray:
     """An utterance as float32 mono, never padded or trimmed to fit. Faults raise `RowError`."""
-    path = utterance.audio
-    with _open(path) as file:
+    path = utterance.source
+    with _open(utterance) as (file, raw):
         rate = file.samplerate * utterance.speed
         start, stop = _frame_range(utterance, file)
         samples = _read(file, start, stop)
@@ -53,7 +55,7 @@ def load_audio(utterance: Utterance, sample_rate: int, speed: float = 1.0) -> np
                 "Replace it if it is truncated, else convert it to FLAC."
             )
         if file.format == "MP3" and stop == file.frames:
-            check_mp3_length(path)
+            check_mp3_length(path, raw)
     if utterance.channels is not None:
         if max(utterance.channels) >= samples.shape[1]:
             raise RowError(
@@ -68,29 +70,45 @@ def load_audio(utterance: Utterance, sample_rate: int, speed: float = 1.0) -> np
 
 def measure_duration(utterance: Utterance) -> float:
     """Seconds from the utterance's offset to the end of its file, going by the header."""
-    with _open(utterance.audio) as file:
+    with _open(utterance) as (file, _):
         start, _ = _frame_range(utterance, file)
         return (file.frames - start) / (file.samplerate * utterance.speed)
 
 
+def native_rate(utterance: Utterance) -> int:
+    """The file's own rate. Times that do not fit the file raise `RowError`."""
+    with _open(utterance) as (file, _):
+        _frame_range(utterance, file)
+        return file.samplerate
+
+
+def is_clamped(utterance: Utterance, seconds_read: float) -> bool:
+    """Whether the row ran past the end of its file, by less than the tolerance."""
+    return seconds_read < utterance.duration - _ROUNDING
+
+
 def is_audio(path: str) -> bool:
     try:
-        with _open(path):
+        with _open(Utterance(path, path, path, 0)):
             return True
     except RowError:
         return False
 
 
 @contextmanager
-def _open(path: str) -> Iterator[soundfile.SoundFile]:
+def _open(utterance: Utterance) -> Iterator[tuple[soundfile.SoundFile, BinaryIO]]:
+    path = utterance.source
     try:
-        with Path(path).open("rb") as raw:  # first, as libsndfile would only say "System error"
+        with open_source(utterance) as raw:  # first, as libsndfile would only say "System error"
             header = raw.read(1024)
-        if path.lower().endswith(".raw"):
-            raise RowError(f"{path} has no header to give its rate. Convert it to WAV or FLAC.")
-        with soundfile.SoundFile(os.fsencode(path)) as file:
-            check_header(path, file, header)
-            yield file
+            if path.lower().endswith(".raw"):
+                raise RowError(f"{path} has no header to give its rate. Convert it to WAV or FLAC.")
+            raw.seek(0)
+            # By its name libsndfile reads a file itself, which is faster than through Python.
+            in_memory = utterance.is_command or utterance.member
+            with soundfile.SoundFile(raw if in_memory else os.fsencode(path)) as file:
+                check_header(path, file, header)
+                yield file, raw
     except OSError as error:
         reason = f"cannot open {path} ({error.strerror})"
         raise RowError(f"{reason}. Check the path and its permissions.") from error
@@ -130,7 +148,7 @@ def _frame_range(utterance: Utterance, file: soundfile.SoundFile) -> tuple[int, 
     remedy = "Correct its times, or the file if that is incomplete."
     if end < length:
         remedy = "Correct its duration, or give an offset if only a part of the file is meant."
-    raise RowError(f"{cause}, but {utterance.audio} lasts {length:g} s. {remedy}")
+    raise RowError(f"{cause}, but {utterance.source} lasts {length:g} s. {remedy}")
 
 
 def _to_float(samples: np.ndarray) -> np.ndarray:

@@ -1,11 +1,16 @@
 """Changes to training audio. Each is a function of the seed, the epoch and the row alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import numpy as np
 
-from asrkit.settings import Range
+from asrkit.data.audio import load_audio
+from asrkit.data.corpus import Corpus
+from asrkit.data.index import open_input
+from asrkit.data.records import RowError, Utterance
+from asrkit.errors import UserError
+from asrkit.settings import Range, Share
 
 Speeds = Annotated[
     list[float],
@@ -14,14 +19,98 @@ Speeds = Annotated[
         lambda speeds: bool(speeds) and all(0.5 <= speed <= 2 for speed in speeds),
     ),
 ]
-SPEED_STREAM = 1  # keeps these draws apart from the batch plan's
+Decibels = Annotated[
+    list[float],
+    Range(
+        "the lowest and the highest decibels, within 100 of 0, such as [5,20]",
+        lambda ends: len(ends) == 2 and -100 <= ends[0] <= ends[1] <= 100,
+    ),
+]
+SPEED_STREAM, EFFECT_STREAM = 1, 2  # keep these draws apart from the batch plan's
+LONGEST_ROOM_RESPONSE = 2.0  # seconds
+NEEDS = {"noise_share": "noise", "noise_snr_db": "noise", "reverb_share": "reverb"}
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Augmentation:
+    """`configs/train.yaml` says what each key means."""
+
     seed: int
-    speeds: Speeds
+    allow_commands: bool = False
+    speeds: Speeds = field(default_factory=lambda: [1.0])
+    gain_db: Decibels = field(default_factory=lambda: [0, 0])
+    noise: str | None = None
+    noise_share: Share = 0.5
+    noise_snr_db: Decibels = field(default_factory=lambda: [5, 20])
+    reverb: str | None = None
+    reverb_share: Share = 0.3
+
+    def __post_init__(self) -> None:
+        self.noises, self.rooms = (self._open(path) for path in (self.noise, self.reverb))
+
+    def refuse_idle_keys(self) -> None:
+        default = Augmentation(seed=0)
+        for key, needed in NEEDS.items():
+            if getattr(self, key) != getattr(default, key) and getattr(self, needed) is None:
+                raise UserError(f"data.augment.{key} has no effect without data.augment.{needed}.")
 
     def draw_speeds(self, epoch: int, rows: int) -> np.ndarray:
         """(rows,), all at once, since the batch plan needs the epoch's durations."""
         return np.random.default_rng([self.seed, epoch, SPEED_STREAM]).choice(self.speeds, rows)
+
+    def apply(self, samples: np.ndarray, rate: int, epoch: int, row: int) -> np.ndarray:
+        """Reverberation, noise and gain, none of which changes the length."""
+        if not len(samples) or not (self.rooms or self.noises or any(self.gain_db)):
+            return samples
+        random = np.random.default_rng([self.seed, epoch, EFFECT_STREAM, row])
+        if self.rooms and random.random() < self.reverb_share:
+            room = self.rooms[random.integers(len(self.rooms))]
+            # Averaging a microphone array's responses would make a room that does not exist.
+            room = room._replace(channels=room.channels or (0,))
+            samples = reverberate(samples, _load_part(room, 0, LONGEST_ROOM_RESPONSE, rate))
+        if self.noises and random.random() < self.noise_share:
+            noise, seconds = self.noises[random.integers(len(self.noises))], len(samples) / rate
+            start = random.uniform(0, max(0, noise.duration - seconds))
+            stretch = np.resize(_load_part(noise, start, seconds, rate), len(samples))  # it loops
+            samples = samples + _at_level(stretch, samples, -_between(self.noise_snr_db, random))
+        return (samples * 10 ** (_between(self.gain_db, random) / 20)).astype(np.float32)
+
+    def _open(self, path: str | None) -> Corpus | None:
+        if path is None:
+            return None
+        corpus = open_input(path, allow_commands=self.allow_commands)
+        for row in np.flatnonzero(corpus.durations == 0)[:1]:
+            try:
+                load_audio(corpus[row], 16000)
+            except RowError as error:
+                raise UserError(f"{corpus[row].origin}: {error}") from error
+            raise UserError(f"{corpus[row].origin}: the audio is empty. Remove it.")
+        return corpus
+
+
+def reverberate(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
+    """At the same level, and with the direct sound where the dry sound was."""
+    from scipy.signal import fftconvolve  # slow to import
+
+    if not response.any():
+        return samples
+    delay = int(np.abs(response).argmax())
+    return _at_level(fftconvolve(samples, response)[delay : delay + len(samples)], samples, 0)
+
+
+def _between(ends: list[float], random: np.random.Generator) -> float:
+    return random.uniform(ends[0], ends[1])
+
+
+def _at_level(sound: np.ndarray, reference: np.ndarray, decibels: float) -> np.ndarray:
+    own, wanted = (np.square(x, dtype=np.float64).mean() for x in (sound, reference))
+    return sound * np.sqrt(wanted * 10 ** (decibels / 10) / own) if own else sound
+
+
+def _load_part(source: Utterance, start: float, seconds: float, rate: int) -> np.ndarray:
+    duration = min(seconds, source.duration - start)
+    try:
+        part = source._replace(offset=source.offset + start, duration=duration, to_end=False)
+        return load_audio(part, rate)
+    except RowError as error:
+        raise RowError(f"in augmenting it, {error}") from error

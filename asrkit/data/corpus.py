@@ -1,58 +1,61 @@
-"""A corpus with random access, and how to open one."""
+"""A corpus with random access, packed so that its size costs little memory."""
 
+import functools
+import hashlib
 import json
-import math
 import os.path
-from array import array
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from typing import IO, Protocol, Self, SupportsIndex
 
 import numpy as np
 
-from asrkit.data.audio import measure_duration
-from asrkit.data.readers.detect import choose_reader
-from asrkit.data.records import Problem, RowError, Utterance
-from asrkit.errors import UserError
+from asrkit.data.records import Utterance
 
+COLUMNS = np.dtype(
+    [
+        ("end", "<i8"),  # of the row in the blob
+        ("duration", "<f8"),
+        ("offset", "<f8"),
+        ("characters", "<i4"),
+        ("shard", "<i4"),  # the number of the tar that holds its audio, or NO_SHARD
+        ("id_hash", "S8"),
+        ("audio_hash", "S8"),
+    ]
+)
+NO_SHARD = -1
+_pack_columns = struct.Struct("<qddii8s8s").pack
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+class Blob(Protocol):
+    def __getitem__(self, span: slice, /) -> bytes: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Utterances packed into flat arrays.
-
-    Loader workers share arrays with their parent, whereas each would end up with its own copy of
-    a list of Python objects.
-    """
+    """Loader workers share its arrays, whereas each would copy a list of Python objects."""
 
     path: str  # as the user gave it
-    durations: np.ndarray  # (N,) float64, seconds
-    offsets: np.ndarray  # (N + 1,) int64, where each row starts in `blob`
-    blob: np.ndarray  # uint8, each utterance's fields as a JSON array
-
-    @classmethod
-    def pack(cls, path: str, utterances: Iterable[Utterance]) -> Self:
-        durations, offsets, blob = array("d"), array("q", [0]), bytearray()
-        for utterance in utterances:
-            blob += _to_json(utterance).encode(
-                errors="surrogatepass"
-            )  # file names may be any bytes
-            offsets.append(len(blob))
-            durations.append(utterance.duration)
-        return cls(path, np.asarray(durations), np.asarray(offsets), np.frombuffer(blob, np.uint8))
+    columns: np.ndarray  # (N,) of COLUMNS: what planning and checking need of every row
+    blob: Blob  # each utterance as a JSON array; a large corpus's stays on disk
+    fingerprint: str  # of the durations and texts, wherever the audio lives
+    alphabet_rows: list[int]  # a few rows that hold every character between them
 
     def __len__(self) -> int:
-        return len(self.durations)
+        return len(self.columns)
 
-    def __getitem__(self, row: int) -> Utterance:
+    @property
+    def durations(self) -> np.ndarray:
+        return self.columns["duration"]
+
+    def __getitem__(self, row: SupportsIndex) -> Utterance:
         row = range(len(self))[row]  # checks the bounds, and counts a negative row from the end
-        packed = self.blob[self.offsets[row] : self.offsets[row + 1]].tobytes()
-        utterance = Utterance(*json.loads(packed.decode(errors="surrogatepass")))
-        if utterance.channels is None:
-            return utterance
-        return utterance._replace(channels=tuple(utterance.channels))
+        ends = self.columns["end"]
+        packed = self.blob[int(ends[row - 1]) if row else 0 : int(ends[row])]
+        fields = json.loads(packed.decode(errors="surrogatepass"))
+        return Utterance._make(tuple(field) if type(field) is list else field for field in fields)
 
     def __iter__(self) -> Iterator[Utterance]:
         return (self[row] for row in range(len(self)))
@@ -60,52 +63,34 @@ class Corpus:
     def texts(self) -> Iterator[str]:
         return (utterance.text for utterance in self)
 
-
-def open_corpus(path: str | Path) -> Corpus:
-    """Open a manifest or a Kaldi folder whose rows all have a transcript and an audio file."""
-    return _open(str(path), strict=True)
-
-
-def open_input(path: str | Path) -> Corpus:
-    """Open something to transcribe: a corpus, an audio file or a folder of audio.
-
-    Transcripts may be absent, and bad audio is left to be reported when it is read.
-    """
-    return _open(str(path), strict=False)
-
-
-def scan(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
-    """Yield each utterance at `path`, with its duration, and each fault."""
-    if path.startswith("~"):
-        path = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for a file named "~x")
-    for item in choose_reader(path, strict=strict)(path, strict=strict):
-        if isinstance(item, Utterance) and math.isnan(item.duration):
-            yield _measured(item, strict=strict)
-        else:
-            yield item
-
-
-def _measured(utterance: Utterance, *, strict: bool) -> Utterance | Problem:
-    try:
-        return utterance._replace(duration=measure_duration(utterance))
-    except RowError as error:
-        if strict:
-            return Problem(utterance.file, utterance.line, utterance.id, str(error))
-        return utterance._replace(duration=0.0)  # reading it will meet the same fault
+    @classmethod
+    def pack(cls, path: str, utterances: Iterable[Utterance], blob_file: IO[bytes]) -> Self:
+        """Write the rows to `blob_file`. The result's blob is empty, for the caller to supply."""
+        columns, digest, end = bytearray(), hashlib.sha256(), 0
+        alphabet: set[str] = set()
+        alphabet_rows: list[int] = []
+        shards: dict[str, int] = {}
+        real_folder = functools.lru_cache(4096)(os.path.realpath)
+        for row, utterance in enumerate(utterances):
+            text, member = utterance.text, utterance.member
+            # File names may be any bytes.
+            end += blob_file.write(_to_json(utterance).encode(errors="surrogatepass"))
+            folder, _, name = utterance.audio.rpartition("/")
+            columns += _pack_columns(
+                end,
+                utterance.duration,
+                utterance.offset,
+                len(text),
+                shards.setdefault(utterance.audio, len(shards)) if member else NO_SHARD,
+                short_hash(utterance.unique_id),
+                short_hash(f"{real_folder(folder)}/{name}{member}{utterance.channels or (0,)}"),
+            )
+            digest.update(f"{utterance.duration:.2f} {text}\n".encode())
+            if not alphabet.issuperset(text):
+                alphabet.update(text)
+                alphabet_rows.append(row)
+        return cls(path, np.frombuffer(columns, COLUMNS), b"", digest.hexdigest(), alphabet_rows)
 
 
-def _open(path: str, *, strict: bool) -> Corpus:
-    corpus = Corpus.pack(path, _refuse_problems(scan(path, strict=strict)))
-    if not len(corpus):
-        wanted = "utterances" if strict else "audio files or utterances"
-        raise UserError(f"{path}: there are no {wanted} in it. Check the path.")
-    return corpus
-
-
-def _refuse_problems(items: Iterator[Utterance | Problem]) -> Iterator[Utterance]:
-    for item in items:
-        if isinstance(item, Problem):
-            more = sum(isinstance(later, Problem) for later in items)
-            count = f" ({more:,} more {'fault follows' if more == 1 else 'faults follow'}.)"
-            raise UserError(f"{item}{count if more else ''}")
-        yield item
+def short_hash(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from asrkit.data.audio import load_audio
+from asrkit.data.audio import is_clamped, load_audio
 from asrkit.data.augment import Augmentation
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import RowError, Utterance
@@ -30,46 +31,52 @@ class SpeechDataset(Dataset[Batch]):
         self.sample_rate = sample_rate
         self.tokenize = tokenize
         self.durations = np.concatenate([np.zeros(0), *(corpus.durations for corpus in corpora)])
-        self._first_rows = np.cumsum([0, *map(len, corpora)])
+        self.first_rows = np.cumsum([0, *map(len, corpora)])
         self._speeds = np.broadcast_to(1.0, len(self))
+        self._effects: Callable[..., np.ndarray] | None = None
 
     def augmented(self, augmentation: Augmentation, epoch: int) -> Self:
         """The same rows as that epoch hears them. `durations` follows their speeds."""
         heard = copy.copy(self)
         heard._speeds = augmentation.draw_speeds(epoch, len(self))
         heard.durations = self.durations / heard._speeds
+        heard._effects = partial(augmentation.apply, rate=self.sample_rate, epoch=epoch)
         return heard
 
     def __len__(self) -> int:
         return len(self.durations)
 
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([corpus.columns[name] for corpus in self.corpora])
+
     def utterance(self, row: int) -> Utterance:
         row = range(len(self))[row]
-        index = int(np.searchsorted(self._first_rows, row, side="right")) - 1
-        return self.corpora[index][row - self._first_rows[index]]
+        index = int(np.searchsorted(self.first_rows, row, side="right")) - 1
+        return self.corpora[index][row - self.first_rows[index]]
 
     def __getitem__(self, rows: Iterable[int]) -> Batch:
         """Bad audio never raises: its row is left out and named in `Batch.unreadable`."""
-        audio, texts, ids, kept, unreadable = [], [], [], [], {}
+        audio, texts, ids, kept, unreadable, clamped = [], [], [], [], {}, []
         for row in map(int, rows):
-            utterance = self.utterance(row)
+            utterance, speed = self.utterance(row), self._speeds[row]
             try:
-                audio.append(
-                    torch.from_numpy(load_audio(utterance, self.sample_rate, self._speeds[row]))
-                )
+                samples = load_audio(utterance, self.sample_rate, speed)
+                samples = self._effects(samples, row=row) if self._effects else samples
             except RowError as error:
                 unreadable[row] = f"{utterance.origin}: {error}"
                 continue
+            if is_clamped(utterance, len(samples) * speed / self.sample_rate):
+                clamped.append(row)
+            audio.append(torch.from_numpy(samples))
             texts.append(utterance.text)
             ids.append(utterance.id)
             kept.append(row)
-        tokens = [self._tokens(text) for text in texts]
-        return Batch(
-            _stack(audio, torch.float32), _stack(tokens, torch.int64), texts, ids, kept, unreadable
-        )
+        tokens = [torch.tensor(self.tokens(text), dtype=torch.int64) for text in texts]
+        padded = _stack(audio, torch.float32), _stack(tokens, torch.int64)
+        return Batch(*padded, texts, ids, kept, unreadable, clamped)
 
-    def _tokens(self, text: str) -> Tensor:
-        return torch.tensor(self.tokenize(text) if self.tokenize else [], dtype=torch.int64)
+    def tokens(self, text: str) -> list[int]:
+        return self.tokenize(text) if self.tokenize else []
 
 
 def batch_loader(

@@ -6,6 +6,10 @@ from typing import Self, overload
 
 import numpy as np
 
+from asrkit.data.corpus import NO_SHARD
+
+SHARDS_OPEN_AT_ONCE = 16  # few enough for the page cache, and enough to mix speakers
+
 
 @dataclass(frozen=True, eq=False)
 class Plan(Sequence[np.ndarray]):
@@ -28,22 +32,33 @@ class Plan(Sequence[np.ndarray]):
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> np.ndarray | Self:
         chosen = range(len(self))[index]
+        if isinstance(chosen, range) and chosen.step == 1 and chosen:
+            bounds = self.bounds[chosen.start : chosen.stop + 1]
+            return type(self)(self.rows[bounds[0] : bounds[-1]], bounds - bounds[0])
         if isinstance(chosen, range):
             return self.of([self[batch] for batch in chosen])
         return self.rows[self.bounds[chosen] : self.bounds[chosen + 1]]
 
 
 def plan_epoch(
-    durations: np.ndarray, *, batch_duration: float, buckets: int, seed: int, epoch: int
+    durations: np.ndarray,
+    *,
+    batch_duration: float,
+    buckets: int,
+    seed: int,
+    epoch: int,
+    shards: np.ndarray | None = None,
 ) -> Plan:
     """Shuffled batches of similar lengths that hold each row once. A pure function.
 
     A batch's count times its longest is at most `batch_duration`, unless it is one utterance.
+    `shards` numbers each row's tar, so that the epoch can go through a few tars at a time.
     """
     durations = np.asarray(durations, np.float64)
     rng = np.random.default_rng([seed % 2**64, epoch])
+    turns = _draw_turns(rng, np.full(len(durations), NO_SHARD) if shards is None else shards)
     batches, leftovers = [], []
-    for rows in _sample(durations, rng.permutation(len(durations)), batch_duration, buckets):
+    for rows in _sample(durations, np.argsort(turns), batch_duration, buckets):
         longest = durations[rows].max()
         if (len(rows) + 1) * longest <= batch_duration:  # what remained of a bucket
             leftovers.extend(rows.tolist())
@@ -57,7 +72,18 @@ def plan_epoch(
     packed = plan_in_length_order(durations[rest], batch_duration=batch_duration)
     batches += [rest[positions] for positions in packed]
     # lhotse visits the buckets in the same order whatever the seed and the epoch.
-    return Plan.of([batches[index] for index in rng.permutation(len(batches))])
+    return Plan.of(sorted(batches, key=lambda rows: turns[rows[0]]))
+
+
+def _draw_turns(rng: np.random.Generator, shards: np.ndarray) -> np.ndarray:
+    """When each row comes, from 0 to 1: at random, or for a tar's rows, within that tar's time."""
+    turns = rng.random(len(shards))
+    if count := int(shards.max(initial=NO_SHARD)) + 1:
+        tarred, open_at_once = shards != NO_SHARD, min(count, SHARDS_OPEN_AT_ONCE)
+        # The time of the last tars wraps around, so that the mix is even from end to end.
+        opens = rng.permutation(count)[shards[tarred]]
+        turns[tarred] = (opens + open_at_once * turns[tarred]) / count % 1
+    return turns
 
 
 def plan_in_length_order(durations: np.ndarray, *, batch_duration: float) -> Plan:

@@ -4,13 +4,14 @@ import math
 from typing import NamedTuple
 
 UNKNOWN_DURATION = math.nan
+Member = tuple[str, int, int]  # of a tar archive: its name, its first byte and its size
 
 
 class Utterance(NamedTuple):
     """A transcript and where its audio is. It holds no samples."""
 
     id: str
-    audio: str  # path of the audio file
+    audio: str  # the path of the audio file or of its tar archive, or a command
     file: str  # the manifest that lists it
     line: int  # counted from 1; 0 where the file has no lines
     text: str = ""
@@ -20,6 +21,27 @@ class Utterance(NamedTuple):
     to_end: bool = True  # it ends where the file does, and `duration` only describes it
     channels: tuple[int, ...] | None = None  # those to average; None for all
     speed: float = 1.0  # of playback; `offset` and `duration` are times at this speed
+    member: Member | None = None
+    is_command: bool = False  # `audio` is a shell command that writes the file
+    has_own_id: bool = True  # otherwise `id` is the audio's path, which its other parts share
+
+    @property
+    def source(self) -> str:
+        """The audio's name in messages."""
+        if self.is_command:
+            return f"the output of `{self.audio}`"
+        return f"{self.member[0]} in {self.audio}" if self.member else self.audio
+
+    @property
+    def unique_id(self) -> str:
+        """The id, or where that is a path, one that tells the file's parts apart."""
+        if self.has_own_id:
+            return self.id
+        channels = "".join(f"#{channel}" for channel in self.channels or ())
+        return f"{self.id}{channels}@{self.offset}" if self.offset else self.id + channels
+
+    def problem(self, reason: str) -> "Problem":
+        return Problem(self.file, self.line, self.id, reason)
 
     @property
     def origin(self) -> str:

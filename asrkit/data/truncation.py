@@ -1,7 +1,7 @@
 """Notice the audio files of which libsndfile would return only a part, without an error."""
 
 import re
-from pathlib import Path
+from typing import BinaryIO
 
 import soundfile
 
@@ -38,12 +38,13 @@ def check_header(path: str, file: soundfile.SoundFile, header: bytes) -> None:
         )
 
 
-def check_mp3_length(path: str) -> None:
+def check_mp3_length(path: str, raw: BinaryIO) -> None:
     """Raise `RowError` if audio follows the point at which libsndfile stops decoding.
 
     Where an MP3 has no length header, that point is a guess from the first frame's bit rate.
     """
-    with Path(path).open("rb") as raw, soundfile.SoundFile(raw) as file:
+    raw.seek(0)
+    with soundfile.SoundFile(raw) as file:
         file.seek(max(0, file.frames - 1))
         file.read(1)
         rest = raw.read(_MP3_SLACK)

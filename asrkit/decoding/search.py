@@ -6,13 +6,9 @@ import torch
 
 from asrkit.decoding.greedy import greedy_ctc, greedy_transducer
 from asrkit.errors import UserError
+from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Hypothesis, Padded
-
-# No word is this short, and whatever a model makes of a frame or two would be invented.
-SHORTEST_SPEECH_SECONDS = 0.05
-# The memory that attention takes grows with the square of the length.
-LONGEST_UTTERANCE_SECONDS = 300.0
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from asrkit.settings import CountOrZero, Positive, Range, construct
 class DataConfig:
     batch_duration: Positive
     num_workers: CountOrZero
+    allow_commands: bool
 
 
 @dataclass(frozen=True)

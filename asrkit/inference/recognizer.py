@@ -11,14 +11,16 @@ from tqdm import tqdm
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.audio import prepare_samples
-from asrkit.data.corpus import Corpus, open_input
+from asrkit.data.corpus import Corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
+from asrkit.data.index import open_input
 from asrkit.data.plan import plan_in_length_order
-from asrkit.decoding.search import LONGEST_UTTERANCE_SECONDS, search
+from asrkit.decoding.search import search
 from asrkit.errors import UserError
 from asrkit.inference.hardware import find_device
 from asrkit.inference.scoring import Scorer, refuse_long_utterances, too_long
 from asrkit.inference.transcript import Transcript
+from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.types import Batch, Padded
 
 Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor

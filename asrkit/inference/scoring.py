@@ -8,8 +8,9 @@ import torch
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.dataset import SpeechDataset
-from asrkit.decoding.search import LONGEST_UTTERANCE_SECONDS, search
+from asrkit.decoding.search import search
 from asrkit.errors import UserError
+from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.metrics.error_counts import Score
 from asrkit.types import Batch
 

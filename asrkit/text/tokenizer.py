@@ -2,7 +2,8 @@
 
 import importlib
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -12,7 +13,6 @@ from asrkit.errors import UserError, first_line
 from asrkit.settings import Count
 
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
-MOST_TRAINING_TEXTS = 1_000_000  # SentencePiece holds them all in memory
 LARGEST_FILE = 64 * 2**20
 
 
@@ -51,31 +51,19 @@ class Tokenizer:
     @classmethod
     def train(
         cls,
-        texts: Callable[[], Iterable[str]],
+        texts: Sequence[str],
         *,
         kind: Literal["bpe", "unigram", "char"],
         size: Count,
     ) -> Self:
         """Learn about `size` pieces: fewer from a small text, more if it has more characters."""
-        alphabet, count = {WORD_START}, 0
-        for text in texts():
-            alphabet.update(text.replace(" ", ""))
-            count += 1
+        alphabet = {WORD_START}.union(*texts) - {" "}
         if len(alphabet) == 1:
             raise UserError("Every training transcript is empty. Check the text in data.train.")
-        smallest, stride = len(alphabet) + 1, -(-count // MOST_TRAINING_TEXTS)
-
-        def sample() -> Iterator[str]:
-            unseen = alphabet - {WORD_START}
-            for index, text in enumerate(texts()):
-                if text and (index % stride == 0 or not unseen.isdisjoint(text)):
-                    unseen.difference_update(text)
-                    yield text
-
-        serialized = io.BytesIO()
+        smallest, serialized = len(alphabet) + 1, io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=sample(),
+                sentence_iterator=filter(None, texts),
                 model_writer=serialized,
                 model_type=kind,
                 vocab_size=smallest if kind == "char" else max(size, smallest),
@@ -104,6 +92,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self.processor.encode(text)
+
+    def unknown_characters(self, text: str) -> Counter[str]:
+        if self.unknown_id not in self.encode(text):
+            return Counter()
+        unknown = {c for c in set(text) if self.unknown_id in self.encode(c)}
+        return Counter(character for character in text if character in unknown)
 
     def decode(self, tokens: list[int]) -> str:
         return " ".join(word for word, _ in self.words(tokens))

@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from asrkit.errors import UserError
 from asrkit.inference.hardware import Accelerator, Devices, Precision
+from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.settings import (
     Count,
     CountOrZero,
     NonNegative,
     Positive,
     Range,
+    Share,
     check_section,
     check_value,
     construct,
@@ -22,6 +24,13 @@ Limit = Annotated[
     int, Range("a whole number, 0 or more", lambda n: n >= -1)
 ]  # -1: Lightning's none
 Portion = Annotated[float, Range("a share above 0, up to 1.0", lambda x: 0 < x <= 1)]
+Utterable = Annotated[
+    float,
+    Range(
+        f"seconds above 0, up to {LONGEST_UTTERANCE_SECONDS:g}",
+        lambda seconds: 0 < seconds <= LONGEST_UTTERANCE_SECONDS,
+    ),
+]
 OneNode = Annotated[int, Range("1: this release trains on one device", lambda n: n == 1)]
 Duration = Annotated[
     str, Range("a time as DD:HH:MM:SS", lambda text: bool(re.fullmatch(r"\d+(:\d+){3}", text)))
@@ -32,16 +41,30 @@ Duration = Annotated[
 class DataConfig:
     train: str | list[str]
     val: str | list[str]
+    weights: list[NonNegative] | None
+    temperature: Positive
+    allow_commands: bool
     batch_duration: Positive
+    batch_tokens: Count | None
     buckets: Count
     min_duration: NonNegative
-    max_duration: Positive
+    max_duration: Utterable
+    max_unreadable_share: Share
     num_workers: CountOrZero
     augment: dict[str, Any]  # checked by what it builds
 
     def __post_init__(self) -> None:
         if not self.train or not self.val:
             raise ValueError("train and val must each name at least one corpus")
+        count = len(as_list(self.train))
+        if self.weights is not None and (len(self.weights) != count or not any(self.weights)):
+            raise ValueError(f"weights needs {count} numbers, one for each of train, not all zero")
+        if self.temperature != 1 and (self.weights is not None or count == 1):
+            raise ValueError("temperature has no effect beside weights, or on one corpus")
+
+
+def as_list(paths: str | list[str]) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths
 
 
 @dataclass(frozen=True)

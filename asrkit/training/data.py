@@ -1,10 +1,6 @@
-"""A run's data: which utterances it trains on, in what batches, and how far it has got."""
+"""A run's loaders, and how far it has got through its epochs."""
 
-import hashlib
 import math
-from collections import deque
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,62 +9,19 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from asrkit.data.augment import Augmentation
-from asrkit.data.corpus import Corpus, open_corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
-from asrkit.data.plan import plan_epoch, plan_in_length_order
-from asrkit.decoding.search import SHORTEST_SPEECH_SECONDS
-from asrkit.errors import UserError
+from asrkit.data.epochs import Epochs
+from asrkit.data.plan import Plan, plan_in_length_order
+from asrkit.data.planner import PlanAhead
 from asrkit.inference.scoring import refuse_long_utterances
 from asrkit.settings import construct
 from asrkit.text.tokenizer import Tokenizer
-from asrkit.training.config import DataConfig, RunConfig
+from asrkit.training.config import RunConfig
+from asrkit.training.corpora import Corpora
 
 # Counting a run's steps plans whole epochs up to this many rows, and extrapolates past it.
-ROWS_PLANNED_TO_COUNT_STEPS = 150_000
-
-
-class Corpora:
-    """The corpora of `data.train` and `data.val`, and the training rows that are fit for use."""
-
-    def __init__(self, config: DataConfig) -> None:
-        self.train = [open_corpus(path) for path in as_list(config.train)]
-        val_paths = as_list(config.val)
-        self.val = dict(zip(short_names(val_paths), map(open_corpus, val_paths), strict=True))
-        self.durations = np.concatenate([corpus.durations for corpus in self.train])
-        shortest = max(config.min_duration, SHORTEST_SPEECH_SECONDS)
-        faults = {
-            f"under {shortest:g} s (data.min_duration)": self.durations < shortest,
-            f"over {config.max_duration:g} s (data.max_duration)": self.durations
-            > config.max_duration,
-            "with no text": np.fromiter((not text for text in self.all_texts()), bool),
-        }
-        self.kept = np.ones(len(self.durations), bool)
-        self.dropped: dict[str, int] = {}  # utterances by reason
-        for reason, faulty in faults.items():
-            if count := int((faulty & self.kept).sum()):
-                self.dropped[reason] = count
-            self.kept &= ~faulty
-        if not self.kept.any():
-            raise UserError(
-                f"data.train has no usable utterance: {self.describe_dropped()}. "
-                "Mend the data, or change those limits."
-            )
-
-    def describe_dropped(self) -> str:
-        return ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
-
-    def all_texts(self) -> Iterator[str]:
-        return (text for corpus in self.train for text in corpus.texts())
-
-    def kept_texts(self) -> Iterator[str]:
-        return (text for text, kept in zip(self.all_texts(), self.kept, strict=True) if kept)
-
-    def fingerprints(self) -> dict[str, str]:
-        """What the rows of each config key hold, wherever their audio lives."""
-        return {
-            "data.train": fingerprint(self.train),
-            "data.val": fingerprint([*self.val.values()]),
-        }
+ROWS_PLANNED_TO_COUNT_STEPS = 90_000
+TOKENS_A_SECOND = 25  # where data.batch_tokens is null; more than the letters of fast speech
 
 
 class TrainingData(LightningDataModule):
@@ -76,12 +29,9 @@ class TrainingData(LightningDataModule):
         self, corpora: Corpora, tokenizer: Tokenizer, config: RunConfig, sample_rate: int
     ) -> None:
         super().__init__()
-        self.config = config.data
+        self.config = data = config.data
         self.limits = config.trainer
         self.seed = config.seed
-        self.augmentation = construct(
-            Augmentation, config.data.augment, "data.augment", seed=self.seed
-        )
         self.train = SpeechDataset(
             corpora.train, sample_rate=sample_rate, tokenize=tokenizer.encode
         )
@@ -91,37 +41,49 @@ class TrainingData(LightningDataModule):
         }
         for dataset in self.val.values():
             refuse_long_utterances(dataset)
-        self.rows = np.flatnonzero(corpora.kept)
+        given = {"seed": self.seed, "allow_commands": data.allow_commands}
+        augmentation = construct(Augmentation, data.augment, "data.augment", **given)
+        augmentation.refuse_idle_keys()
+        self.epochs = Epochs(
+            dataset=self.train,
+            usable=[a + b for a, b in zip(corpora.usable, self.train.first_rows, strict=False)],
+            passes=corpora.passes,
+            augmentation=augmentation,
+            batch_duration=data.batch_duration,
+            batch_tokens=data.batch_tokens or TOKENS_A_SECOND * data.batch_duration,
+            buckets=data.buckets,
+            seed=self.seed,
+        )
+        self.num_rows = sum(map(len, corpora.usable))
+        self.ahead = PlanAhead()
         self.epoch = 0
         self.batches_done = 0
-        self.pending: deque[np.ndarray] = deque()  # what is left of the epoch, once it is planned
+        self.plan, self.position = Plan.of([]), 0  # the epoch's, once it is made
 
-    def plan(self, rows: np.ndarray, epoch: int) -> list[np.ndarray]:
-        plan = plan_epoch(
-            self.train.augmented(self.augmentation, epoch).durations[rows],
-            batch_duration=self.config.batch_duration,
-            buckets=self.config.buckets,
-            seed=self.seed,
-            epoch=epoch,
-        )
-        return [rows[positions] for positions in plan]
-
-    def plan_whole_epoch(self, epoch: int) -> list[np.ndarray]:
-        batches, limit = self.plan(self.rows, epoch), self.limits.limit_train_batches
+    def plan_whole_epoch(self, epoch: int) -> Plan:
+        plan, limit = self.epochs.request(epoch).plan(), self.limits.limit_train_batches
         if isinstance(limit, float):
-            limit = max(1, int(limit * len(batches)))
-        return batches[:limit]
+            limit = max(1, int(limit * len(plan)))
+        return plan[:limit]
 
-    def rest_of_epoch(self) -> deque[np.ndarray]:
-        if not self.pending:
-            self.pending.extend(self.plan_whole_epoch(self.epoch))
-        return self.pending
+    def rest_of_epoch(self) -> Plan:
+        if self.position == len(self.plan):
+            self.plan, self.position = self.plan_whole_epoch(self.epoch), 0
+        return self.plan[self.position :]
 
     def finish_batch(self) -> None:
-        self.pending.popleft()
+        self.position += 1
         self.batches_done += 1
-        if not self.pending:
+        if self.position == len(self.plan):
             self.epoch += 1
+        elif self.position == 1 and self.has_another_epoch():  # not sooner: start-up is busy enough
+            self.ahead.start(self.epochs.request(self.epoch + 1))
+
+    def has_another_epoch(self) -> bool:
+        steps, epochs = self.limits.step_limit, self.limits.epoch_limit
+        batches = self.batches_done + len(self.plan) - self.position
+        within_steps = steps is None or batches < steps * self.limits.accumulate_grad_batches
+        return within_steps and (epochs is None or self.epoch + 1 < epochs)
 
     def count_steps(self, done: int) -> int:
         """The step on which the run will end, if it has taken `done` so far."""
@@ -129,19 +91,19 @@ class TrainingData(LightningDataModule):
         if epoch_limit is None:
             assert step_limit is not None  # the config has one or the other
             return step_limit
-        epochs = range(self.epoch, epoch_limit)
-        steps = []
-        for epoch in epochs[: max(2, ROWS_PLANNED_TO_COUNT_STEPS // len(self.rows))]:
-            batches = self.rest_of_epoch() if epoch == self.epoch else self.plan_whole_epoch(epoch)
-            steps.append(math.ceil(len(batches) / self.limits.accumulate_grad_batches))
-        total = done + sum(steps)
-        if unplanned := len(epochs) - len(steps):
-            total += round(unplanned * float(np.mean(steps[1:])))  # the first may be a remainder
+
+        def steps_in(plan: Plan) -> int:
+            return math.ceil(len(plan) / self.limits.accumulate_grad_batches)
+
+        total = done + (steps_in(self.rest_of_epoch()) if self.epoch < epoch_limit else 0)
+        if later := range(self.epoch + 1, epoch_limit):
+            planned = later[: ROWS_PLANNED_TO_COUNT_STEPS // self.num_rows] or [self.epoch]
+            mean = np.mean([steps_in(self.plan_whole_epoch(epoch)) for epoch in planned])
+            total += round(len(later) * float(mean))
         return total if step_limit is None else min(total, step_limit)
 
     def train_dataloader(self) -> DataLoader:
-        dataset = self.train.augmented(self.augmentation, self.epoch)
-        return self.loader(dataset, list(self.rest_of_epoch()))
+        return self.loader(self.epochs.heard(self.epoch), self.rest_of_epoch())
 
     def val_dataloader(self) -> list[DataLoader]:
         batch_duration = self.config.batch_duration
@@ -152,50 +114,30 @@ class TrainingData(LightningDataModule):
             for dataset in self.val.values()
         ]
 
-    def loader(self, dataset: SpeechDataset, batches: Any) -> DataLoader:
+    def loader(self, dataset: SpeechDataset, batches: Plan) -> DataLoader:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return batch_loader(
             dataset, batches, num_workers=self.config.num_workers, pin_memory=on_gpu
         )
 
+    def teardown(self, stage: str) -> None:
+        self.ahead.stop()
+
     def state_dict(self) -> dict[str, Any]:
+        pending = self.plan[self.position :]
         return {
             "epoch": self.epoch,
             "batches_done": self.batches_done,
-            "batch_duration": self.config.batch_duration,
-            "pending_rows": torch.from_numpy(np.concatenate([self.rows[:0], *self.pending])),
-            "pending_sizes": [len(batch) for batch in self.pending],
+            "batch_limits": [self.epochs.batch_duration, self.epochs.batch_tokens],
+            "pending_rows": torch.tensor(pending.rows),
+            "pending_bounds": torch.tensor(pending.bounds),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.epoch, self.batches_done = state_dict["epoch"], state_dict["batches_done"]
-        rows = state_dict["pending_rows"]
-        if not len(rows):
+        if not len(rows := state_dict["pending_rows"]):
             return
-        if state_dict["batch_duration"] == self.config.batch_duration:
-            self.pending.extend(batch.numpy() for batch in rows.split(state_dict["pending_sizes"]))
+        if state_dict["batch_limits"] == [self.epochs.batch_duration, self.epochs.batch_tokens]:
+            self.plan = Plan(rows.numpy(), state_dict["pending_bounds"].numpy())
         else:
-            self.pending.extend(self.plan(rows.numpy(), self.epoch))
-
-
-def as_list(paths: str | list[str]) -> list[str]:
-    return [paths] if isinstance(paths, str) else paths
-
-
-def short_names(paths: list[str]) -> list[str]:
-    """Names for logs and metrics: the fewest last parts of the paths that tell them apart."""
-    parts = [(*Path(path).parts[:-1], Path(path).name.split(".")[0]) for path in paths]
-    for depth in range(1, max(map(len, parts))):
-        names = ["-".join(path[-depth:]) for path in parts]
-        if len(set(names)) == len(names):
-            return names
-    return [f"{path[-1]}-{number}" for number, path in enumerate(parts, start=1)]
-
-
-def fingerprint(corpora: list[Corpus]) -> str:
-    digest = hashlib.sha256()
-    for corpus in corpora:
-        digest.update(np.round(corpus.durations * 100).astype("<i8").tobytes())
-        for text in corpus.texts():
-            digest.update(f"{text}\n".encode())
-    return digest.hexdigest()
+            self.plan = self.epochs.request(self.epoch, np.sort(rows.numpy())).plan()

@@ -13,7 +13,7 @@ from asrkit.types import Batch
 log = logging.getLogger(__name__)
 
 MOST_NAMED = 10  # unreadable utterances on the screen; the log file has them all
-MOST_UNREADABLE_SHARE = 0.2
+FEWEST_READS_TO_JUDGE = 1000  # or the whole of a smaller corpus
 BATCHES_BETWEEN_CHECKS = 50  # reading the flags waits for the device
 
 
@@ -21,6 +21,8 @@ class LeftOut(Callback):
     def __init__(self, data: TrainingData) -> None:
         self.data = data
         self.unreadable: set[int] = set()
+        self.clamped: set[int] = set()
+        self.reads = 0
         self.too_short: set[int] = set()
         self.unchecked: list[tuple[list[int], Tensor]] = []
         self.reported: dict[str, int] = {}
@@ -28,6 +30,8 @@ class LeftOut(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
+        self.reads += len(batch) + len(batch.unreadable)
+        self.clamped.update(batch.clamped)
         for row, reason in batch.unreadable.items():
             self.skip(row, reason)
         if outputs["losses"] is not None and outputs["losses"].too_short is not None:
@@ -40,10 +44,13 @@ class LeftOut(Callback):
             level = logging.WARNING if len(self.unreadable) < MOST_NAMED else logging.DEBUG
             log.log(level, "Skipped %s", reason)
         self.unreadable.add(row)
-        if len(self.unreadable) > MOST_UNREADABLE_SHARE * len(self.data.rows):
+        # Against the rows met so far, so that a lost disk shows early in a long epoch.
+        met = min(max(self.reads, FEWEST_READS_TO_JUDGE), self.data.num_rows)
+        if len(self.unreadable) > (share := self.data.config.max_unreadable_share) * met:
             raise UserError(
-                f"{len(self.unreadable)} of {len(self.data.rows)} training utterances could not be "
-                f"read. Mend them and run the same command to continue. The last was {reason}"
+                f"{len(self.unreadable)} of {met} training utterances could not be read, which is "
+                f"over data.max_unreadable_share={share}. Mend them and run the same command to "
+                f"continue. The last was {reason}"
             )
 
     def count_too_short(self) -> None:
@@ -67,7 +74,8 @@ class LeftOut(Callback):
         for fault, rows in (
             ("Too short for their transcripts, and left out of the CTC loss", self.too_short),
             ("Unreadable and skipped (train.log names them)", self.unreadable),
+            ("Running just past the end of their file, and clamped", self.clamped),
         ):
             if len(rows) > self.reported.get(fault, 0):
-                log.warning("%s: %d of %d utterances.", fault, len(rows), len(self.data.rows))
+                log.warning("%s: %d of %d utterances.", fault, len(rows), self.data.num_rows)
                 self.reported[fault] = len(rows)

@@ -18,7 +18,8 @@ from asrkit.settings import construct, construct_named, flatten
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
 from asrkit.training.continuable import BATCH_SIZE_KEYS, LENGTH_KEYS
-from asrkit.training.data import Corpora, TrainingData
+from asrkit.training.corpora import Corpora
+from asrkit.training.data import TrainingData
 from asrkit.training.left_out import LeftOut
 from asrkit.training.log_file import capture_log
 from asrkit.training.metrics_log import MetricsLog
@@ -53,7 +54,7 @@ class Run:
         device = one_device(config.trainer.accelerator, config.trainer.devices)
         objective = construct(Objective, config.loss, "loss")
         corpora = Corpora(config.data)
-        self.fingerprints = corpora.fingerprints()
+        self.fingerprints = corpora.fingerprints
         saved = None
         if self.folder.checkpoint.exists():
             trusted = names_foreign_class(config.model)  # by the user's own config
@@ -139,7 +140,7 @@ def new_bundle(config: RunConfig, corpora: Corpora) -> ModelBundle:
         tokenizer = Tokenizer.from_file(Path(config.tokenizer.path))
     else:
         kind, size = config.tokenizer.kind, config.tokenizer.size
-        tokenizer = Tokenizer.train(corpora.kept_texts, kind=kind, size=size)
+        tokenizer = Tokenizer.train(corpora.sample_texts(), kind=kind, size=size)
     torch.manual_seed(config.seed)
     model = build_model(config.model, len(tokenizer), trust_code=True)  # the user's own config
-    return ModelBundle(model, tokenizer, config.model, float(corpora.durations[corpora.kept].max()))
+    return ModelBundle(model, tokenizer, config.model, corpora.longest)

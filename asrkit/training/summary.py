@@ -1,31 +1,28 @@
 """The few lines that a run prints when it starts and when it ends."""
 
 import logging
-from collections import Counter
 
+import numpy as np
 import torch
 
 from asrkit.losses.backends import select_backend
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
-from asrkit.training.data import Corpora
+from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.module import SpeechTraining
 from asrkit.training.run_folder import RunFolder
 from asrkit.training.saving import Validations
 
 log = logging.getLogger(__name__)
 
+CROWDED_SHARE = 0.05
+
 
 def log_start(
     config: RunConfig, corpora: Corpora, module: SpeechTraining, device: torch.device
 ) -> None:
     model, schedule, tokenizer = module.model, module.schedule, module.bundle.tokenizer
-    kept, dropped = corpora.durations[corpora.kept], corpora.durations[~corpora.kept]
-    reasons = f": {corpora.describe_dropped()}" if len(dropped) else ""
-    log.info(
-        f"Data       {hours(kept.sum())} kept in {len(kept):,} utterances, "
-        f"{hours(dropped.sum())} dropped{reasons}"
-    )
+    log_data(corpora)
     sets = [f"{name} ({hours(corpus.durations.sum())})" for name, corpus in corpora.val.items()]
     log.info(f"Validation {', '.join(sets)}")
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -51,20 +48,48 @@ def log_start(
     log.info(f"Steps      {total:,}, {share}, peak lr {module.peak_lr:g}")
     if warmup > total > 0:
         log.warning("The run ends before its warm-up does, and never reaches optim.lr.")
+    corpora.warn_of_repeats()
+    if model.ctc is not None:
+        warn_of_crowded_frames(module)
     if asked.path is not None:
         warn_of_unknown_characters(corpora, tokenizer)
 
 
+def log_data(corpora: Corpora) -> None:
+    kept = sum(corpora.seconds)
+    dropped = sum(np.delete(c.durations, rows).sum() for c, rows in corpora.with_usable_rows())
+    reasons = f": {describe_counts(corpora.dropped)}" if corpora.dropped else ""
+    log.info(
+        f"Data       {hours(kept)} kept in {sum(map(len, corpora.usable)):,} utterances, "
+        f"{hours(dropped)} dropped{reasons}"
+    )
+    if len(corpora.train) > 1:
+        for corpus, seconds, passes in zip(
+            corpora.train, corpora.seconds, corpora.passes, strict=True
+        ):
+            share = f"{seconds * passes / kept:.0%} of an epoch, in {passes:.2f} passes"
+            log.info(f"           {corpus.path}: {hours(seconds)}, {share}")
+
+
+def warn_of_crowded_frames(module: SpeechTraining) -> None:
+    """Training names such rows as it meets them. Many of them are worth knowing of at once."""
+    epochs = module.data.epochs
+    frames = np.ceil(epochs.dataset.durations / module.model.frame_seconds)
+    crowded = sum(int((epochs.tokens[rows] > frames[rows]).sum()) for rows in epochs.usable)
+    if (share := crowded / module.data.num_rows) > CROWDED_SHARE:
+        log.warning(
+            f"About {share:.0%} of the utterances have more tokens than frames, so the CTC loss "
+            "will leave them out. Raise tokenizer.size, or use encoder=conformer."
+        )
+
+
 def warn_of_unknown_characters(corpora: Corpora, tokenizer: Tokenizer) -> None:
-    counts: Counter[str] = Counter()
-    for text in corpora.kept_texts():
-        counts.update(text)
-    unknown = [c for c, _ in counts.most_common() if tokenizer.unknown_id in tokenizer.encode(c)]
-    if unknown:
+    alphabet = set().union(*corpora.sample_texts())
+    if unknown := sorted(tokenizer.unknown_characters(" ".join(alphabet))):
         log.warning(
             "The tokenizer cannot write these characters of the training text, so the model will "
-            f"get their words wrong: {', '.join(f'{c!r} ({counts[c]:,})' for c in unknown[:20])}. "
-            "Leave tokenizer.path out to train one that can."
+            f"get their words wrong: {', '.join(map(repr, unknown[:20]))}. Leave tokenizer.path "
+            "out to train one that can. `asrkit check --model` finds their rows."
         )
 
 

@@ -17,7 +17,7 @@ from tests.helpers import MICRO, MICRO_TRANSDUCER, assert_refused, model_config,
 
 @pytest.fixture(scope="module")
 def bundle():
-    tokenizer = Tokenizer.train(lambda: ["one two three"], kind="char", size=1)
+    tokenizer = Tokenizer.train(["one two three"], kind="char", size=1)
     config = model_config(*MICRO, *MICRO_TRANSDUCER)
     return ModelBundle(
         build_model(config, len(tokenizer), trust_code=False).eval(), tokenizer, config

@@ -14,6 +14,7 @@ import torch
 
 import asrkit
 from asrkit.cli.demo import CORPUS, PARTS
+from tests.data.formats import write_every_format
 from tests.helpers import ROOT, assert_refused, read_rows, write_rows
 
 
@@ -51,6 +52,17 @@ def test_evaluate_scores_against_the_manifests_own_text(cli, model, speech, tmp_
     assert (first["wer"], first["cer"], first["rtfx"] > 0) == (0, 0, True)
     assert [second[kind] for kind in ("substitutions", "deletions", "insertions")] == [0, 30, 0]
     assert second["wer"] == 30 / (words + 30)
+
+
+def test_every_format_gives_the_same_counts(cli, model, speech, tmp_path):
+    rows = [{**row, "text": row["text"].replace("the", "a")} for row in read_rows(speech)]
+    formats = write_every_format(rows, tmp_path).values()
+    lines = cli("evaluate", model, *formats, "--json", "data.allow_commands=true").stdout
+    scores = [
+        (line["words"], line["wer"], line["cer"]) for line in map(json.loads, lines.splitlines())
+    ]
+    assert scores == [scores[0]] * len(formats)
+    assert 0 < scores[0][1] < 0.5
 
 
 @pytest.mark.parametrize("head", ["transducer", "ctc"])

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import soundfile
 
-from asrkit.data.corpus import scan
 from asrkit.data.records import Problem
+from asrkit.data.scan import scan
 
 
 def noise(seconds, rate=16000, channels=1):

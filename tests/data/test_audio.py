@@ -4,7 +4,7 @@ import soundfile
 import soxr
 
 from asrkit.data.audio import load_audio, prepare_samples
-from asrkit.data.corpus import open_input
+from asrkit.data.index import open_input
 from asrkit.data.records import RowError
 from asrkit.errors import UserError
 from tests.data.files import noise, row, tone, write_audio, write_rows

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from asrkit.data.corpus import open_corpus, open_input
+from asrkit.data.index import open_corpus, open_input
 from asrkit.errors import UserError
 from tests.data.files import row, write_audio, write_rows
 
@@ -12,11 +12,10 @@ from tests.data.files import row, write_audio, write_rows
     [
         (b"", "is empty"),
         (b"\n \n", "is empty"),
-        (b"path,sentence\na.wav,x\n", ":1: this is no format"),
-        (b'[{"audio_filepath": "a.wav"}]', "JSON array"),
+        (b"a.wav|no header\n", ":1: this is no format.*header"),
         (b'{"audio_filepath": "a.wav"', ":1: this is not valid JSON"),
         (b'{"audio": "a.wav"}', '"audio_filepath" is missing'),
-        (b'{"id": "r", "sources": []}', "not cuts"),
+        (b'{"id": "s", "recording_id": "r"}', "need their recordings"),
         (bytes(range(128, 256)), "not UTF-8"),
     ],
 )

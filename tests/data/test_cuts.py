@@ -5,14 +5,14 @@ import pytest
 import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lhotse import AudioSource, CutSet, Recording, SupervisionSegment, validate
+from lhotse import AudioSource, CutSet, Recording, SupervisionSegment
 
 from asrkit.data.audio import load_audio
-from asrkit.data.corpus import open_corpus, open_input, scan
-from asrkit.data.lhotse_cut import to_cut
+from asrkit.data.index import open_corpus, open_input
 from asrkit.data.records import Problem
+from asrkit.data.scan import scan
 from asrkit.errors import UserError
-from tests.data.files import noise, problems, row, tone, write_audio, write_rows
+from tests.data.files import noise, problems, tone, write_audio, write_rows
 
 
 def make_cut(path):
@@ -70,7 +70,6 @@ def test_speed_perturbed_cuts_sound_as_they_do_in_lhotse(tmp_path, factor):
         ours, theirs = load_audio(utterance, 16000), piece.load_audio()[0]
         assert abs(len(ours) - len(theirs)) <= 1
         np.testing.assert_allclose(ours[100:7000], theirs[100:7000], atol=0.06)
-        np.testing.assert_allclose(to_cut(utterance).load_audio()[0, :7000], theirs[:7000])
 
 
 def test_a_supervision_picks_its_channel_from_the_file_that_holds_it(tmp_path):
@@ -91,7 +90,7 @@ def test_a_supervision_picks_its_channel_from_the_file_that_holds_it(tmp_path):
 def test_a_command_is_refused_and_not_run(tmp_path, cut, opener):
     cut = copy.deepcopy(cut)
     cut.recording.sources = [AudioSource("command", [0], f"touch {tmp_path}/ran")]
-    with pytest.raises(UserError, match=r'cuts.jsonl.gz:1: .*"command"'):
+    with pytest.raises(UserError, match=r"cuts.jsonl.gz:1: .*data.allow_commands=true"):
         opener(save(tmp_path, cut))
     assert not (tmp_path / "ran").exists()
 
@@ -136,15 +135,3 @@ def test_any_damage_to_a_cut_gives_problems_or_sound_utterances(tmp_path_factory
     assert items
     for item in items:
         assert isinstance(item, Problem) or 0 <= item.offset + item.duration < np.inf
-
-
-@pytest.mark.parametrize("fields", [{}, {"offset": 0.5, "duration": 1.0}, {"channel": 1}])
-def test_any_utterance_is_a_valid_cut_that_reads_back_the_same(tmp_path, fields):
-    write_audio(tmp_path / "a.wav", 2.0, channels=2)
-    [utterance] = open_corpus(write_rows(tmp_path / "m.json", row(**fields)))
-    cut = to_cut(utterance)
-    validate(cut)
-    assert [supervision.text for supervision in cut.supervisions] == ["hello"]
-    np.testing.assert_array_equal(cut.load_audio().mean(0), load_audio(utterance, 16000))
-    [again] = open_corpus(save(tmp_path, cut))
-    np.testing.assert_array_equal(load_audio(again, 16000), load_audio(utterance, 16000))

@@ -7,8 +7,8 @@ import pytest
 import soundfile
 import torch
 
-from asrkit.data.corpus import open_corpus, open_input
 from asrkit.data.dataset import SpeechDataset, batch_loader
+from asrkit.data.index import open_corpus, open_input
 from tests.data.files import row, write_audio, write_rows
 
 
@@ -86,8 +86,8 @@ def test_transcribing_files_does_not_import_lhotse(tmp_path):
     write_audio(tmp_path / "a.wav", rate=8000)
     script = """
 import sys
-from asrkit.data import corpus, dataset, plan
-data = dataset.SpeechDataset([corpus.open_input(sys.argv[1])], sample_rate=16000)
+from asrkit.data import dataset, index, plan
+data = dataset.SpeechDataset([index.open_input(sys.argv[1])], sample_rate=16000)
 [rows] = plan.plan_in_length_order(data.durations, batch_duration=60)
 print(len(data[rows]), "lhotse" in sys.modules)
 """

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.data.audio import load_audio
-from asrkit.data.corpus import open_corpus, open_input
+from asrkit.data.index import open_corpus, open_input
 from asrkit.errors import UserError
 from tests.data.files import noise, problems, write_audio, write_rows
 

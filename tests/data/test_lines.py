@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.data.readers.lines import MAX_LINE_LENGTH, read_json_lines, read_lines
+from asrkit.data.readers.json_rows import read_json_rows
+from asrkit.data.readers.lines import MAX_LINE_LENGTH, read_lines
 from asrkit.data.records import Problem
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -35,7 +36,7 @@ def test_lines_and_their_numbers_survive_any_way_of_saving(
 @given(st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b'{"a":']), st.binary())
 def test_any_bytes_give_rows_or_problems(file, head, data):
     file.write_bytes(head + data)
-    for entry in read_json_lines(str(file)):
+    for entry in read_json_rows(str(file)):
         assert isinstance(entry, Problem) or isinstance(entry[1], dict)
 
 
@@ -64,6 +65,6 @@ def test_an_endless_line_is_refused(file):
 
 
 def test_deeply_nested_json_is_a_problem(file):
-    file.write_text("[" * 100_000 + "\n{}")
-    problem, good = read_json_lines(str(file))
+    file.write_text("[[" * 50_000 + "\n{}")
+    problem, good = read_json_rows(str(file))
     assert (problem.line, good) == (1, (2, {}))

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.data.audio import load_audio
-from asrkit.data.corpus import open_corpus, scan
+from asrkit.data.index import open_corpus
 from asrkit.data.records import Problem
+from asrkit.data.scan import scan
 from asrkit.errors import UserError
 from tests.data.files import problems, row, write_audio, write_rows
 
@@ -95,7 +96,7 @@ def test_one_pass_finds_every_fault(manifest):
         '"text" is null': row(text=None),
         "valid Unicode": row(text="\ud800"),
         '"duration" cannot be -1': row(duration=-1),
-        "\"offset\" cannot be '1,5'": row(offset="1,5"),
+        "decimals or thousands": row(offset="1,500"),
         "starts at 9 s": row(offset=9),
         "no audio file at": row("b.wav", duration=1),
         "is a URL": row("s3://bucket/a.wav"),
@@ -105,5 +106,5 @@ def test_one_pass_finds_every_fault(manifest):
     for line, (problem, cause) in enumerate(zip(found, faults, strict=True), 1):
         assert problem.line == line
         assert cause in problem.reason
-    with pytest.raises(UserError, match=r"manifest.json:1: .*\(10 more faults follow"):
+    with pytest.raises(UserError, match=r"manifest.json:1: .*faults follow \(10\)"):
         open_corpus(manifest)

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from asrkit.data.corpus import open_corpus
 from asrkit.data.dataset import SpeechDataset
+from asrkit.data.index import open_corpus
 
 
 @pytest.mark.parametrize(

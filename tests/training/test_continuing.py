@@ -30,6 +30,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one_does(train, train_arguments, tmp_
         "trainer.accumulate_grad_batches=2",
         "checkpoint.every_n_steps=1",
         "data.augment.speeds=[0.8,1.2]",
+        "data.augment.gain_db=[-9,9]",
     ]
     process = start_and_wait_for_step(train_arguments(*overrides), run, 4)
     process.send_signal(stop)

@@ -19,13 +19,14 @@ def metrics(folder):
 
 
 def test_a_run_folder_and_what_the_run_prints(train_arguments, speech, tmp_path):
-    other = shutil.copy(speech, tmp_path / "other.jsonl")
-    overrides = ["trainer.max_epochs=5", f"data.val=[{speech},{other}]", "data.max_duration=2"]
+    dev = speech.with_name("copy") / "dev.jsonl"
+    other = shutil.copy(dev, dev.with_name("other.jsonl"))
+    overrides = ["trainer.max_epochs=5", f"data.val=[{dev},{other}]", "data.max_duration=2"]
     result = run_process(*train_arguments(*overrides, "data.num_workers=1"), cwd=tmp_path)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
     assert "warning" not in result.stderr.lower()
     run, rows = tmp_path / "run", metrics(tmp_path / "run")
-    assert {path.name for path in tmp_path.iterdir()} == {"run", "other.jsonl"}
+    assert {path.name for path in tmp_path.iterdir()} == {"run"}
     assert {path.name for path in run.glob("[!.]*")} == {
         *("config.yaml", "train.log", "metrics.csv", "tensorboard", "top"),
         *("last.ckpt", "best.safetensors", "last.safetensors"),

@@ -1,31 +1,42 @@
 """lhotse cut manifests, as one utterance a supervision.
 
-Rows are read as plain JSON. lhotse's own objects would run a command or fetch a URL that a
+Rows are read as plain JSON. lhotse's own objects would run any command and fetch any URL that a
 manifest names, and would pad or trim audio to fit a wrong duration.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.lines import read_json_lines
+from asrkit.data.readers.archives import absent_member, archive_lister
+from asrkit.data.readers.json_rows import Row, read_json_rows
 from asrkit.data.readers.locate import audio_locator
-from asrkit.data.records import Problem, RowError, Utterance
+from asrkit.data.records import Member, Problem, RowError, Utterance
 
 Json = dict[str, Any]
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _SAME_TIME = 1e-3  # seconds
-_SPEEDS = (0.1, 10.0)
+_SHAR_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl")
+# From a source, and the id of its cut, to the fields of an utterance that say where its audio is.
+Locate = Callable[[Json, str], Json]
 
 
 def read_cuts(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
-    locate = audio_locator(Path(path).parent, strict=strict)
+    return read_cut_rows(path, read_json_rows(path), strict=strict)
+
+
+def read_cut_rows(
+    path: str, cuts: Iterable[Row | Problem], *, strict: bool
+) -> Iterator[Utterance | Problem]:
+    locate = _source_locator(Path(path), strict=strict)
     # Cutting into windows repeats a supervision in each cut that it overlaps.
     overhanging: set[Utterance] = set()
-    for entry in read_json_lines(path):
+    for entry in cuts:
         if isinstance(entry, Problem):
             yield entry
             continue
@@ -68,7 +79,7 @@ def _utterance(
     supervision: Json,
     path: str,
     line: int,
-    locate: Callable[[str], str],
+    locate: Locate,
     *,
     strict: bool,
 ) -> Utterance:
@@ -78,9 +89,10 @@ def _utterance(
     if offset < -_SAME_TIME:
         raise RowError(f"the supervision starts {-offset:g} s before its recording. Correct it.")
     full_duration = fields.seconds(fields.required(recording, "duration"), "duration")
-    audio, channels = _source(recording, _channels(cut, supervision))
+    source, channels = _source(recording, _channels(cut, supervision))
+    place = locate(source, str(cut.get("id")))
     return Utterance(
-        id=fields.label(supervision.get("id", cut.get("id")), "id") or audio,
+        id=fields.label(supervision.get("id", cut.get("id")), "id") or place["audio"],
         file=path,
         line=line,
         text=fields.transcript(supervision, strict=strict),
@@ -90,7 +102,7 @@ def _utterance(
         to_end=offset <= 0 and abs(duration - full_duration) < _SAME_TIME,
         channels=channels,
         speed=_speed(recording),
-        audio=locate(audio),
+        **place,
     )
 
 
@@ -112,24 +124,46 @@ def _channels(cut: Json, supervision: Json) -> tuple[int, ...]:
     return tuple(channel for channel in spoken if channel in of_cut) or of_cut
 
 
-def _source(recording: Json, channels: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
-    """The file that holds the recording's `channels`, and their positions in it."""
+def _source(recording: Json, channels: tuple[int, ...]) -> tuple[Json, tuple[int, ...]]:
+    """The source that holds the recording's `channels`, and their positions in it."""
     for source in _objects(recording, "sources"):
         held = fields.channel_numbers(fields.required(source, "channels"), "channels")
-        if not set(channels) <= set(held):
-            continue
-        kind = fields.required(source, "type")
-        if kind != "file":
-            raise RowError(
-                f'the audio source is of type "{kind}", and asrkit reads only files: it runs no '
-                "command and fetches nothing. Write the audio out with CutSet.save_audios."
-            )
-        audio = fields.string(fields.required(source, "source"), "source")
-        return audio, tuple(held.index(channel) for channel in channels)
+        if set(channels) <= set(held):
+            return source, tuple(held.index(channel) for channel in channels)
     raise RowError(
         f"no one file of the recording holds channels {list(channels)}. "
         "Choose a channel that it has, or write the audio out with CutSet.save_audios."
     )
+
+
+def _source_locator(manifest: Path, *, strict: bool) -> Locate:
+    find_file, members_of = audio_locator(manifest.parent, strict=strict), archive_lister()
+    shard = _SHAR_CUTS.match(manifest.name)
+    archive = str(manifest.absolute().with_name(f"recording{(shard and shard[1]) or ''}.tar"))
+
+    @functools.cache
+    def shar_audio() -> dict[str, Member]:
+        """By cut id. Each cut's audio is followed by its metadata."""
+        parts = ((*name.rpartition("."), member) for name, member in members_of(archive).items())
+        return {cut: m for cut, _, kind, m in parts if kind not in ("json", "nodata", "nometa")}
+
+    def locate(source: Json, cut_id: str) -> Json:
+        kind = fields.required(source, "type")
+        if kind == "shar":
+            if cut_id not in shar_audio():
+                raise absent_member(cut_id, archive)
+            return {"audio": archive, "member": shar_audio()[cut_id]}
+        if kind not in ("file", "command"):
+            raise RowError(
+                f'the audio source is of type "{kind}", which asrkit does not read or fetch. '
+                "Write the audio out with CutSet.save_audios."
+            )
+        written = fields.string(fields.required(source, "source"), "source")
+        if kind == "command":
+            return {"audio": written, "is_command": True}
+        return {"audio": find_file(written)}
+
+    return locate
 
 
 def _speed(recording: Json) -> float:
@@ -137,10 +171,7 @@ def _speed(recording: Json) -> float:
     for transform in _objects(recording, "transforms"):
         name, options = transform.get("name"), transform.get("kwargs")
         if name == "Speed" and isinstance(options, dict):
-            factor = options.get("factor")
-            if not isinstance(factor, int | float) or not _SPEEDS[0] <= factor <= _SPEEDS[1]:
-                raise fields.invalid("factor", factor, "a speed, such as 1.1")
-            speed *= factor
+            speed *= fields.speed(options.get("factor"))
         elif name != "Resample":  # all audio is resampled to the model's rate anyway
             raise RowError(
                 f"the recording has a {name} transform, which asrkit does not apply. "

@@ -1,21 +1,32 @@
 """Choose the reader for a path by what it holds."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
 from asrkit.data.audio import is_audio
+from asrkit.data.readers import tarred
 from asrkit.data.readers.audio_files import has_audio_suffix, read_audio_file, read_audio_folder
 from asrkit.data.readers.cuts import read_cuts
+from asrkit.data.readers.json_rows import read_json_rows
 from asrkit.data.readers.kaldi import is_kaldi_folder, read_kaldi
-from asrkit.data.readers.lines import read_json_lines, read_lines
-from asrkit.data.readers.nemo import read_nemo
+from asrkit.data.readers.lhotse_sets import (
+    lhotse_manifests_in,
+    partner_of,
+    read_lhotse_folder,
+    read_recordings,
+    read_supervisions,
+)
+from asrkit.data.readers.lines import read_lines
+from asrkit.data.readers.nemo import lower_keys, read_nemo
+from asrkit.data.readers.table import find_header, read_table
 from asrkit.data.records import Problem, Utterance
 from asrkit.errors import UserError, did_you_mean
 
 _ROWS_TO_TRY = 20  # so that a bad first row is reported as one, not as an unknown format
-_GIVE_DATA = "Give a NeMo manifest, a lhotse cut manifest or a Kaldi folder."
+_GIVE_DATA = "Give a NeMo or lhotse manifest, a Shar or Kaldi folder, or a CSV or TSV table."
 
 
 class Reader(Protocol):
@@ -32,6 +43,21 @@ def choose_reader(path: str, *, strict: bool) -> Reader:
         ) from error
 
 
+def files_behind(path: str) -> list[Path]:
+    """Every file on which the rows at `path` may depend, but for plain audio files."""
+    location = Path(path)
+    with suppress(OSError, ValueError):
+        if not path or not (location.is_dir() or location.is_file()):
+            return []
+        if location.is_file() and location.suffix != ".tar":
+            archives = tarred.folder_of(location).glob("*.tar")
+            return [location, partner_of(location), *archives]
+        folder = location if location.is_dir() else location.parent
+        files = [*folder.iterdir(), *folder.glob(f"{tarred.SHARDED_MANIFESTS}/*")]
+        return [file for file in files if not has_audio_suffix(file.name) and file.is_file()]
+    return []
+
+
 def _choose_reader(path: str, *, strict: bool) -> Reader:
     location = Path(path)
     if not path:
@@ -41,11 +67,7 @@ def _choose_reader(path: str, *, strict: bool) -> Reader:
         hint = did_you_mean(location.name, (sibling.name for sibling in islice(siblings, 1000)))
         raise UserError(f"{path}: there is no such file or folder. Check the path.{hint}")
     if location.is_dir():
-        if is_kaldi_folder(location):
-            return read_kaldi
-        if strict:
-            raise UserError(f"{path}: this folder has no wav.scp. {_GIVE_DATA}")
-        return read_audio_folder
+        return _folder_reader(path, strict=strict)
     if not location.is_file():
         raise UserError(f"{path}: this is a pipe or a device. Save it to a file and give that.")
     if not has_audio_suffix(path):
@@ -59,33 +81,49 @@ def _choose_reader(path: str, *, strict: bool) -> Reader:
     return read_audio_file
 
 
+def _folder_reader(path: str, *, strict: bool) -> Reader:
+    folder = Path(path)
+    if is_kaldi_folder(folder):
+        return read_kaldi
+    if tarred.is_tarred_folder(folder):
+        return tarred.read_tarred_folder
+    if lhotse_manifests_in(folder):
+        return read_lhotse_folder
+    if not strict:
+        return read_audio_folder
+    lists = [file.name for kind in ("json*", "[ct]sv") for file in sorted(folder.glob(f"*.{kind}"))]
+    remedy = f"Give one of its files: {', '.join(lists[:8])}." if lists else _GIVE_DATA
+    raise UserError(f"{path}: this folder has no wav.scp, cuts or tarred set. {remedy}")
+
+
 def _manifest_reader(path: str) -> Reader:
-    entries = list(islice(read_json_lines(path), _ROWS_TO_TRY))
-    rows = [entry[1] for entry in entries if not isinstance(entry, Problem)]
+    entries = list(islice(read_json_rows(path), _ROWS_TO_TRY))
+    rows = [lower_keys(entry[1]) for entry in entries if not isinstance(entry, Problem)]
     for row in rows:
         if "audio_filepath" in row:
-            return read_nemo
+            is_tarred = tarred.is_tarred_manifest(path, row)
+            return tarred.read_tarred_manifest if is_tarred else read_nemo
         if "supervisions" in row or str(row.get("type")).endswith("Cut"):
             return read_cuts
-        if "sources" in row or "recording_id" in row:
-            raise UserError(
-                f"{path}: this lists lhotse recordings or supervisions, not cuts. "
-                "Join the two with `lhotse cut simple` and give the cuts."
-            )
+        if "sources" in row:
+            return read_recordings
+        if "recording_id" in row:
+            return read_supervisions
     if rows:
         return read_nemo  # which names the key that they lack
     if not entries:
         raise UserError(f"{path}: the file is empty. {_GIVE_DATA}")
+    if find_header(read_lines(path, strip=False)):
+        return read_table
     if Path(path).name in ("wav.scp", "text", "segments", "utt2spk"):
         raise UserError(f"{path}: this is one file of a Kaldi folder. Give the folder.")
     first = next(read_lines(path))
     if isinstance(first, Problem):
-        raise UserError(f"{first} {_GIVE_DATA}")
+        raise UserError(str(first))
     line, text = first
-    if text.startswith("{"):
+    if text.startswith(("{", "[")):
         return read_nemo  # which says what is wrong with the JSON
-    if text.startswith("["):
-        raise UserError(
-            f"{path}:{line}: this is a JSON array. Write one object a line, as `jq -c '.[]'` does."
-        )
-    raise UserError(f"{path}:{line}: this is no format that asrkit reads. {_GIVE_DATA}")
+    raise UserError(
+        f"{path}:{line}: this is no format that asrkit reads. {_GIVE_DATA} A table needs a header "
+        "row, with columns such as path and text."
+    )

@@ -1,6 +1,7 @@
 """Turn the raw values of a row into those of an utterance, or raise `RowError`."""
 
 import math
+import re
 import reprlib
 import textwrap
 import unicodedata
@@ -9,6 +10,11 @@ from typing import Any
 
 from asrkit.data.readers.lines import is_unicode
 from asrkit.data.records import RowError
+
+LONGEST_TRANSCRIPT = 10_000  # characters: over 30 a second for the longest utterance
+_SPEEDS = (0.1, 10.0)
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 def required(row: Mapping[str, Any], key: str) -> Any:
@@ -23,11 +29,18 @@ def required(row: Mapping[str, Any], key: str) -> Any:
 
 def transcript(row: Mapping[str, Any], *, strict: bool) -> str:
     text = required(row, "text") if strict else row.get("text")
+    if type(text) is int:  # a spreadsheet's export of "42"
+        text = str(text)
     return "" if text is None else clean_text(string(text, "text"))
 
 
 def clean_text(text: str) -> str:
     """Compose accents and collapse runs of white space. Case and punctuation stay."""
+    if len(text) > LONGEST_TRANSCRIPT:
+        raise RowError(
+            f"the transcript has {len(text):,} characters, and the limit is "
+            f"{LONGEST_TRANSCRIPT:,}. Cut the recording into utterances."
+        )
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
@@ -46,7 +59,15 @@ def label(value: object, name: str) -> str | None:
     return str(value) if isinstance(value, int | float) else string(value, name)
 
 
-def seconds(value: Any, name: str, *, minimum: float = 0.0) -> float:
+def seconds(value: Any, name: str, *, minimum: float = 0.0, decimal_comma: bool = False) -> float:
+    """`decimal_comma` says that 1,250 is one and a quarter, which is otherwise left to the user."""
+    if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value := value.strip()):
+        if not decimal_comma and _MAYBE_THOUSANDS.fullmatch(value):
+            raise RowError(
+                f'"{name}" is {value}, whose comma may mark decimals or thousands. '
+                f"Write {value.replace(',', '.')} or {value.replace(',', '')}."
+            )
+        value = value.replace(",", ".")
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -54,6 +75,19 @@ def seconds(value: Any, name: str, *, minimum: float = 0.0) -> float:
     if isinstance(value, bool) or not math.isfinite(number) or number < minimum:
         raise invalid(name, value, "seconds, such as 1.25")
     return number
+
+
+def speed(value: object) -> float:
+    if not isinstance(value, int | float) or not _SPEEDS[0] <= value <= _SPEEDS[1]:
+        raise invalid("speed", value, "a factor, such as 1.1")
+    return value
+
+
+def whole_number(value: object, name: str) -> int:
+    digits = str(value).removesuffix(".0")
+    if not digits.isdecimal() or len(digits) > 12:
+        raise invalid(name, value, "a whole number")
+    return int(digits)
 
 
 def channel_numbers(value: object, name: str) -> tuple[int, ...]:

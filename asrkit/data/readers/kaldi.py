@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from asrkit.data.records import UNKNOWN_DURATION, Problem, RowError, Utterance
 
 _ARCHIVE_OFFSET = re.compile(r"\.ark:\d+$")
 _TO_END = -1  # as a segment's end
+_seconds = partial(fields.seconds, decimal_comma=True)  # no tool puts thousands marks in these
 
 
 class _Table(NamedTuple):
@@ -30,7 +32,7 @@ def read_kaldi(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
         yield Problem(path, 0, None, reason)
         return
     locate = audio_locator(folder, strict=strict)
-    recordings = yield from _read_table(folder, "wav.scp", lambda value: locate(_audio_path(value)))
+    recordings = yield from _read_table(folder, "wav.scp", lambda value: _source(value, locate))
     texts = yield from _read_table(folder, "text", fields.clean_text)
     speakers = yield from _read_table(folder, "utt2spk", lambda value: value or None)
 
@@ -58,18 +60,22 @@ def is_kaldi_folder(folder: Path) -> bool:
 
 
 def _whole_recordings(recordings: _Table, durations: _Table) -> Iterator[Utterance | Problem]:
-    for name, audio in recordings.values.items():
-        duration = durations.values.get(name, UNKNOWN_DURATION)
-        yield Utterance(name, audio, recordings.file, recordings.lines[name], duration=duration)
+    for name, (audio, is_command) in recordings.values.items():
+        line, duration = recordings.lines[name], durations.values.get(name, UNKNOWN_DURATION)
+        yield Utterance(
+            name, audio, recordings.file, line, duration=duration, is_command=is_command
+        )
 
 
 def _segments(segments: _Table, recordings: _Table) -> Iterator[Utterance | Problem]:
     for name, (recording, start, end, channels) in segments.values.items():
         line = segments.lines[name]
         if recording in recordings.values:
+            audio, is_command = recordings.values[recording]
             yield Utterance(
                 id=name,
-                audio=recordings.values[recording],
+                audio=audio,
+                is_command=is_command,
                 file=segments.file,
                 line=line,
                 offset=start,
@@ -120,22 +126,20 @@ def _find(folder: Path, name: str) -> str | None:
     return next((str(file) for file in files if file.is_file() or file.is_symlink()), None)
 
 
-def _audio_path(value: str) -> str:
+def _source(value: str, locate: Callable[[str], str]) -> tuple[str, bool]:
+    """The audio's path or command, and whether it is a command."""
     if not value:
         raise RowError("the line has no audio path. Write it as RECORDING PATH.")
     if value.endswith("|"):
-        raise RowError(
-            "the audio comes from a command, and asrkit runs none. Give the path of the file "
-            "itself: WAV, FLAC, MP3, Opus and SPHERE are read at any rate."
-        )
+        return value[:-1].rstrip(), True
     if _ARCHIVE_OFFSET.search(value):
         raise RowError("the audio is inside a Kaldi archive. Write it out as files with wav-copy.")
     quoted = len(value) > 2 and value[0] == value[-1] and value[0] in "\"'"
-    return value[1:-1] if quoted else value
+    return locate(value[1:-1] if quoted else value), False
 
 
 def _duration(value: str) -> float:
-    return fields.seconds(value, "duration")
+    return _seconds(value, "duration")
 
 
 def _segment(value: str) -> tuple[str, float, float, tuple[int, ...] | None]:
@@ -144,7 +148,7 @@ def _segment(value: str) -> tuple[str, float, float, tuple[int, ...] | None]:
         raise RowError(
             f"the line has {len(parts) + 1} fields. Write it as UTTERANCE RECORDING START END."
         )
-    start, end = fields.seconds(parts[1], "start"), fields.seconds(parts[2], "end", minimum=_TO_END)
+    start, end = _seconds(parts[1], "start"), _seconds(parts[2], "end", minimum=_TO_END)
     if end < start and end != _TO_END:
         raise RowError(
             f"the segment ends at {end:g} s, before its start at {start:g} s. "

@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import json
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,14 +12,16 @@ from typing import Any, TextIO
 from asrkit.data.records import Problem
 from asrkit.errors import first_line
 
+Line = tuple[int, str]  # its number, counted from 1, and its text
+
 # Room for a cut of many hours with its alignments, yet no file can fill the memory with one line.
 MAX_LINE_LENGTH = 16_000_000
 _GZIP_MAGIC = b"\x1f\x8b"
 _NOT_UNICODE = "this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
 
 
-def read_lines(path: str) -> Iterator[tuple[int, str] | Problem]:
-    """Yield the number and the stripped text of each line that is not blank."""
+def read_lines(path: str, *, strip: bool = True) -> Iterator[Line | Problem]:
+    """Yield each line that is not blank, less its end, and with `strip` any space around it."""
     number = 0
     try:
         with _open_text(path) as file:
@@ -31,10 +32,10 @@ def read_lines(path: str) -> Iterator[tuple[int, str] | Problem]:
                     yield Problem(path, number, None, f"{reason}. Write one row a line.")
                     return  # it may never end
                 # Files joined with `cat` have byte-order marks on later lines too.
-                line = line.lstrip("\ufeff").strip()
+                line = line.lstrip("\ufeff").strip(None if strip else "\n")
                 if not is_unicode(line):
                     yield Problem(path, number, None, _NOT_UNICODE)
-                elif line:
+                elif line and not line.isspace():
                     yield number, line
     except UnicodeError:
         yield Problem(path, 0, None, _NOT_UNICODE)
@@ -44,29 +45,6 @@ def read_lines(path: str) -> Iterator[tuple[int, str] | Problem]:
     except OSError as error:
         reason = f"cannot read it ({error.strerror or error})"
         yield Problem(path, 0, None, f"{reason}. Check the path and its permissions.")
-
-
-def read_json_lines(path: str) -> Iterator[tuple[int, dict[str, Any]] | Problem]:
-    """Yield the number and the JSON object of each line that is not blank."""
-    for entry in read_lines(path):
-        if isinstance(entry, Problem):
-            yield entry
-            continue
-        number, line = entry
-        try:
-            row = json.loads(line, strict=False)  # allows a raw tab inside a transcript
-        except json.JSONDecodeError as error:
-            cause = (
-                f"this is not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno})"
-            )
-        except (ValueError, RecursionError) as error:
-            cause = f"this is not usable JSON ({first_line(error)})"
-        else:
-            if isinstance(row, dict):
-                yield number, row
-                continue
-            cause = "this is not a JSON object"
-        yield Problem(path, number, None, f"{cause}. Write one complete {{...}} object a line.")
 
 
 def is_unicode(text: str) -> bool:

@@ -2,7 +2,8 @@
 
 import functools
 import os.path
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from asrkit.data.records import RowError
@@ -11,22 +12,23 @@ from asrkit.data.records import RowError
 _REMEMBERED_FILES = 65_536
 
 
-def audio_locator(folder: Path, *, strict: bool) -> Callable[[str], str]:
-    """Return a function from a path as written in a manifest in `folder` to an absolute one.
+def audio_locator(*folders: Path, strict: bool) -> Callable[[str], str]:
+    """Return a function from a path as written in a manifest to an absolute one.
 
-    A relative path is tried from `folder`, then from the working directory, as Kaldi and lhotse
-    mean it. A file that is in neither place is a `RowError` if `strict`.
+    A relative path is tried from `folders`, then from the working directory, as Kaldi and lhotse
+    mean it. A file that is in none of them is a `RowError` if `strict`.
     """
-    bases = [str(folder.absolute()), str(Path.cwd())]
+    bases = [str(folder.absolute()) for folder in (*folders, Path.cwd()) if folder.is_dir()]
 
     # os.path, because pathlib would take longer than all the rest of reading a row.
     @functools.lru_cache(_REMEMBERED_FILES)
     def locate(written: str) -> str:
         path = os.path.expanduser(written)  # noqa: PTH111
+        for spelling in _spellings(path):
+            for base in bases:
+                if os.path.isfile(candidate := os.path.join(base, spelling)):  # noqa: PTH113, PTH118
+                    return candidate
         candidates = [os.path.join(base, path) for base in bases]  # noqa: PTH118
-        for candidate in candidates:
-            if os.path.isfile(candidate):  # noqa: PTH113
-                return candidate
         if not strict:
             return candidates[0]
         if "://" in written:
@@ -35,3 +37,10 @@ def audio_locator(folder: Path, *, strict: bool) -> Callable[[str], str]:
         raise RowError(f"there is no audio file at {places}. Correct the path or remove the row.")
 
     return locate
+
+
+def _spellings(path: str) -> Iterator[str]:
+    """macOS decomposes accents, Windows writes backslashes, and people leave spaces."""
+    yield path
+    tidy = path.strip().replace("\\", "/")
+    yield from sorted({tidy, *(unicodedata.normalize(f, tidy) for f in ("NFC", "NFD"))} - {path})

@@ -1,50 +1,122 @@
 """NeMo manifests: one JSON object a line, with `audio_filepath` and `text`."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.lines import read_json_lines
+from asrkit.data.readers.json_rows import read_json_rows
 from asrkit.data.readers.locate import audio_locator
-from asrkit.data.records import UNKNOWN_DURATION, Problem, RowError, Utterance
+from asrkit.data.records import UNKNOWN_DURATION, Member, Problem, RowError, Utterance
+
+Json = dict[str, Any]
+# From the path as written, and its row, to the file and any member of it. None passes the row over.
+Locate = Callable[[str, Json], tuple[str, Member | None] | None]
+
+# Under this key, `manifest_line` keeps what NeMo's own keys cannot say.
+OWN_KEY = "asrkit"
 
 
 def read_nemo(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
-    locate = audio_locator(Path(path).parent, strict=strict)
-    for entry in read_json_lines(path):
+    find = audio_locator(Path(path).parent, strict=strict)
+
+    def locate(written: str, row: Json) -> tuple[str, Member | None]:
+        own = _own_part(row)
+        return written if own.get("command") is True else find(written), _member(own.get("member"))
+
+    return read_rows(path, locate, strict=strict)
+
+
+def read_rows(path: str, locate: Locate, *, strict: bool) -> Iterator[Utterance | Problem]:
+    for entry in read_json_rows(path):
         if isinstance(entry, Problem):
             yield entry
             continue
         line, row = entry
         name = None
         try:
-            audio = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
-            name = fields.label(row.get("id"), "id") or audio
+            row = lower_keys(row)
+            written = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
+            own_id = fields.label(row.get("id"), "id")
+            name = own_id or written
+            text = fields.transcript(row, strict=strict)
             offset, duration = _optional_seconds(row, "offset"), _optional_seconds(row, "duration")
+            if (place := locate(written, row)) is None:
+                continue
+            own = _own_part(row)
             yield Utterance(
                 id=name,
+                audio=place[0],
                 file=path,
                 line=line,
-                text=fields.transcript(row, strict=strict),
+                text=text,
                 speaker=fields.label(row.get("speaker", row.get("speaker_id")), "speaker"),
                 offset=offset or 0.0,
                 duration=UNKNOWN_DURATION if duration is None else duration,
                 # Without an offset the transcript is of the whole file, whatever the duration says.
                 to_end=offset is None or duration is None,
                 channels=_channels(row),
-                audio=locate(audio),
+                speed=fields.speed(own["speed"]) if "speed" in own else 1.0,
+                member=place[1],
+                is_command=own.get("command") is True,
+                has_own_id=own_id is not None,
             )
         except RowError as error:
             yield Problem(path, line, name, str(error))
 
 
-def _optional_seconds(row: dict[str, Any], key: str) -> float | None:
+def manifest_line(utterance: Utterance) -> bytes:
+    """A row that reads back as the same utterance, from any folder."""
+    whole = utterance.to_end and not utterance.offset
+    own = {
+        "member": utterance.member,
+        "command": utterance.is_command or None,
+        "speed": None if utterance.speed == 1 else utterance.speed,
+    }
+    row = {
+        "id": utterance.unique_id,
+        "audio_filepath": utterance.audio,
+        "offset": None if whole else utterance.offset,
+        "duration": round(utterance.duration, 6),
+        "text": utterance.text,
+        "speaker": utterance.speaker,
+        "channel_selector": utterance.channels,
+        OWN_KEY: {key: value for key, value in own.items() if value} or None,
+    }
+    line = json.dumps({k: v for k, v in row.items() if v is not None}, ensure_ascii=False)
+    return f"{line}\n".encode(errors="backslashreplace")
+
+
+def lower_keys(row: Json) -> Json:
+    """A key already in lower case wins over its other spellings."""
+    if all(map(str.islower, row)):
+        return row
+    return {key.strip().lower(): value for key, value in row.items()} | row
+
+
+def _own_part(row: Json) -> Json:
+    own = row.get(OWN_KEY, {})
+    if not isinstance(own, dict):
+        raise fields.invalid(OWN_KEY, own, "`asrkit check --write-good` did")
+    return own
+
+
+def _member(value: object) -> Member | None:
+    match value:
+        case None:
+            return None
+        case [str(name), int(start), int(size)] if 0 <= start < 2**62 and size >= 0:
+            return name, start, size
+    raise fields.invalid("member", value, "`asrkit check --write-good` did")
+
+
+def _optional_seconds(row: Json, key: str) -> float | None:
     value = row.get(key)
-    return None if value is None else fields.seconds(value, key)
+    return None if value is None or value == "" else fields.seconds(value, key)
 
 
-def _channels(row: dict[str, Any]) -> tuple[int, ...] | None:
+def _channels(row: Json) -> tuple[int, ...] | None:
     key = "channel_selector" if "channel_selector" in row else "channel"
     value = row.get(key)
-    return None if value in (None, "average") else fields.channel_numbers(value, key)
+    return None if value in (None, "", "average") else fields.channel_numbers(value, key)

@@ -1,0 +1,49 @@
+"""Write manifests for a public corpus into DIR. What is not there already is downloaded.
+
+example:
+  asrkit prepare librispeech data/libri --parts train-clean-100 dev-clean
+"""
+
+import importlib
+import logging
+from pathlib import Path
+
+from asrkit.cli.console import Parser
+from asrkit.files import atomic_write, make_folder
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("prepare", __doc__)
+    corpora = ["librispeech", "an4"]
+    parser.add_argument(
+        "corpus", metavar="CORPUS", choices=corpora, type=str.lower, help=" or ".join(corpora)
+    )
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument(
+        "--from", dest="source", metavar="FOLDER", type=Path, help="the corpus, already unpacked"
+    )
+    parser.add_argument("--url", help="a mirror: the address of the folder that holds the archives")
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        metavar="PART",
+        help="of LibriSpeech, or all (default: those there, or train-clean-100, dev-clean and "
+        "test-clean)",
+    )
+    options = parser.parse_args(arguments)
+    if options.source and options.url:
+        parser.error("--from downloads nothing, so --url has no effect")
+    folder = make_folder(options.folder.expanduser())
+    source, url = options.source and options.source.expanduser(), options.url
+
+    from asrkit.data.readers.nemo import manifest_line  # late, so that --help answers at once
+
+    recipe = importlib.import_module(f"asrkit.data.public.{options.corpus}")
+    for part, utterances in recipe.prepare(folder, source, url and url.rstrip("/"), options.parts):
+        with atomic_write(manifest := folder / f"{part}.jsonl") as file:
+            file.writelines(map(manifest_line, utterances))
+        hours = sum(utterance.duration for utterance in utterances) / 3600
+        print(f"{manifest}: {len(utterances):,} utterances, {hours:.2f} h", flush=True)
+    return 0

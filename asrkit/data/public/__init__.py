@@ -1,0 +1,1 @@
+"""Public corpora: from a download, or a folder already there, to NeMo manifests."""

@@ -1,0 +1,54 @@
+"""Carnegie Mellon University's AN4: spelled names, numbers and commands. lhotse has no recipe."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from asrkit.data.public.download import fetch_folder
+from asrkit.data.readers.lines import read_lines
+from asrkit.data.records import Problem, Utterance
+from asrkit.data.scan import measured
+from asrkit.errors import UserError
+
+URL = "https://dldata-public.s3.us-east-2.amazonaws.com"
+ARCHIVE = "an4_sphere.tar.gz"
+SPEAKERS_FOR_EACH_IN_DEV = 10  # AN4 has no dev part, so it comes out of train
+_LINE = re.compile(r"(?:<s>)?(?P<text>.*?)(?:</s>)?\s*\((?P<id>[\w-]+)\)")
+
+
+def prepare(
+    folder: Path, source: Path | None, url: str | None, parts: list[str] | None
+) -> Iterator[tuple[str, list[Utterance]]]:
+    if parts:
+        raise UserError("AN4 is prepared whole. Leave --parts out.")
+    base = source or folder
+    root = base if (base / "etc").is_dir() else base / "an4"
+    if not root.is_dir():
+        if source:
+            raise UserError(f"{source}: there is no etc/ here. Give --from AN4's folder.")
+        fetch_folder(f"{url or URL}/{ARCHIVE}", "an4", root, folder)
+    audio = {f.stem: f for kind in ("sph", "wav") for f in root.absolute().glob(f"wav/**/*.{kind}")}
+    train, test = (list(_read(root, part, audio)) for part in ("train", "test"))
+    speakers = sorted({str(utterance.speaker) for utterance in train})
+    held_out = speakers[SPEAKERS_FOR_EACH_IN_DEV - 1 :: SPEAKERS_FOR_EACH_IN_DEV] or speakers[-1:]
+    yield "train", [utterance for utterance in train if utterance.speaker not in held_out]
+    yield "dev", [utterance for utterance in train if utterance.speaker in held_out]
+    yield "test", test
+
+
+def _read(root: Path, part: str, audio: dict[str, Path]) -> Iterator[Utterance]:
+    file = str(root / f"etc/an4_{part}.transcription")
+    for entry in read_lines(file):
+        if isinstance(entry, Problem):
+            raise UserError(str(entry))
+        line, match = entry[0], _LINE.fullmatch(entry[1])
+        if match is None or match["id"] not in audio:
+            cause = (
+                f"there is no .sph or .wav file for {match['id']}" if match else "it has no (id)"
+            )
+            raise UserError(f"{file}:{line}: {cause}. Unpack {ARCHIVE} again.")
+        path, text = audio[match["id"]], " ".join(match["text"].lower().split())
+        utterance = Utterance(match["id"], str(path), file, line, text, path.parent.name)
+        if isinstance(result := measured(utterance, strict=True), Problem):
+            raise UserError(str(result))
+        yield result

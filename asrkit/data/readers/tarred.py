@@ -1,0 +1,100 @@
+"""NeMo's tarred sets: `audio_N.tar` files, and one manifest for all or one for each."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from asrkit.data.readers import fields
+from asrkit.data.readers.archives import absent_member, archive_lister
+from asrkit.data.readers.nemo import read_rows
+from asrkit.data.records import Member, Problem, Utterance
+from asrkit.errors import UserError
+
+MANIFEST = "tarred_audio_manifest"
+SHARDED_MANIFESTS = "sharded_manifests"
+_SHARD_NUMBER = re.compile(r"(\d+)\.tar$")
+_REPEAT = re.compile(r"-sub\d+(?=(\.\w+)?$)")  # marks a further row of the same member
+
+
+def is_tarred_folder(folder: Path) -> bool:
+    return _whole_manifest(folder) is not None or (folder / SHARDED_MANIFESTS).is_dir()
+
+
+def is_tarred_manifest(path: str, row: dict[str, Any]) -> bool:
+    named_so = Path(path).name.startswith(MANIFEST)
+    return (named_so or "shard_id" in row) and bool(archives_in(folder_of(Path(path))))
+
+
+def folder_of(file: Path) -> Path:
+    folder = file.absolute().parent
+    return folder.parent if folder.name == SHARDED_MANIFESTS else folder
+
+
+def archives_in(folder: Path) -> dict[int, str]:
+    """By shard number. Where there are other numbered archives too, `audio_N.tar` wins."""
+    files = sorted(folder.glob("*.tar"), key=lambda file: file.name.startswith("audio_"))
+    return {int(n[1]): str(f.absolute()) for f in files if (n := _SHARD_NUMBER.search(f.name))}
+
+
+def read_tarred_folder(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+    if not (archives := archives_in(Path(path))):
+        raise UserError(f"{path}: this tarred set has no audio_N.tar files. Copy them here.")
+    whole, sharded = _whole_manifest(Path(path)), Path(path, SHARDED_MANIFESTS)
+    for manifest in [whole] if whole else sorted(sharded.glob("manifest_*.json*")):
+        yield from _read(str(manifest), archives, strict=strict)
+
+
+def read_tarred_manifest(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+    return _read(path, archives_in(folder_of(Path(path))), strict=strict)
+
+
+def read_nemo_tars(paths: list[str], *, strict: bool) -> Iterator[Utterance | Problem]:
+    """The rows of just these archives, from the manifests that lie beside them."""
+    wanted: dict[Path, set[int]] = {}  # shard numbers by manifest
+    for path in map(Path, paths):
+        if not path.is_file():
+            raise UserError(f"{path}: there is no such file. Check the path.")
+        number = _SHARD_NUMBER.search(path.name)
+        own = path.parent / SHARDED_MANIFESTS / f"manifest_{number and int(number[1])}.json"
+        manifest = own if own.exists() else _whole_manifest(path.parent)
+        if manifest is None or number is None:
+            raise UserError(
+                f"{path}: a tar archive has no transcripts, and there is no {MANIFEST}.json "
+                "beside it. Give the set's manifest, or a Shar set's folder."
+            )
+        wanted.setdefault(manifest, set()).add(int(number[1]))
+    for manifest, numbers in wanted.items():
+        yield from _read(str(manifest), archives_in(folder_of(manifest)), numbers, strict=strict)
+
+
+def _read(
+    manifest: str, archives: dict[int, str], wanted: set[int] | None = None, *, strict: bool
+) -> Iterator[Utterance | Problem]:
+    members_of = archive_lister()
+    shard_of: dict[str, int] = {}  # for old manifests, whose rows name no shard
+
+    def locate(written: str, row: dict[str, Any]) -> tuple[str, Member | None] | None:
+        names = [written, _REPEAT.sub("", written), Path(written).name, written.replace("/", "_")]
+        if row.get("shard_id") is not None:
+            shard = fields.whole_number(row["shard_id"], "shard_id")
+        else:
+            if not shard_of:
+                shard_of.update((m, n) for n, tar in archives.items() for m in members_of(tar))
+            shard = next((shard_of[name] for name in names if name in shard_of), -1)
+            if shard < 0:
+                raise absent_member(written, f"every archive beside {manifest}")
+        if wanted is not None and shard not in wanted:
+            return None
+        archive = archives.get(shard) or str(folder_of(Path(manifest)) / f"audio_{shard}.tar")
+        members = members_of(archive)
+        for name in names:
+            if name in members:
+                return archive, members[name]
+        raise absent_member(written, archive)
+
+    return read_rows(manifest, locate, strict=strict)
+
+
+def _whole_manifest(folder: Path) -> Path | None:
+    return min(folder.glob(f"{MANIFEST}.json*"), default=None)

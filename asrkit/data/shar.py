@@ -1,0 +1,42 @@
+"""Write a corpus as lhotse Shar: tar shards of FLAC, each beside its cuts."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
+from lhotse.shar import SharWriter
+from tqdm import tqdm
+
+from asrkit.data.audio import load_audio, native_rate
+from asrkit.data.corpus import Corpus
+from asrkit.data.records import Problem, RowError, Utterance
+
+
+def write_shar(corpus: Corpus, folder: Path, shard_size: int) -> Iterator[Problem]:
+    """Write the utterances in order, and yield the reason for each that is left out."""
+    with SharWriter(folder, {"recording": "flac"}, shard_size) as writer:
+        for row in tqdm(range(len(corpus)), unit=" rows", delay=2, leave=False, disable=None):
+            try:
+                writer.write(_cut(corpus[row], f"{row:09d}"))
+            except RowError as error:
+                yield corpus[row].problem(str(error))
+
+
+def _cut(utterance: Utterance, name: str) -> MonoCut:
+    """`name` becomes a tar member's, which the corpus's own id may not be fit for."""
+    rate = native_rate(utterance)
+    samples = load_audio(utterance, rate)
+    if not len(samples):
+        raise RowError("the audio is empty. Remove the row.")
+    wave, duration = io.BytesIO(), len(samples) / rate
+    # Decoders of lossy formats overshoot full scale, which FLAC's integers would clip.
+    soundfile.write(wave, samples / max(1, np.abs(samples).max()), rate, "FLOAT", format="WAV")
+    source = AudioSource("memory", [0], wave.getvalue())
+    supervision = SupervisionSegment(
+        utterance.unique_id, name, 0.0, duration, text=utterance.text, speaker=utterance.speaker
+    )
+    recording = Recording(name, [source], rate, len(samples), duration)
+    return MonoCut(name, 0.0, duration, 0, [supervision], recording=recording)

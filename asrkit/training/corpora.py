@@ -1,0 +1,104 @@
+"""A run's corpora: the training rows that are fit for use, and the checks that cost little."""
+
+import hashlib
+import logging
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from asrkit.data.corpus import Corpus
+from asrkit.data.index import open_corpus
+from asrkit.data.mix import passes_an_epoch
+from asrkit.data.repeats import repeated_ids, rows_also_in
+from asrkit.errors import UserError
+from asrkit.limits import SHORTEST_SPEECH_SECONDS
+from asrkit.training.config import DataConfig, as_list
+
+log = logging.getLogger(__name__)
+
+MOST_SAMPLED_TEXTS = 100_000  # SentencePiece holds all that it learns from in memory
+
+
+class Corpora:
+    def __init__(self, config: DataConfig) -> None:
+        self.train, val = (
+            [open_corpus(path, allow_commands=config.allow_commands) for path in as_list(paths)]
+            for paths in (config.train, config.val)
+        )
+        self.val = dict(zip(short_names(as_list(config.val)), val, strict=True))
+        self.dropped: dict[str, int] = {}  # utterances by reason
+        self.usable = [self.find_usable(corpus, config) for corpus in self.train]
+        self.seconds = [c.durations[rows].sum() for c, rows in self.with_usable_rows()]
+        self.longest = max(float(c.durations[rows].max()) for c, rows in self.with_usable_rows())
+        self.passes = passes_an_epoch(self.seconds, config.weights, config.temperature)
+
+    def find_usable(self, corpus: Corpus, config: DataConfig) -> np.ndarray:
+        shortest, longest = max(config.min_duration, SHORTEST_SPEECH_SECONDS), config.max_duration
+        faults = {
+            f"under {shortest:g} s (data.min_duration)": corpus.durations < shortest,
+            f"over {longest:g} s (data.max_duration)": corpus.durations > longest,
+            "with no text": corpus.columns["characters"] == 0,
+        }
+        kept, own = np.ones(len(corpus), bool), {}
+        for reason, faulty in faults.items():
+            if count := int((faulty & kept).sum()):
+                own[reason] = count
+                self.dropped[reason] = self.dropped.get(reason, 0) + count
+            kept &= ~faulty
+        if not kept.any():
+            raise UserError(
+                f"{corpus.path} has no usable utterance: {describe_counts(own)}. "
+                "Mend the data, or change those limits."
+            )
+        return np.flatnonzero(kept)
+
+    def with_usable_rows(self) -> list[tuple[Corpus, np.ndarray]]:
+        return list(zip(self.train, self.usable, strict=True))
+
+    def sample_texts(self) -> list[str]:
+        """The usable transcripts. Of very many, an even sample that has every character."""
+        texts = []
+        for corpus, rows in self.with_usable_rows():
+            if (stride := -(-len(rows) * len(self.train) // MOST_SAMPLED_TEXTS)) > 1:
+                rows = np.union1d(rows[::stride], corpus.alphabet_rows)
+            texts += [corpus[row].text for row in rows.tolist()]
+        return texts
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """What the rows of each config key hold, wherever their audio lives."""
+        return {
+            key: hashlib.sha256("".join(c.fingerprint for c in corpora).encode()).hexdigest()
+            for key, corpora in (("data.train", self.train), ("data.val", self.val.values()))
+        }
+
+    def warn_of_repeats(self) -> None:
+        for corpus in {c.path: c for c in (*self.train, *self.val.values())}.values():
+            if len(rows := repeated_ids(corpus)):
+                first = corpus[rows[0]]
+                log.warning(
+                    f"{first.origin}: duplicate id: {first.id} is on an earlier line too. Such "
+                    f"rows ({len(rows):,}) are used as they are; `asrkit check` lists them."
+                )
+        for name, corpus in self.val.items():
+            if len(rows := rows_also_in(corpus, self.train)):
+                log.warning(
+                    f"The audio of {len(rows):,} of {name}'s {len(corpus):,} validation utterances "
+                    "is also in the training set, so its WER will look better than it is. "
+                    f"The first is {corpus[rows[0]].origin}."
+                )
+
+
+def describe_counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+
+
+def short_names(paths: list[str]) -> list[str]:
+    """Names for logs and metrics: the fewest last parts of the paths that tell them apart."""
+    parts = [(*Path(path).parts[:-1], Path(path).name.split(".")[0]) for path in paths]
+    for depth in range(1, max(map(len, parts))):
+        names = ["-".join(path[-depth:]) for path in parts]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{path[-1]}-{number}" for number, path in enumerate(parts, start=1)]

@@ -1,0 +1,173 @@
+"""The data path at scale, on a made-up corpus with LibriSpeech's lengths.
+
+    python -m benchmarks.data [start-up] [loader] [padding] [cycles] [--rows N...]
+
+start-up  seconds and peak memory until `asrkit train` has taken a step, cold and warm
+loader    audio seconds a CPU second, from 16 kHz FLAC with speed perturbation
+padding   the share of an epoch's batches that is padding, with 30 buckets
+cycles    memory, processes and open files over 20 epochs, each with a validation
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+
+from asrkit.cli.demo import CORPUS
+from asrkit.data.augment import Augmentation
+from asrkit.data.dataset import SpeechDataset
+from asrkit.data.index import open_corpus
+from asrkit.data.plan import plan_epoch
+from benchmarks.measure import table
+from benchmarks.processes import Usage, usage_of
+
+FILES, RATE, WORDS_A_SECOND, CYCLES = 500, 16000, 2.7, 20
+SPEEDS = [0.9, 1.0, 1.1]
+
+
+def librispeech_like(count: int) -> np.ndarray:
+    """Seconds: most between 12 and 16, with a long tail of short ones, for a mean of 12.3."""
+    random = np.random.default_rng(0)
+    usual = np.minimum(random.normal(14.6, 1.3, count), 17.3)
+    return np.where(random.random(count) < 0.7, usual, random.uniform(1.4, 12.5, count)).round(2)
+
+
+class Workshop:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.durations = folder, librispeech_like(FILES)
+        speech, rate = soundfile.read(CORPUS / "test.opus")
+        assert rate == RATE
+        (folder / "audio").mkdir()
+        for number, seconds in enumerate(self.durations):
+            clip = np.roll(speech, number * 1000)[: round(seconds * RATE)]
+            soundfile.write(folder / f"audio/{number}.flac", clip, RATE)
+        random, letters = np.random.default_rng(0), list("etaoinshrdlucmfwypvbgk'")
+        lexicon = ["".join(random.choice(letters, random.integers(2, 8))) for _ in range(50_000)]
+        self.words = [lexicon[rank % len(lexicon)] for rank in random.zipf(1.2, 1_000_003)]
+
+    def manifest(self, rows: int) -> Path:
+        """Each row has a path of its own, through a link to the one folder of audio."""
+        with (path := self.folder / f"{rows}.jsonl").open("w") as file:
+            for row in range(rows):
+                link, number = divmod(row, FILES)
+                if number == 0 and not (self.folder / f"speaker-{link}").exists():
+                    (self.folder / f"speaker-{link}").symlink_to("audio")
+                seconds, start = self.durations[number], row * 41 % (len(self.words) - 50)
+                text = " ".join(self.words[start : start + round(seconds * WORDS_A_SECOND)])
+                audio = f"{self.folder}/speaker-{link}/{number}.flac"
+                print(
+                    json.dumps({"audio_filepath": audio, "duration": seconds, "text": text}),
+                    file=file,
+                )
+        return path
+
+    @contextmanager
+    def training(self, manifest: Path, *keys: str) -> Iterator[tuple[subprocess.Popen, Path]]:
+        """A running `asrkit train`, and its metrics.csv."""
+        run_dir = Path(tempfile.mkdtemp(dir=self.folder))
+        places = [f"data.train={manifest}", f"data.val={self.manifest(4)}", f"run_dir={run_dir}"]
+        command = [sys.executable, "-m", "asrkit", "train", "size=tiny", *places, *keys]
+        environment = os.environ | {"ASRKIT_CACHE": str(self.folder / "cache")}
+        with (run_dir / "stderr").open("w") as log:
+            process = subprocess.Popen(command, env=environment, stderr=log, process_group=0)
+        try:
+            yield process, run_dir / "metrics.csv"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            if process.wait() > 0:
+                sys.exit((run_dir / "stderr").read_text())
+
+    def start_up(self, sizes: list[int]) -> str:
+        rows, first = [["rows", "cache", "s", "x first", "MB", "MB more"]], None
+        for size in sizes:
+            manifest = self.manifest(size)
+            for state in ("cold", "warm"):
+                started, peak = time.perf_counter(), 0.0
+                with self.training(manifest, f"data.augment.speeds={SPEEDS}") as (process, metrics):
+                    while process.poll() is None and not logged(metrics):
+                        peak = max(peak, usage_of(process.pid).megabytes)
+                        time.sleep(0.2)
+                    taken = time.perf_counter() - started
+                first = first or (taken, peak)
+                figures = f"{taken:.0f} {taken / first[0]:.1f} {peak:.0f} {peak - first[1]:.0f}"
+                rows.append([f"{size:,}", state, *figures.split()])
+        return table(rows)
+
+    def loader(self) -> str:
+        torch.set_num_threads(1)
+        dataset = SpeechDataset([open_corpus(self.manifest(FILES))], sample_rate=RATE)
+        rates = []
+        for speeds in ([1.0], SPEEDS):
+            heard = dataset.augmented(Augmentation(seed=0, speeds=speeds), 0)
+            started = time.process_time()
+            samples = sum(
+                heard[rows].audio.lengths.sum() for rows in np.split(np.arange(FILES), 25)
+            )
+            rates.append(samples / RATE / (time.process_time() - started))
+        return f"audio seconds a CPU second: {rates[0]:,.0f} plain, {rates[1]:,.0f} at {SPEEDS}"
+
+    def padding(self) -> str:
+        shares = []
+        for speeds in ([1.0], SPEEDS):
+            durations = librispeech_like(281_241)  # as many as LibriSpeech trains on
+            durations /= Augmentation(seed=0, speeds=speeds).draw_speeds(0, len(durations))
+            plan = plan_epoch(durations, batch_duration=600, buckets=30, seed=0, epoch=0)
+            shares.append(1 - durations.sum() / sum(len(r) * durations[r].max() for r in plan))
+        return f"padding: {shares[0]:.1%} plain, {shares[1]:.1%} at {SPEEDS}"
+
+    def cycles(self) -> str:
+        keys = [f"trainer.max_epochs={CYCLES}", "data.num_workers=2", "data.batch_duration=60"]
+        peaks = [Usage(0, 0, 0)] * CYCLES
+        with self.training(self.manifest(80), *keys, f"data.augment.speeds={SPEEDS}") as running:
+            process, metrics = running
+            while process.poll() is None:
+                done = sum(not line.endswith(",") for line in logged(metrics))  # validations
+                if done < CYCLES:
+                    peaks[done] = Usage(*map(max, peaks[done], usage_of(process.pid)))
+                time.sleep(0.05)
+        rows = [["peak in cycles", "MB", "processes", "open files"]]
+        for first in range(0, CYCLES, 4):
+            figures = [f"{figure:.0f}" for figure in np.max(peaks[first : first + 4], axis=0)]
+            rows.append([f"{first + 1} to {first + 4}", *figures])
+        return table(rows)
+
+
+def logged(metrics: Path) -> list[str]:
+    return metrics.read_text().splitlines()[1:] if metrics.exists() else []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", default=["start-up", "loader", "padding", "cycles"])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1000, 1_000_000])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        shop = Workshop(Path(folder))
+        parts = {
+            "start-up": lambda: shop.start_up(options.rows),
+            "loader": shop.loader,
+            "padding": shop.padding,
+            "cycles": shop.cycles,
+        }
+        if unknown := set(options.parts) - parts.keys():
+            parser.error(f"there is no part {unknown.pop()}")
+        for part in options.parts:
+            print(parts[part](), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

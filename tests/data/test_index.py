@@ -1,0 +1,102 @@
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from asrkit.data import index, planner
+from asrkit.data.index import open_corpus
+from asrkit.errors import UserError
+from tests.data.files import row, write_audio, write_rows
+from tests.helpers import read_rows, snapshot
+
+ROWS = index.FEWEST_ROWS_TO_INDEX
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASRKIT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    write_audio(tmp_path / "corpus/a.wav")
+    rows = (row(text=f"é {n}", duration=1, id=n, channel=0) for n in range(ROWS))
+    return write_rows(tmp_path / "corpus/m.jsonl", *rows)
+
+
+def test_it_is_made_once_away_from_the_corpus_and_holds_the_same(manifest, cache):
+    before = snapshot(manifest.parent)
+    cold = open_corpus(manifest)
+    assert snapshot(manifest.parent) == before
+    manifest.with_name("a.wav").unlink()  # which reading the manifest again would notice
+    warm = open_corpus(manifest)
+    assert list(warm) == list(cold) == list(index.open_input(manifest))
+    assert (warm.fingerprint, warm.alphabet_rows) == (cold.fingerprint, list(range(10)))
+    assert len(pickled := pickle.dumps(warm)) < 50 * ROWS  # its columns, and not its rows
+    assert pickle.loads(pickled)[-1] == cold[-1]
+
+
+def test_an_edit_that_keeps_size_and_time_rebuilds_it_under_a_run_that_goes_on(manifest, cache):
+    old, status = open_corpus(manifest), manifest.stat()
+    manifest.write_text(manifest.read_text().replace(' 0"', ' x"'))
+    os.utime(manifest, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert (open_corpus(manifest)[0].text, old[0].text) == ("é x", "é 0")
+    assert len(list(cache.glob("*.index"))) == 1
+
+
+def test_any_file_of_a_kaldi_folder_counts(tmp_path, cache):
+    write_audio(tmp_path / "k/a.wav")
+    write_rows(tmp_path / "k/wav.scp", "a a.wav")
+    write_rows(tmp_path / "k/segments", *(f"{n} a 0 1" for n in range(ROWS)))
+    write_rows(tmp_path / "k/text", *(f"{n} yes" for n in range(ROWS)))
+    assert open_corpus(tmp_path / "k")[0].speaker is None
+    write_rows(tmp_path / "k/utt2spk", "0 ann")
+    assert open_corpus(tmp_path / "k")[0].speaker == "ann"
+
+
+@pytest.mark.parametrize("kept", [slice(0), slice(-5), slice(1000), slice(1000, None)])
+def test_a_damaged_one_is_made_again(manifest, cache, kept):
+    expected = open_corpus(manifest)[0]
+    [file] = cache.glob("*.index")
+    file.write_bytes(file.read_bytes()[kept])
+    assert open_corpus(manifest)[0] == expected
+
+
+def test_of_ranks_that_start_together_one_makes_it(manifest, cache):
+    script = (
+        "import logging, sys; from asrkit.data.index import open_corpus\n"
+        "logging.basicConfig(stream=sys.stdout, level='INFO'); input()\n"
+        "print(open_corpus(sys.argv[1])[-1].text)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([sys.executable, "-c", script, manifest], **pipes) for _ in range(3)]
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    output = "".join(rank.communicate(timeout=120)[0] for rank in ranks)
+    assert (output.count("Indexed"), output.count(f"é {ROWS - 1}")) == (1, 3)
+
+
+def test_where_the_cache_goes(manifest, tmp_path, monkeypatch):
+    monkeypatch.setenv("ASRKIT_CACHE", str(manifest / "under a file"))
+    with pytest.raises(UserError, match="Set ASRKIT_CACHE"):
+        open_corpus(manifest)
+    monkeypatch.delenv("ASRKIT_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(manifest))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert len(open_corpus(manifest)) == ROWS
+    assert len(list(tmp_path.glob("asrkit-*/*.index"))) == 1
+
+
+def test_kept_and_background_plans_give_the_same_run(train, speech, tmp_path, cache, monkeypatch):
+    overrides = ["trainer.max_epochs=3", "data.augment.speeds=[0.9,1.1]"]
+    assert train(*overrides).returncode == 0
+    monkeypatch.setattr(planner, "FEWEST_ROWS_TO_KEEP", len(read_rows(speech)))
+    monkeypatch.setattr("asrkit.training.data.ROWS_PLANNED_TO_COUNT_STEPS", 60)
+    for name in ("cold", "warm"):
+        train(*overrides, f"run_dir={tmp_path / name}")
+        assert len(list(cache.glob("*.plan"))) == 3
+    runs = {(tmp_path / name / "last.safetensors").read_bytes() for name in ("run", "cold", "warm")}
+    assert len(runs) == 1
