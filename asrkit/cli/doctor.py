@@ -134,13 +134,22 @@ def loss() -> Iterator[Finding]:
     backend = select_backend(chosen)
     # With all weights zero each of 2 classes is as likely, and 2 frames and 1 token have 2 paths.
     shapes = [(1, 2, 4), (1, 2, 4), (2, 4), (2,)]
-    inputs = [torch.zeros(shape, device=chosen, requires_grad=True) for shape in shapes]
-    lengths = torch.tensor([2]), torch.tensor([1])
-    nll = transducer_loss(*inputs, torch.tensor([[0]], device=chosen), *lengths)  # type: ignore[call-arg]
+    encoded, predicted, weight, bias = (
+        torch.zeros(shape, device=chosen, requires_grad=True) for shape in shapes
+    )
+    targets, frames, labels = (
+        torch.tensor([[0]], device=chosen),
+        torch.tensor([2]),
+        torch.tensor([1]),
+    )
+    nll = transducer_loss(encoded, predicted, weight, bias, targets, frames, labels)
     nll.backward()
     torch.testing.assert_close(torch.exp(-nll).item(), 2 * 0.5**3, rtol=1e-5, atol=0)
     if backend.fallback_reason:
-        remedy = "Training works, but more slowly. Mend that cause to get the fast back end."
+        mend = "pip install --force-reinstall numba"
+        if chosen.type == "cuda":
+            mend = "install torch again with pip, which brings NVRTC and cuda-bindings"
+        remedy = f"Training works, but more slowly. If a library is at fault: {mend}"
         yield Finding("loss", f"{backend.name} back end, since {backend.fallback_reason}", remedy)
     else:
         yield Finding("loss", f"{backend.name} back end, passed its trial on {chosen}")

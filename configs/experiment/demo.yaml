@@ -9,7 +9,7 @@ data:
   num_workers: 0
 
 tokenizer:
-  size: 48
+  size: 64
 
 model:
   features:
