@@ -39,6 +39,7 @@ tokenizer:
   path: null  # a SentencePiece .model file; null trains one on data.train, as below
   kind: bpe  # bpe, unigram or char
   size: 256
+  pieces: []  # each is one token wherever it occurs, such as [<noise>]
 
 model:
   features:

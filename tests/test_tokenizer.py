@@ -49,3 +49,12 @@ def test_a_given_tokenizer_loses_the_paths_of_its_training(tmp_path):
     assert tokenizer.encode(TEXTS[0]) == original.encode(TEXTS[0])
     with pytest.raises(UserError, match=r"own\.vocab: not a SentencePiece model"):
         Tokenizer.from_file(tmp_path / "own.vocab")
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
+def test_given_pieces_are_one_token_each(kind):
+    tokenizer = Tokenizer.train(
+        ["six on six <noise>"], kind=kind, size=5, pieces=["six", "<noise>"]
+    )
+    tokens = tokenizer.encode("six six <noise>")
+    assert (len(tokens), tokenizer.decode(tokens)) == (6, "six six <noise>")

@@ -21,6 +21,7 @@ from asrkit.errors import Preempted, UserError
 from asrkit.training.continuable import CONTINUABLE_KEYS
 
 REQUIRED = {"data.train": "DATA", "data.val": "DATA", "run_dir": "DIR"}
+TOKENIZER_TRAINING_KEYS = {"tokenizer.kind", "tokenizer.size", "tokenizer.pieces"}
 LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
 
 
@@ -36,7 +37,7 @@ def main(arguments: list[str]) -> int:
         fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
         if sweeping and "run_dir" in keys - fixed:
             raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
-        if "tokenizer.path" in keys and (idle := keys & {"tokenizer.kind", "tokenizer.size"}):
+        if "tokenizer.path" in keys and (idle := keys & TOKENIZER_TRAINING_KEYS):
             raise UserError(f"{min(idle)} has no effect beside tokenizer.path. Leave one out.")
         # A length given here replaces the config's; both would end the run at the earlier.
         for given, other in (("max_steps", "max_epochs"), ("max_epochs", "max_steps")):

@@ -55,18 +55,23 @@ class Tokenizer:
         *,
         kind: Literal["bpe", "unigram", "char"],
         size: Count,
+        pieces: Sequence[str] = (),
     ) -> Self:
-        """Learn about `size` pieces: fewer from a small text, more if it has more characters."""
+        """Learn about `size` pieces: fewer from a small text, more if it has more characters.
+
+        Each of `pieces` is one token wherever it occurs, and is never joined to another.
+        """
         alphabet = {WORD_START}.union(*texts) - {" "}
         if len(alphabet) == 1:
             raise UserError("Every training transcript is empty. Check the text in data.train.")
-        smallest, serialized = len(alphabet) + 1, io.BytesIO()
+        smallest, serialized = len(alphabet) + len(pieces) + 1, io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
                 sentence_iterator=filter(None, texts),
                 model_writer=serialized,
                 model_type=kind,
                 vocab_size=smallest if kind == "char" else max(size, smallest),
+                user_defined_symbols=list(pieces),
                 hard_vocab_limit=False,
                 character_coverage=1.0,
                 normalization_rule_name="identity",  # so the model can write its references

@@ -72,6 +72,7 @@ class TokenizerConfig:
     path: str | None
     kind: Literal["bpe", "unigram", "char"]
     size: Annotated[int, Range("a whole number from 1 to 100000", lambda n: 1 <= n <= 100_000)]
+    pieces: list[Annotated[str, Range("text without spaces", lambda text: text.split() == [text])]]
 
 
 @dataclass(frozen=True)

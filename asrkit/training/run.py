@@ -139,8 +139,8 @@ def new_bundle(config: RunConfig, corpora: Corpora) -> ModelBundle:
     if config.tokenizer.path is not None:
         tokenizer = Tokenizer.from_file(Path(config.tokenizer.path))
     else:
-        kind, size = config.tokenizer.kind, config.tokenizer.size
-        tokenizer = Tokenizer.train(corpora.sample_texts(), kind=kind, size=size)
+        asked, texts = config.tokenizer, corpora.sample_texts()
+        tokenizer = Tokenizer.train(texts, kind=asked.kind, size=asked.size, pieces=asked.pieces)
     torch.manual_seed(config.seed)
     model = build_model(config.model, len(tokenizer), trust_code=True)  # the user's own config
     return ModelBundle(model, tokenizer, config.model, corpora.longest)

@@ -1,8 +1,7 @@
 # @package _global_
 # What `asrkit demo` trains: short synthetic commands, a minute or two on two cores.
 defaults:
-  - override /size: tiny
-  - override /schedule: wsd
+  - override /size: micro
 
 data:
   batch_duration: 24
@@ -18,16 +17,11 @@ model:
     frequency_width: 8
     time_masks: 2
   encoder:
-    dim: 80
-    layers: 3
     subsampling_channels: 24
     attention_dropout: 0.0
 
 optim:
   lr: 0.003
-
-schedule:
-  decay_share: 0.5
 
 trainer:
   max_epochs: null

@@ -40,6 +40,7 @@ def test_sizes(size, encoder, millions):
         [],
         ["encoder=conformer"],
         ["model.encoder.convolution_norm=layer", "model.features.normalize=false"],
+        ["model.features.normalize=fixed"],
     ],
 )
 def test_an_utterance_does_not_depend_on_its_batch(overrides):
