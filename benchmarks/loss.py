@@ -4,12 +4,14 @@
 
 The floor is the time that the four matrix products would take at the device's best rate:
 2 x cells x H x V x (1 + 3 x the share of cells kept). Memory is the peak beyond the inputs and
-their gradients. If torchaudio does not import, this installs it in an environment of its own.
+their gradients. The peer's joint is a plain linear layer, not padded as the CUDA back end pads its
+own. If torchaudio does not import, this installs it in an environment of its own.
 """
 
 import argparse
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -62,7 +64,10 @@ def main() -> None:
             yield f"{name} random", case
             yield f"{name} peaked", peaked_case(case)
         if options.model:
-            yield "real speech", real_case(options.model, options.data, device, backend=backend)
+            yield (
+                "real speech",
+                real_case(options.model, options.data, device, dtype, backend=backend),
+            )
 
     rate = partial(product_rate, device, size=64 if options.tiny else 8192 if on_gpu else 2048)
     print(table([HEAD, *(compare(name, case, peer, rate) for name, case in cases())]), "\n")
@@ -75,7 +80,7 @@ def main() -> None:
 def import_torchaudio() -> PeerLoss | None:
     try:
         from torchaudio.functional import rnnt_loss
-    except (ImportError, OSError):
+    except (ImportError, OSError, RuntimeError):
         return None
     return rnnt_loss
 
@@ -87,9 +92,10 @@ def compare(
     weight, kept = case.inputs[2], case.kept_share()
     device, jobs = weight.device, [case.step]
     if peer and not case.options.get("durations"):
-        expected = peer_losses(peer, case).detach().float()
-        torch.testing.assert_close(case.losses().detach(), expected, rtol=2e-2, atol=0.05)
-        jobs.append(lambda: torch.autograd.grad(peer_losses(peer, case).sum(), case.inputs))
+        with suppress(torch.OutOfMemoryError):  # the peer needs many GB on a GPU
+            torch.autograd.grad((expected := peer_losses(peer, case)).sum(), case.inputs)
+            torch.testing.assert_close(case.losses(), expected.float(), rtol=2e-2, atol=0.05)
+            jobs.append(lambda: torch.autograd.grad(peer_losses(peer, case).sum(), case.inputs))
     [first] = seconds(device, 1, case.step)
     memory = [max(1, peak_bytes(device, job) - case.gradient_bytes) for job in jobs]
     times = seconds(device, 3 if first > 0.1 else 21, *jobs)

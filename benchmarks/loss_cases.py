@@ -89,7 +89,9 @@ def _steered(case: Case, margin: float) -> Case:
 
 
 @torch.no_grad()
-def real_case(model: str, data: str, device: torch.device, **options: Any) -> Case:
+def real_case(
+    model: str, data: str, device: torch.device, dtype: torch.dtype, **options: Any
+) -> Case:
     """A trained model's joint on the first 200 s of a corpus."""
     from asrkit.checkpoint.load import load_bundle
     from asrkit.data.dataset import SpeechDataset
@@ -102,4 +104,6 @@ def real_case(model: str, data: str, device: torch.device, **options: Any) -> Ca
     encoded, tokens, joint = speech(batch.audio), batch.tokens, speech.transducer.joint
     inputs = [*speech.transducer(encoded.values, tokens.values), *joint.output.parameters()]
     options |= {"activation": joint.activation, "durations": joint.durations}
-    return Case(inputs, [tokens.values, encoded.lengths, tokens.lengths], options)
+    return Case(
+        [x.to(dtype) for x in inputs], [tokens.values, encoded.lengths, tokens.lengths], options
+    )

@@ -81,7 +81,7 @@ def backpropagate(
                 clamp,
             )
             grad_logits = logits
-            grad_bias += grad_logits.sum(0, dtype=torch.float32)
+            grad_bias += _sum_rows(grad_logits)
             _add_product(grad_weight, grad_logits.T, hidden)
             grad_hidden = torch.mm(grad_logits, joint.weight, out=hidden)
             backend.scatter(joint, chunk, grad_hidden, grad_encoded, grad_predicted)
@@ -105,7 +105,22 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
-        total += left @ right
+        total += _wide_product(left, right)
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """In float32 where cuBLAS offers it: a GPU's chunk is large enough for its sum to pass fp16."""
+    offered = left.is_cuda and not torch.version.hip and left.dtype != torch.float32
+    if offered and (left.dtype == torch.float16 or torch.cuda.is_bf16_supported(False)):
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left @ right
+
+
+def _sum_rows(rows: Tensor) -> Tensor:
+    if not rows.is_cuda:
+        return rows.sum(0, dtype=torch.float32)
+    # There, `sum` would take a buffer about as large as the chunk. Eight columns keep it aligned.
+    return _wide_product(rows.new_ones(len(rows), 8).T, rows)[0]
 
 
 def _chunks(backend: Backend, joint: Joint, lane: slice) -> Iterator[tuple[slice, Tensor, Tensor]]:

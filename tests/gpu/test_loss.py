@@ -5,8 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from asrkit.losses import transducer_loss
 from asrkit.losses.backends import select_backend
-from tests.losses.reference import assert_agree, fused, peaked_case, random_case, reference
+from tests.losses.reference import (
+    assert_agree,
+    fused,
+    peaked_case,
+    random_case,
+    reference,
+    relative_errors,
+)
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 only_on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
@@ -67,18 +75,33 @@ def test_one_chunk_of_all_the_logits(device, backend, monkeypatch):
 
 
 @only_on_a_gpu
+def test_a_weight_gradient_beyond_the_range_of_fp16(device, backend):
+    case = random_case([(400, 10)] * 64, 8, 28).to(device)
+    case = replace(case, encoded=case.encoded + 6, weight=case.weight * 0, bias=case.bias * 0)
+    expected = fused(case, backend=backend)
+    assert expected[3].abs().max() > 65504
+    with torch.autocast("cuda", torch.float16):
+        assert relative_errors(fused(case, backend=backend), expected)["weight"] < 5e-3
+
+
+@only_on_a_gpu
 def test_a_side_stream(device, backend):
     """A kernel on any other stream would run before the slow work that makes its input."""
     case = random_case([(40, 12), (33, 9)])
     expected, case = reference(case), case.to(device)
-    encoded, busy = torch.zeros_like(case.encoded), torch.eye(4096, device=device)
+    inputs = [tensor.requires_grad_() for tensor in case.inputs]
     select_backend(device, backend)
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+
+    def late(tensor):
+        busy = torch.eye(4096, device=device)
         for _ in range(30):
             busy = busy @ busy
-        encoded += case.encoded * busy[0, 0]
-        actual = fused(replace(case, encoded=encoded), backend=backend)
+        return tensor * busy[0, 0]
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        losses = transducer_loss(late(inputs[0]), *inputs[1:], *case.integers, backend=backend)
+        actual = losses.detach(), *torch.autograd.grad(losses, inputs, late(case.grad_losses))
     torch.cuda.synchronize()
     assert_agree(actual, expected)
 

@@ -24,9 +24,9 @@ class CudaBackend(Backend):
 
     def __init__(self, launcher: Launcher) -> None:
         self.launch = launcher.launch
-        # At H=640 and V=1025 in 16 bits, a MiB is 300 rows: several tiles of a product for each
+        # At H=640 and V=1025 in 16 bits, 768 KiB is 235 rows: several tiles of a product for each
         # multiprocessor, and longer to compute than Python takes to queue.
-        self.chunk_bytes = min(launcher.processors * 2**20, launcher.memory // 64)
+        self.chunk_bytes = min(launcher.processors * 768 * 2**10, launcher.memory // 64)
         self.trial_types = tuple(
             dtype for dtype in TYPE_NAMES if dtype != torch.bfloat16 or launcher.has_bfloat16
         )

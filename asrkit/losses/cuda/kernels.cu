@@ -236,13 +236,20 @@ __global__ void scatter(
         int frame = frames[row], state = states[row];
         bool ends_frame = row + 1 == stop || frames[row + 1] != frame;
         Dropout dropout(seed, threshold, gain, frame, state);
+        // All the loads come first, so that their waits overlap. Past the row, the last unit stands in.
+        float sums[SCATTER_UNITS], gradients[SCATTER_UNITS];
 #pragma unroll
         for (int k = 0; k < SCATTER_UNITS; k++) {
             int unit = first_unit + k * blockDim.x;
-            if (unit >= width) break;
-            float sum = encoded[frame * width + unit] + predicted[state * width + unit];
-            float gradient = grad_hidden[row * width + unit].get() * slope(activation, sum);
-            gradient *= dropout.factor(unit);
+            unit = unit < width ? unit : width - 1;
+            sums[k] = encoded[frame * width + unit] + predicted[state * width + unit];
+            gradients[k] = grad_hidden[row * width + unit].get();
+        }
+#pragma unroll
+        for (int k = 0; k < SCATTER_UNITS; k++) {
+            int unit = first_unit + k * blockDim.x;
+            float gradient = gradients[k] * slope(activation, sums[k]) * dropout.factor(unit);
+            if (unit >= width) continue;
             atomicAdd(&grad_predicted[state * width + unit], gradient);
             frame_sums[k] += gradient;
             if (ends_frame) {
