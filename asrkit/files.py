@@ -1,4 +1,4 @@
-"""Write files so that a reader sees the old content or the new, never a part."""
+"""Know files by their names, and write them so that a reader never sees a part."""
 
 import os
 import shutil
@@ -10,19 +10,31 @@ from typing import BinaryIO
 from asrkit.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+MODEL_SUFFIXES = (".safetensors", ".ckpt", ".nemo")
+# Some of these cannot be decoded. They are listed so that they are reported, not passed over.
+AUDIO_SUFFIXES = (
+    *(".wav", ".wave", ".flac", ".mp3", ".opus", ".ogg", ".oga", ".sph", ".nist"),
+    *(".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64"),
+    *(".m4a", ".mp4", ".aac", ".webm", ".wma", ".amr"),
+)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` once the block has ended without an error."""
+    target = Path(os.path.realpath(path))  # a link stays a link
     # Beside the target, because a rename is atomic only within one filesystem.
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
+        if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
+            with path.open("wb") as file:
+                yield file
+            return
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
     except BrokenPipeError:  # from printing inside the block
         raise
     except OSError as error:

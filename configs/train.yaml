@@ -7,8 +7,6 @@ defaults:
   - optim: adamw
   - schedule: cosine
   - experiment: null
-  - override hydra/hydra_logging: none
-  - override hydra/job_logging: none
 
 run_dir: ???
 seed: 0
@@ -105,13 +103,7 @@ trainer:  # Lightning's names
   benchmark: null
   detect_anomaly: false
 
-hydra:  # asrkit makes the run folder itself, once it has accepted the command
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: ${run_dir}
-    subdir: .
+hydra:
   job:
     name: train
     chdir: false

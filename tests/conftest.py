@@ -86,7 +86,8 @@ def train_arguments(speech, tmp_path):
         transducer = [] if "heads=ctc" in overrides else MICRO_TRANSDUCER
         length = [] if any("max_epochs" in o for o in overrides) else ["trainer.max_steps=4"]
         places = [f"data.train={speech}", f"data.val={val}", f"run_dir={tmp_path / 'run'}"]
-        return ["train", *MICRO, *transducer, *length, *places, *overrides]
+        micro = [o for o in MICRO if "tokenizer" not in o or "tokenizer.kind=char" not in overrides]
+        return ["train", *micro, *transducer, *length, *places, *overrides]
 
     return arguments
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from asrkit.errors import UserError
+from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -29,8 +30,14 @@ def printable(text: str) -> str:
 def refuse_to_overwrite(output: Path, inputs: list[str]) -> None:
     if output.is_dir():
         raise UserError(f"{output}: this is a folder. Give the name of a file to write.")
-    if any(Path(path).expanduser().resolve() == output.resolve() for path in inputs):
+    given, target = [Path(path).expanduser().resolve() for path in inputs], output.resolve()
+    is_text = target.suffix.lower() in (".txt", ".json", ".jsonl")
+    if target in given or (target.parent in given and target.exists() and not is_text):
         raise UserError(f"{output}: this is one of the inputs. Give the output another name.")
+    if target.name.lower().endswith(AUDIO_SUFFIXES + MODEL_SUFFIXES):
+        raise UserError(
+            f"{output}: the output is text, and this names audio or a model. Rename it."
+        )
 
 
 def log_to_stderr() -> None:

@@ -1,10 +1,13 @@
 """Mend KEY=VALUE arguments that Hydra's grammar would reject or misread."""
 
 import re
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
+
+from asrkit.errors import UserError
+from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES
 
 DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.reverb"}
 PATH_KEYS = {"run_dir", "tokenizer.path", *DATA_KEYS}
@@ -21,7 +24,9 @@ def override_key(argument: str) -> str | None:
 
 def is_override(word: str) -> bool:
     key = override_key(word)
-    return key is not None and "/" not in key and not exists(word)
+    if key is None or "/" in key or exists(word):
+        return False
+    return "." in key or not word.lower().endswith(AUDIO_SUFFIXES + MODEL_SUFFIXES)  # epoch=3.ckpt
 
 
 def join_expanded(overrides: list[str]) -> list[str]:
@@ -36,6 +41,15 @@ def join_expanded(overrides: list[str]) -> list[str]:
         if override_key(words[0]) in DATA_KEYS and sum(len(part) > 1 for part in parts) == 1:
             words = ["".join(p[0] if len(p) == 1 else f"{{{','.join(p)}}}" for p in parts)]
         joined += words
+    for first, second in pairwise(joined):
+        if (
+            (key := override_key(first)) in DATA_KEYS
+            and key == override_key(second)
+            and first != second
+        ):
+            raise UserError(
+                f"{key} is given twice in a row. For several corpora write {key}=[a,b]."
+            )
     return joined
 
 
@@ -46,7 +60,7 @@ def mend_override(argument: str, *, sweeping: bool = False) -> str:
     prefix, key, value = match.groups()
     if prefix == "+" and "." in key:
         prefix = "++"  # whether a config file happens to list the key is not the user's concern
-    if key in PATH_KEYS and value != "null":
+    if key in (*PATH_KEYS, "tokenizer.pieces") and value != "null":
         value = quote_paths(value, sweeping)
     return f"{prefix}{key}={value}"
 
@@ -68,6 +82,8 @@ def quote_items(items: str) -> str:
 def quote_path(path: str) -> str:
     if is_quoted(path):
         return path
+    if path.startswith("~/"):  # Hydra makes a sweep's folder itself
+        path = f"{Path.home()}{path[1:]}"
     if exists(path):
         path = path.replace("${", "\\${")  # a name, not an interpolation
     return QuotedString(path, Quote.single).with_quotes()

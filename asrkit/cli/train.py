@@ -11,6 +11,7 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -22,6 +23,12 @@ from asrkit.training.continuable import CONTINUABLE_KEYS
 
 REQUIRED = {"data.train": "DATA", "data.val": "DATA", "run_dir": "DIR"}
 TOKENIZER_TRAINING_KEYS = {"tokenizer.kind", "tokenizer.size", "tokenizer.pieces"}
+# asrkit makes the run folder itself, once it has accepted the command. Here and not in
+# train.yaml, so that it holds for a config that does not start from that one.
+HYDRA_WRITES_NOTHING = [
+    *("hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_subdir=null"),
+    *("hydra.run.dir=.", "hydra.sweep.dir=${run_dir}", "hydra.sweep.subdir=."),
+]
 LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
 
 
@@ -35,32 +42,43 @@ def main(arguments: list[str]) -> int:
         parsed = OverridesParser.create().parse_overrides(overrides)
         keys = {override.key_or_group for override in parsed}
         fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
-        if sweeping and "run_dir" in keys - fixed:
-            raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
-        if "tokenizer.path" in keys and (idle := keys & TOKENIZER_TRAINING_KEYS):
-            raise UserError(f"{min(idle)} has no effect beside tokenizer.path. Leave one out.")
+        refuse_idle_overrides({override.key_or_group: override.value() for override in parsed})
         # A length given here replaces the config's; both would end the run at the earlier.
         for given, other in (("max_steps", "max_epochs"), ("max_epochs", "max_steps")):
             if f"trainer.{given}" in keys and f"trainer.{other}" not in keys:
                 overrides.insert(0, f"trainer.{other}=null")
                 fixed.add(f"trainer.{other}")
-        command_line, stops = sys.argv, []
+        command_line = sys.argv
+        stops: list[Exception] = []
 
         @hydra.main(str(CONFIGS), "train", version_base="1.3")
         def job(config: DictConfig) -> None:
             sys.argv = command_line
             try:
-                run_job(config, unnamed=fixed & (PATH_KEYS | CONTINUABLE_KEYS))
+                if not stops:  # a signal ends the whole sweep
+                    run_job(config, unnamed=fixed & (PATH_KEYS | CONTINUABLE_KEYS))
             except (UserError, Preempted) as stop:
-                if sweeping:
+                if sweeping and isinstance(stop, UserError):
                     raise
                 stops.append(stop)  # Hydra would add a line naming the job; only a sweep needs it
 
-        with hydra_arguments([*overrides, *flags]):
+        with hydra_arguments([*HYDRA_WRITES_NOTHING, *overrides, *flags]):
             job()
     if stops:
         raise stops[0]
     return 0
+
+
+def refuse_idle_overrides(given: dict[str, Any]) -> None:
+    """Those that only the command line shows, since the config has a value for each key anyway."""
+    if isinstance(run_dir := given.get("run_dir"), ChoiceSweep):
+        raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
+    if isinstance(run_dir, str) and Path(run_dir).is_file():
+        raise UserError(f"{run_dir}: this is a file, not a folder. Give this run another run_dir.")
+    if given.get("tokenizer.path") and (idle := given.keys() & TOKENIZER_TRAINING_KEYS):
+        raise UserError(f"{min(idle)} has no effect beside tokenizer.path. Leave one out.")
+    if given.get("tokenizer.kind") == "char" and "tokenizer.size" in given:
+        raise UserError("tokenizer.size has no effect beside tokenizer.kind=char. Leave it out.")
 
 
 def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:

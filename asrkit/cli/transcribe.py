@@ -38,6 +38,8 @@ def main(arguments: list[str]) -> int:
     output = options.output and options.output.expanduser()
     suffix = output.suffix.lower() if output else ""
     as_json = options.format == "jsonl" or (not options.format and suffix in (".jsonl", ".json"))
+    if suffix in (".srt", ".vtt", ".ctm") and not options.format:
+        parser.error(f"this release does not write {suffix} files, only txt and jsonl")
     if output:
         refuse_to_overwrite(output, [options.model, *options.inputs])
     recognizer = model_arguments.open_recognizer(options)

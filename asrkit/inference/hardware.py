@@ -32,7 +32,7 @@ def find_device(name: str | torch.device = "auto") -> torch.device:
         raise UserError(
             f"{name!r} is not a device ({first_line(error)}). Try cpu or cuda."
         ) from error
-    if not present.get(device.type, True):
+    if device.type != "cpu" and not present.get(device.type):
         raise UserError(
             f"torch {torch.__version__} finds no {device.type} device here. "
             "Run `asrkit doctor` to see why, or choose cpu."

@@ -29,7 +29,7 @@ Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor
 def load(
     model: str | os.PathLike[str],
     *,
-    device: str | torch.device = "auto",
+    device: str | torch.device | None = None,
     head: str | None = None,
     trust_code: bool = False,
 ) -> "Recognizer":
@@ -38,7 +38,8 @@ def load(
     `head` is "transducer" (the default where the model has one) or "ctc". A model that names
     classes outside asrkit loads only with `trust_code`.
     """
-    return Recognizer(load_bundle(model, trust_code=trust_code), find_device(device), head)
+    chosen = find_device("auto" if device is None else device)
+    return Recognizer(load_bundle(model, trust_code=trust_code), chosen, head)
 
 
 @dataclass
@@ -119,7 +120,12 @@ class Recognizer:
     def prepare_clip(self, audio: Audio, sample_rate: int | None, name: str) -> torch.Tensor:
         if sample_rate is None or sample_rate <= 0:
             raise UserError(f"{name} is an array, whose rate is unknown. Pass sample_rate= in Hz.")
-        samples = audio.numpy(force=True) if isinstance(audio, torch.Tensor) else np.asarray(audio)
+        if isinstance(audio, torch.Tensor):  # numpy has no bf16
+            audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
+        try:
+            samples = np.asarray(audio)
+        except ValueError as error:
+            raise UserError(f"{name} is not a path or an array. Give the samples alone.") from error
         clip = torch.tensor(prepare_samples(samples, sample_rate, self.model.sample_rate))
         if (seconds := len(clip) / self.model.sample_rate) > LONGEST_UTTERANCE_SECONDS:
             raise UserError(too_long(name, seconds))

@@ -110,6 +110,14 @@ class TrainerConfig:
     def __post_init__(self) -> None:
         if self.epoch_limit is None and self.step_limit is None:
             raise ValueError("the schedule needs the run's length. Set max_epochs or max_steps")
+        if isinstance(self.val_check_interval, int) and self.check_val_every_n_epoch not in (
+            1,
+            None,
+        ):
+            raise ValueError(
+                "check_val_every_n_epoch has no effect while val_check_interval counts batches. "
+                "Set that to null"
+            )
 
     @property
     def epoch_limit(self) -> int | None:

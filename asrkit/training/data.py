@@ -61,10 +61,7 @@ class TrainingData(LightningDataModule):
         self.plan, self.position = Plan.of([]), 0  # the epoch's, once it is made
 
     def plan_whole_epoch(self, epoch: int) -> Plan:
-        plan, limit = self.epochs.request(epoch).plan(), self.limits.limit_train_batches
-        if isinstance(limit, float):
-            limit = max(1, int(limit * len(plan)))
-        return plan[:limit]
+        return first_part(self.epochs.request(epoch).plan(), self.limits.limit_train_batches)
 
     def rest_of_epoch(self) -> Plan:
         if self.position == len(self.plan):
@@ -106,13 +103,13 @@ class TrainingData(LightningDataModule):
         return self.loader(self.epochs.heard(self.epoch), self.rest_of_epoch())
 
     def val_dataloader(self) -> list[DataLoader]:
-        batch_duration = self.config.batch_duration
-        return [
-            self.loader(
-                dataset, plan_in_length_order(dataset.durations, batch_duration=batch_duration)
+        loaders = []
+        for dataset in self.val.values():
+            plan = plan_in_length_order(
+                dataset.durations, batch_duration=self.config.batch_duration
             )
-            for dataset in self.val.values()
-        ]
+            loaders.append(self.loader(dataset, first_part(plan, self.limits.limit_val_batches)))
+        return loaders
 
     def loader(self, dataset: SpeechDataset, batches: Plan) -> DataLoader:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
@@ -141,3 +138,8 @@ class TrainingData(LightningDataModule):
             self.plan = Plan(rows.numpy(), state_dict["pending_bounds"].numpy())
         else:
             self.plan = self.epochs.request(self.epoch, np.sort(rows.numpy())).plan()
+
+
+def first_part(plan: Plan, limit: float | None) -> Plan:
+    """As Lightning means its limits, a count or a share, except that a share is never no batch."""
+    return plan[: max(1, int(limit * len(plan))) if isinstance(limit, float) else limit]

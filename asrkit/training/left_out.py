@@ -63,7 +63,7 @@ class LeftOut(Callback):
         if rows and not self.too_short:
             log.warning(
                 "%s has more tokens than its audio has frames, so the CTC loss leaves it out, and "
-                "any like it. If there are many, raise tokenizer.size or use encoder=conformer.",
+                "any like it. If there are many, use a larger vocabulary or encoder=conformer.",
                 self.data.train.utterance(rows[0]).origin,
             )
         self.too_short.update(rows)

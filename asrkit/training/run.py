@@ -80,6 +80,8 @@ class Run:
         if saved:
             changed = f" Changed: {'; '.join(changes.values())}." if changes else ""
             log.info(f"Continuing from step {self.trainer.global_step:,}.{changed}")
+            if total_steps < self.trainer.global_step:
+                log.warning("The run is already past the length asked for, and stays as it is.")
 
     def restore(self, saved: RunCheckpoint, raw_config: dict[str, Any]) -> int:
         """Take up the saved state, and return the step on which the run is to end."""
@@ -126,7 +128,7 @@ class Run:
                 trainer.fit(module, self.data)
                 if self.validations.last_step != trainer.global_step:
                     trainer.validate(module, self.data, verbose=False)
-            except SIGTERMException as stop:
+            except SIGTERMException as stop:  # before the first step
                 raise Preempted from stop
             except SystemExit as stop:  # what Lightning makes of Ctrl-C
                 raise KeyboardInterrupt from stop

@@ -1,15 +1,15 @@
 """What a run saves, and when: `last.ckpt`, the best models and the last one."""
 
+import signal
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from asrkit.checkpoint.model_file import write_model_file
 from asrkit.checkpoint.run_checkpoint import RunCheckpoint, write_run_checkpoint
-from asrkit.errors import UserError
+from asrkit.errors import Preempted, UserError
 from asrkit.metrics.error_counts import Score
 from asrkit.training.config import CheckpointConfig
 from asrkit.training.module import SpeechTraining
@@ -48,10 +48,21 @@ class Saving(Callback):
         self.fingerprints = fingerprints
         self.validations = validations
         self.step_before_batch = -1
-        self.due = False
+        self.due = self.told_to_stop = False
+
+    def on_train_start(self, *_: Any) -> None:
+        # In place of Lightning's handler, which would stop while gradients are accumulating.
+        # Lightning puts the one from before it back when training ends.
+        signal.signal(signal.SIGTERM, self.note_signal)
+
+    def note_signal(self, *_: Any) -> None:
+        self.told_to_stop = True
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         # Not at the end of the batch before: a resume from there would skip its validation.
+        if self.told_to_stop and self.between_steps(trainer):
+            self.save_checkpoint(trainer)
+            raise Preempted
         self.save_checkpoint_if_due(trainer)
         self.step_before_batch = trainer.global_step
 
@@ -63,11 +74,6 @@ class Saving(Callback):
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
         if not trainer.sanity_checking:
             self.save_if_among_best(trainer.global_step)
-            self.due = True
-            self.save_checkpoint_if_due(trainer)
-
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, SIGTERMException):  # raised only between batches
             self.due = True
             self.save_checkpoint_if_due(trainer)
 

@@ -79,7 +79,7 @@ def warn_of_crowded_frames(module: SpeechTraining) -> None:
     if (share := crowded / module.data.num_rows) > CROWDED_SHARE:
         log.warning(
             f"About {share:.0%} of the utterances have more tokens than frames, so the CTC loss "
-            "will leave them out. Raise tokenizer.size, or use encoder=conformer."
+            "will leave them out. Use a larger vocabulary or encoder=conformer."
         )
 
 

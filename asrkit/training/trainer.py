@@ -38,7 +38,7 @@ def build_trainer(config: TrainerConfig, device: torch.device) -> Trainer:
         gradient_clip_algorithm=config.gradient_clip_algorithm,
         check_val_every_n_epoch=None if counts_batches else config.check_val_every_n_epoch or 1,
         val_check_interval=config.val_check_interval,
-        limit_val_batches=config.limit_val_batches,
+        limit_val_batches=0 if config.limit_val_batches == 0 else None,  # the loaders do the rest
         num_sanity_val_steps=config.num_sanity_val_steps,
         deterministic=config.deterministic,
         benchmark=config.benchmark,

@@ -54,6 +54,10 @@ def test_a_refused_start_says_why_and_leaves_no_run(train, tmp_path, override, p
 def test_a_key_that_would_do_nothing_is_refused(train):
     assert_refused(train("heads=ctc", "loss.ctc_weight=0.5"), "no effect")
     assert_refused(train("heads=ctc", "+loss.fastemit=0.5"), "no effect")
+    assert_refused(train("tokenizer.kind=char", "tokenizer.size=9"), "no effect")
+    every = ["trainer.val_check_interval=5", "trainer.check_val_every_n_epoch=2"]
+    assert_refused(train(*every), "no effect")
+    assert_refused(train("data.train=clean", "data.train=other"), "data.train=[a,b]")
     assert_refused(train("schedule=noam", "schedule.floor=0.5"), "no effect")
 
 
@@ -74,7 +78,7 @@ def test_missing_keys_are_all_named(cli):
     assert_refused(cli("train", "data.val=x"), "data.train=DATA run_dir=DIR")
 
 
-@given(st.text("aé /\\~=(){},:;'\"[]#*", min_size=1).filter(lambda p: p[0] not in "['\""))
+@given(st.text("aé /\\~=(){},:;'\"[]#*", min_size=1).filter(lambda p: p[0] not in "['\"~"))
 def test_any_path_gets_through_hydras_grammar(path):
     assert OverridesParser.create().parse_override(mend_override(f"run_dir={path}")).value() == path
 
@@ -90,6 +94,14 @@ def test_ordinary_paths_work_as_the_shell_passed_them(train, speech, tmp_path, m
     assert result.returncode == 0, result.stderr
     data = yaml.safe_load((tmp_path / "set(1)/é/config.yaml").read_text())["data"]
     assert [*data["train"], data["val"]] == [str(tmp_path / name) for name in names]
+
+
+def test_a_runs_own_config_runs_again_and_leaves_nothing_else(train, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert train("tokenizer.pieces=[<noise>,on]", "trainer.limit_val_batches=0.01").returncode == 0
+    assert cli("train", "-cd", tmp_path / "run", "-cn", "config", "run_dir=again").returncode == 0
+    first, second = (path.read_bytes() for path in tmp_path.glob("*/best.safetensors"))
+    assert (first == second, len(list(tmp_path.iterdir()))) == (True, 2)
 
 
 def test_cfg_job_prints_the_config_and_one_length_replaces_the_other(cli):

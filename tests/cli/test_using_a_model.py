@@ -1,6 +1,7 @@
 """`demo`, and then `evaluate`, `transcribe` and `asrkit.load` on the model that it trained."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -123,6 +124,10 @@ def test_evaluate_names_what_it_could_not_score(cli, model, speech, tmp_path):
         ("+decoding.haed=ctc", "Did you mean decoding.head?"),
         ("decoding.head=rnnt", "transducer, ctc"),
         ("absent.wav", "absent.wav"),
+        ("take=2.wav", "no such file"),
+        ("-oout.srt", "does not write .srt"),
+        ("-obest.safetensors", "names audio or a model"),
+        ("-okeep.WAV", "names audio or a model"),
         ("--format=doc", "invalid choice"),
         ("-o/absent/out.txt", "cannot write"),
     ],
@@ -135,6 +140,16 @@ def test_the_output_never_replaces_an_input(cli, model, speech):
     assert_refused(cli("transcribe", model, speech, "-o", speech), "one of the inputs")
 
 
+def test_the_output_goes_through_a_link_or_a_pipe(cli, model, clips, tmp_path):
+    (tmp_path / "link.txt").symlink_to("real.txt")
+    os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    for name in ("link.txt", "pipe"):
+        assert cli("transcribe", model, clips[0], "-o", tmp_path / name).returncode == 0
+    assert os.read(reader, 1000) == (tmp_path / "real.txt").read_bytes() != b""
+    os.close(reader)
+
+
 def test_python_takes_paths_and_arrays_in_any_mix(model, clips):
     recognizer = asrkit.load(model, device="cpu")
     expected = [result.text for result in recognizer.transcribe(clips)]
@@ -145,6 +160,9 @@ def test_python_takes_paths_and_arrays_in_any_mix(model, clips):
     assert recognizer.transcribe([]) == []
     with pytest.raises(asrkit.UserError, match="sample_rate="):
         recognizer.transcribe([first])
+    with pytest.raises(asrkit.UserError, match="samples alone"):
+        recognizer.transcribe([(first, 44100)], sample_rate=44100)
+    assert recognizer.transcribe(torch.from_numpy(first).bfloat16(), sample_rate=44100)[0].text
 
 
 def test_the_example_script_runs_without_lightning_or_lhotse(model, clips):

@@ -44,6 +44,16 @@ def test_a_stopped_run_ends_as_an_unbroken_one_does(train, train_arguments, tmp_
     assert validated[0] == validated[1]
 
 
+def test_sigterm_waits_for_a_whole_step_and_ends_a_sweep(train_arguments, tmp_path):
+    keys = ["trainer.max_steps=9999", "trainer.accumulate_grad_batches=99", "seed=1,2", "-m"]
+    process = subprocess.Popen(command(*train_arguments(*keys)), stderr=subprocess.PIPE, text=True)
+    next(line for line in process.stderr if "audio s/s" in line)
+    process.terminate()
+    process.communicate(timeout=60)
+    [job] = (tmp_path / "run").glob("*/last.ckpt")
+    assert (process.returncode, saved_state(job.parent)["step"] >= 1) == (75, True)
+
+
 def test_two_live_runs_cannot_share_a_folder(train, train_arguments, tmp_path):
     process = start_and_wait_for_step(
         train_arguments("trainer.max_steps=9999"), tmp_path / "run", 0

@@ -5,13 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asrkit.data.records import Problem, Utterance
-
-# Some of these cannot be decoded. They are listed so that they are reported, not passed over.
-AUDIO_SUFFIXES = (
-    *(".wav", ".wave", ".flac", ".mp3", ".opus", ".ogg", ".oga", ".sph", ".nist"),
-    *(".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64"),
-    *(".m4a", ".mp4", ".aac", ".webm", ".wma", ".amr"),
-)
+from asrkit.files import AUDIO_SUFFIXES
 
 
 def read_audio_file(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
