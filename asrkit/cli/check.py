@@ -47,7 +47,10 @@ def main(arguments: list[str]) -> int:
     rest, config = split_overrides(arguments, "check")
     options = parser.parse_intermixed_args(rest)
     if output := options.write_good and options.write_good.expanduser():
-        refuse_to_overwrite(output, [*options.data, *filter(None, [options.model])])
+        from asrkit.data.scan import source_files
+
+        sources = [str(file) for path in options.data for file in source_files(path)]
+        refuse_to_overwrite(output, [*options.data, *sources])
 
     def check(
         min_duration: NonNegative,

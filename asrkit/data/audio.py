@@ -18,6 +18,7 @@ from asrkit.errors import UserError
 DURATION_TOLERANCE = 0.25
 _ROUNDING = 0.005  # seconds; manifests often give times in hundredths
 _MAX_CHANNELS = 64
+_LOUDEST = 2.0**31  # floats on the scale of 32-bit PCM; more would overflow the features
 _MP3_RUN_UP = 1  # seconds; a frame keeps part of its data in the frames before it
 
 
@@ -63,8 +64,8 @@ def load_audio(utterance: Utterance, sample_rate: int, speed: float = 1.0) -> np
                 "Count channels from 0."
             )
         samples = samples[:, utterance.channels]
-    if not np.isfinite(samples).all():
-        raise RowError(f"{path} has NaN or infinite samples. Replace it or leave it out.")
+    if not np.abs(samples).max(initial=0) <= _LOUDEST:
+        raise RowError(f"{path} has NaN or absurdly large samples. Replace it or leave it out.")
     return _downmix_and_resample(samples, rate * speed, sample_rate)
 
 

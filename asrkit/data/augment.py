@@ -1,5 +1,7 @@
 """Changes to training audio. Each is a function of the seed, the epoch and the row alone."""
 
+import functools
+import logging
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -11,6 +13,8 @@ from asrkit.data.index import open_input
 from asrkit.data.records import RowError, Utterance
 from asrkit.errors import UserError
 from asrkit.settings import Range, Share
+
+log = logging.getLogger(__name__)
 
 Speeds = Annotated[
     list[float],
@@ -109,8 +113,14 @@ def _at_level(sound: np.ndarray, reference: np.ndarray, decibels: float) -> np.n
 
 def _load_part(source: Utterance, start: float, seconds: float, rate: int) -> np.ndarray:
     duration = min(seconds, source.duration - start)
+    part = source._replace(offset=source.offset + start, duration=duration, to_end=False)
     try:
-        part = source._replace(offset=source.offset + start, duration=duration, to_end=False)
         return load_audio(part, rate)
-    except RowError as error:
-        raise RowError(f"in augmenting it, {error}") from error
+    except RowError as error:  # silence changes nothing, and the speech is still worth having
+        _warn_once(f"Not used for augmentation: {error}")
+        return np.zeros(1, np.float32)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

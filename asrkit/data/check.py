@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -41,15 +42,17 @@ class Checker:
 
     def check(self, items: Iterable[Utterance | Problem], workers: int) -> Iterator[Verdict]:
         """A verdict for each item, in order."""
-        first_lines: dict[bytes, int] = {}
+        first_places: dict[bytes, tuple[str, int]] = {}
         for verdict in self._in_parallel(iter(items), workers):
             if (utterance := verdict.utterance) is not None:
-                key = short_hash(utterance.unique_id)
-                if key in first_lines:
-                    what = "id" if utterance.has_own_id else "audio"
-                    reason = f"duplicate {what}: {utterance.id} is on line {first_lines[key]} too."
-                    verdict.problems.append(utterance.problem(f"{reason} Remove or rename one."))
-                first_lines.setdefault(key, utterance.line)
+                place = sys.intern(utterance.file), utterance.line
+                first = first_places.setdefault(short_hash(utterance.unique_id), place)
+                if first is not place:
+                    where = f"line {first[1]}" + f" of {first[0]}" * (first[0] != utterance.file)
+                    reason = (
+                        f"duplicate id: {utterance.id} is on {where} too. Remove or rename one."
+                    )
+                    verdict.problems.append(utterance.problem(reason))
             yield verdict
 
     def _in_parallel(self, items: Iterator[Utterance | Problem], workers: int) -> Iterator[Verdict]:

@@ -21,9 +21,8 @@ from tqdm import tqdm
 from asrkit import __version__
 from asrkit.data.cache import cache_file, cache_folder, forget_unused, one_at_a_time
 from asrkit.data.corpus import COLUMNS, Corpus
-from asrkit.data.readers.detect import files_behind
 from asrkit.data.records import Problem, Utterance
-from asrkit.data.scan import expand, scan
+from asrkit.data.scan import scan, source_files
 from asrkit.errors import UserError
 from asrkit.files import atomic_write
 
@@ -108,7 +107,7 @@ def _refuse_problems(items: Iterator[Utterance | Problem]) -> Iterator[Utterance
 def _describe_sources(path: str) -> list[tuple[str, int, int, int]]:
     """The time of the last change too, which `cp -p` and `touch -d` cannot set back."""
     described = []
-    for file in sorted({file for part in expand(path) for file in files_behind(part)}):
+    for file in source_files(path):
         with suppress(OSError):
             status = file.stat()
             described.append((str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns))

@@ -1,6 +1,7 @@
 """What readers yield: an utterance, or the reason why a row is not one."""
 
 import math
+import os.path
 from typing import NamedTuple
 
 UNKNOWN_DURATION = math.nan
@@ -34,11 +35,11 @@ class Utterance(NamedTuple):
 
     @property
     def unique_id(self) -> str:
-        """The id, or where that is a path, one that tells the file's parts apart."""
+        """The id, or where that is only a path as written, the audio and the part of it."""
         if self.has_own_id:
             return self.id
-        channels = "".join(f"#{channel}" for channel in self.channels or ())
-        return f"{self.id}{channels}@{self.offset}" if self.offset else self.id + channels
+        parts = [os.path.normpath(self.audio), *(self.member or ())[:1], *(self.channels or ())]
+        return "#".join(map(str, parts)) + (f"@{self.offset}" if self.offset else "")
 
     def problem(self, reason: str) -> "Problem":
         return Problem(self.file, self.line, self.id, reason)

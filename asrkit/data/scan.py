@@ -3,9 +3,10 @@
 import math
 import os.path
 from collections.abc import Iterator
+from pathlib import Path
 
 from asrkit.data.audio import measure_duration
-from asrkit.data.readers.detect import choose_reader
+from asrkit.data.readers.detect import choose_reader, files_behind
 from asrkit.data.readers.patterns import expand_braces
 from asrkit.data.readers.tarred import read_nemo_tars
 from asrkit.data.records import Problem, RowError, Utterance
@@ -36,6 +37,10 @@ def expand(path: str) -> list[str]:
     if path.startswith("~"):
         path = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for a file named "~x")
     return expand_braces(path)
+
+
+def source_files(path: str) -> list[Path]:
+    return sorted({file for part in expand(path) for file in files_behind(part)})
 
 
 def measured(utterance: Utterance, *, strict: bool) -> Utterance | Problem:

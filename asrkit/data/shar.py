@@ -14,6 +14,8 @@ from asrkit.data.audio import load_audio, native_rate
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import Problem, RowError, Utterance
 
+HIGHEST_ANY_RATE = 65_535  # above it FLAC takes only tens of hertz
+
 
 def write_shar(corpus: Corpus, folder: Path, shard_size: int) -> Iterator[Problem]:
     """Write the utterances in order, and yield the reason for each that is left out."""
@@ -28,6 +30,8 @@ def write_shar(corpus: Corpus, folder: Path, shard_size: int) -> Iterator[Proble
 def _cut(utterance: Utterance, name: str) -> MonoCut:
     """`name` becomes a tar member's, which the corpus's own id may not be fit for."""
     rate = native_rate(utterance)
+    if rate > HIGHEST_ANY_RATE and (rate % 10 or rate > 10 * HIGHEST_ANY_RATE):
+        rate = 48_000
     samples = load_audio(utterance, rate)
     if not len(samples):
         raise RowError("the audio is empty. Remove the row.")
@@ -35,8 +39,10 @@ def _cut(utterance: Utterance, name: str) -> MonoCut:
     # Decoders of lossy formats overshoot full scale, which FLAC's integers would clip.
     soundfile.write(wave, samples / max(1, np.abs(samples).max()), rate, "FLOAT", format="WAV")
     source = AudioSource("memory", [0], wave.getvalue())
+    is_whole = utterance.to_end and not (utterance.offset or utterance.channels)
+    own_id = utterance.id if is_whole else utterance.unique_id
     supervision = SupervisionSegment(
-        utterance.unique_id, name, 0.0, duration, text=utterance.text, speaker=utterance.speaker
+        own_id, name, 0.0, duration, text=utterance.text, speaker=utterance.speaker
     )
     recording = Recording(name, [source], rate, len(samples), duration)
     return MonoCut(name, 0.0, duration, 0, [supervision], recording=recording)

@@ -21,6 +21,7 @@ def faulty(speech, tmp_path):
     soundfile.write(tmp_path / "long.flac", np.zeros(31 * 8000), 8000)
     write_audio(tmp_path / "cut.flac", 1.0)
     (tmp_path / "cut.flac").write_bytes((tmp_path / "cut.flac").read_bytes()[:9000])
+    soundfile.write(tmp_path / "huge.wav", np.arange(16000) * 1e25, 16000, "FLOAT")
     faults = {
         "cut.flac": row("cut.flac", duration=1),
         "silent": row("silent.wav"),
@@ -29,6 +30,7 @@ def faulty(speech, tmp_path):
         "is on line 1 too": good[0],
         "more tokens than": row("c.wav", "on " * 40),
         "no audio file": row("gone\x1b[2J.wav"),
+        "absurdly large": row("huge.wav"),
         "not valid JSON": "{oops",
         "data.max_duration=30": row("long.flac"),
         "data.min_duration=0.1": row("d.wav", "a", offset=0.5, duration=0.01),
@@ -55,7 +57,7 @@ def test_what_it_writes_is_clean_and_trains_with_nothing_left_out(cli, train, fa
     good.parent.mkdir()
     output = cli("check", manifest, "--write-good", good).stdout
     assert f"{manifest}:32: the audio is silent" in output
-    assert "30 usable utterances, 0.014 h; problems: 10" in output
+    assert "30 usable utterances, 0.014 h; problems: 11" in output
     assert sum(int(line.split()[4]) for line in output.splitlines() if " s  " in line) == 30
     assert "\x1b" not in output
     assert cli("check", good).returncode == 0
@@ -82,12 +84,25 @@ def test_parts_of_one_file_are_no_duplicates_and_an_overrun_is_counted(cli, tmp_
     assert (result.returncode, json.loads(result.stdout)["clamped"]) == (0, 1)
 
 
-@pytest.mark.parametrize("fault", ["characters long", "the limit is 10,000", "does not end"])
+def test_rows_without_ids_are_known_by_their_audio(cli, tmp_path):
+    for folder in "AB":
+        write_audio(tmp_path / folder / "a.wav")
+        write_rows(tmp_path / folder / "m", row())
+    assert cli("check", tmp_path / "{A,B}/m", "--write-good", tmp_path / "good").returncode == 0
+    assert cli("check", tmp_path / "good").returncode == 0
+    assert "duplicate" in cli("check", write_rows(tmp_path / "A/m", row(), row("./a.wav"))).stdout
+
+
+@pytest.mark.parametrize(
+    "fault", ["characters long", "the limit is 10,000", "does not end", "15,000,000"]
+)
 def test_input_past_a_limit_is_refused_in_little_memory(tmp_path, fault):
     write_audio(tmp_path / "a.wav")
     content = {
         "characters long": gzip.compress(b'{"text": "' + b"x" * 2**24) * 500,  # 8 GB when unpacked
         "the limit is 10,000": json.dumps(row(text="a " * 5_000_000)).encode(),
+        "15,000,000": gzip.compress(b'path,text\na.wav,"oh\n')
+        + gzip.compress(b"a.wav," + "\N{GRINNING FACE}".encode() + b"x" * 14_999_999 + b"\n") * 40,
         "does not end": gzip.compress(b'[{"a": [\n') + gzip.compress(b"0,\n" * 2**20) * 2000,
     }
     (tmp_path / "m").write_bytes(content[fault])
@@ -99,5 +114,5 @@ def test_input_past_a_limit_is_refused_in_little_memory(tmp_path, fault):
         timeout=120,
     )
     assert result.returncode in (1, 2)
-    assert f"{tmp_path}/m:1: " in result.stdout + result.stderr
+    assert f"{tmp_path}/m:" in result.stdout + result.stderr
     assert fault in result.stdout + result.stderr

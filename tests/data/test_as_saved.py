@@ -39,6 +39,9 @@ def read(file, content, encoding="utf-8"):
         'sep=,\nMy corpus, by me\n\n"WAV_FILENAME","duration","Transcript"\n"@","1,5","NA"',
         "\tfile_name\tduration[ms]\tsentence\n0\t@\t1500\tNA\n",
         "audio , duration , text,,\n  @ ,  1.5 ,  NA  ,,\naudio , duration , text,,\n",
+        "File,export.csv\npath,text\n@,NA,,",
+        "wav,begin_time (ms),END (ms),text\n@,0,1500,NA",
+        '{"audio_filepath": "@", "text": "NA", "channel": 0, "channel_selector": null}',
         "text|audio|notes\nNA|@\n",
         "file,audio_filepath,normalized_text,text\nx,@,na,NA",
         f"path,text\n{unicodedata.normalize('NFD', NAME)},NA",
@@ -94,6 +97,12 @@ def test_quotes_around_a_whole_common_voice_sentence_are_its_own(file):
         ("title\npath,txt\n@,a", 2, "no column holds transcripts"),
         ("path,start,end,duration,text\n@,0,1,0.5,a", 2, "all three in seconds"),
         ("path,start,end,text\n@,1,0.5,a", 2, "before its start"),
+        ("path,text,speaker\n@,yes, go,", 2, "4 cells"),
+        ("path,text,,\n@,yes, go,", 2, "4 cells and the header 2"),
+        ("path,speaker,text,duration\n@,hello,1.5", 2, "3 cells"),
+        ("path,onset,offset,text\n@,0,1,a", 1, "could each be the start"),
+        ("path,seg_start,seg_end,text\n@,0,1,a", 1, "'seg_start' may bound"),
+        ("path,from,end,text\n@,0,1,a", 1, "no start"),
         ("path,text\n,a", 2, "audio cell is empty"),
         ('[{"audio_filepath": "@", "text": "a"},\n{"audio_filepath": "@"', 2, "ends too soon"),
         ('[{"audio_filepath": "@", "text": "a"},', 1, "ends too soon"),
@@ -106,7 +115,9 @@ def test_where_the_meaning_is_unclear_it_says_why(file, content, line, cause):
     assert (problem.line, cause in problem.reason) == (line, True), problem
 
 
-@given(st.sampled_from(["path,text\n", "wav\ttext\tend\n", "[{", "{\n"]), st.text('@1,\t"\n{}[]:'))
+@given(
+    st.sampled_from(["path,text\n", "wav\ttext\tstart\n", "[{", "{\n"]), st.text('@1,\t"\n{}[]:')
+)
 def test_any_text_gives_rows_or_problems(file, start, rest):
     file.write_text((start + rest).replace("@", NAME))
     assert all(item.line >= 1 for item in scan(str(file), strict=True))

@@ -70,3 +70,12 @@ def test_a_broken_noise_file_is_refused_at_the_start(tmp_path):
     (tmp_path / "hum.wav").write_text("not audio")
     with pytest.raises(UserError, match=r"hum\.wav: cannot decode"):
         Augmentation(seed=0, noise=str(tmp_path))
+
+
+def test_noise_that_goes_bad_later_is_named_once_and_the_speech_is_kept(tmp_path, caplog):
+    write_audio(tmp_path / "hum.wav")
+    augmentation, clean = Augmentation(seed=0, noise=str(tmp_path), noise_share=1), tone(0.1)
+    (tmp_path / "hum.wav").unlink()
+    for row in range(3):
+        np.testing.assert_array_equal(augmentation.apply(clean, 16000, 0, row), clean)
+    assert caplog.text.count("hum.wav") == 1

@@ -72,6 +72,11 @@ def test_speed_perturbed_cuts_sound_as_they_do_in_lhotse(tmp_path, factor):
         np.testing.assert_allclose(ours[100:7000], theirs[100:7000], atol=0.06)
 
 
+def test_a_supervision_that_overlapping_cuts_repeat_is_read_once(tmp_path, cut):
+    for cuts in (cut.cut_into_windows(2.0, hop=0.5), [cut, cut.with_id("again")]):
+        assert list(open_corpus(save(tmp_path, *cuts)).texts()) == ["One", "Two"]
+
+
 def test_a_supervision_picks_its_channel_from_the_file_that_holds_it(tmp_path):
     mono = write_audio(tmp_path / "mono.wav")
     stereo = write_audio(tmp_path / "stereo.wav", channels=2)

@@ -63,7 +63,7 @@ def test_shards_hold_the_same_for_asrkit_and_for_lhotse(cli, formats, tmp_path):
 
 
 def test_sharding_names_what_it_leaves_out(cli, tmp_path):
-    write_audio(tmp_path / "a.wav")
+    write_audio(tmp_path / "a.wav", rate=96_001)  # which FLAC cannot store
     (tmp_path / "b.wav").write_text("not audio")
     manifest = write_rows(tmp_path / "m.json", row(), row("b.wav", duration=1))
     result = cli("shard", manifest, tmp_path / "out")
@@ -111,6 +111,20 @@ def test_a_shard_without_its_cuts_is_not_passed_over(formats, tmp_path):
     (folder / "cuts.000002.jsonl.gz").unlink()
     with pytest.raises(UserError, match=r"recording\.000002\.tar: .*lost its cuts"):
         open_corpus(folder)
+
+
+def test_a_tar_without_its_manifest_is_not_passed_over(formats, tmp_path):
+    folder = shutil.copytree(formats["tarred folder"], tmp_path / "set")
+    for name in ("tarred_audio_manifest.json", "sharded_manifests/manifest_1.json"):
+        (folder / name).unlink()
+    with pytest.raises(UserError, match=r"audio_1\.tar: .*lost its manifest"):
+        open_corpus(folder)
+
+
+def test_good_rows_never_replace_a_file_of_the_corpus(cli, formats):
+    part = formats["tarred folder"] / "sharded_manifests/manifest_0.json"
+    for data, output in (("kaldi", formats["kaldi"] / "text"), ("tarred manifests", part)):
+        assert_refused(cli("check", formats[data], "--write-good", output), "one of the inputs")
 
 
 def test_a_command_that_fails_is_quoted(tmp_path):

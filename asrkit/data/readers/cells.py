@@ -43,10 +43,12 @@ def split_rows(
 
     def continued(line: str) -> list[str] | None:
         """The cells of a row with a line break inside its quotes."""
-        ahead.extend(islice(lines, _MOST_LINES_A_ROW - len(ahead)))
         alone = plain(line)
-        for count, entry in enumerate(ahead, start=1):
-            if isinstance(entry, Problem) or (is_row(plain(entry[1])) and is_row(alone)):
+        for count in range(1, _MOST_LINES_A_ROW):
+            ahead.extend(islice(lines, max(0, count - len(ahead))))
+            if len(ahead) < count or isinstance(entry := ahead[count - 1], Problem):
+                return None
+            if len(line) > csv.field_size_limit() or (is_row(plain(entry[1])) and is_row(alone)):
                 return None
             line = f"{line} {entry[1]}"
             if (cells := split_quoted(line, delimiter)) and len(cells) == width:

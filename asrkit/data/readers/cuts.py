@@ -8,6 +8,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _SAME_TIME = 1e-3  # seconds
+_SUPERVISIONS_REMEMBERED = 100_000
 _SHAR_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl")
 # From a source, and the id of its cut, to the fields of an utterance that say where its audio is.
 Locate = Callable[[Json, str], Json]
@@ -34,8 +36,8 @@ def read_cut_rows(
     path: str, cuts: Iterable[Row | Problem], *, strict: bool
 ) -> Iterator[Utterance | Problem]:
     locate = _source_locator(Path(path), strict=strict)
-    # Cutting into windows repeats a supervision in each cut that it overlaps.
-    overhanging: set[Utterance] = set()
+    # Cuts that overlap repeat a supervision. A bounded memory finds all but the farthest apart.
+    recent: dict[tuple[object, ...], object] = {}  # by utterance, the id of its first cut
     for entry in cuts:
         if isinstance(entry, Problem):
             yield entry
@@ -49,11 +51,11 @@ def read_cut_rows(
         for supervision in supervisions:
             try:
                 utterance = _utterance(cut, supervision, path, line, locate, strict=strict)
-                if _overhangs(cut, supervision):
-                    same = utterance._replace(line=0, offset=round(utterance.offset, 3))
-                    if same in overhanging:
-                        continue
-                    overhanging.add(same)
+                same = utterance._replace(line=0, offset=round(utterance.offset, 3))
+                if recent.setdefault(same, cut.get("id")) != cut.get("id"):
+                    continue
+                if len(recent) > _SUPERVISIONS_REMEMBERED:
+                    recent = dict(islice(recent.items(), _SUPERVISIONS_REMEMBERED // 2, None))
                 yield utterance
             except RowError as error:
                 yield Problem(path, line, _id_of(supervision), str(error))
@@ -110,11 +112,6 @@ def _span(item: Json) -> tuple[float, float]:
     """Start and duration. A supervision's start counts from its cut's, and may be negative."""
     start = fields.seconds(item.get("start", 0.0), "start", minimum=-math.inf)
     return start, fields.seconds(fields.required(item, "duration"), "duration")
-
-
-def _overhangs(cut: Json, supervision: Json) -> bool:
-    start, duration = _span(supervision)
-    return start < 0 or start + duration > _span(cut)[1]
 
 
 def _channels(cut: Json, supervision: Json) -> tuple[int, ...]:

@@ -113,7 +113,7 @@ def _manifest_reader(path: str) -> Reader:
         return read_nemo  # which names the key that they lack
     if not entries:
         raise UserError(f"{path}: the file is empty. {_GIVE_DATA}")
-    if find_header(read_lines(path, strip=False)):
+    if find_header(path):
         return read_table
     if Path(path).name in ("wav.scp", "text", "segments", "utt2spk"):
         raise UserError(f"{path}: this is one file of a Kaldi folder. Give the folder.")

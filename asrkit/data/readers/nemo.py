@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asrkit.data.readers import fields
+from asrkit.data.readers.archives import absent_member, archive_lister
 from asrkit.data.readers.json_rows import read_json_rows
 from asrkit.data.readers.locate import audio_locator
 from asrkit.data.records import UNKNOWN_DURATION, Member, Problem, RowError, Utterance
@@ -21,9 +22,16 @@ OWN_KEY = "asrkit"
 def read_nemo(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
     find = audio_locator(Path(path).parent, strict=strict)
 
+    members_of = archive_lister()
+
     def locate(written: str, row: Json) -> tuple[str, Member | None]:
         own = _own_part(row)
-        return written if own.get("command") is True else find(written), _member(own.get("member"))
+        audio = written if own.get("command") is True else find(written)
+        if "member" not in own:
+            return audio, None
+        if (name := fields.string(own["member"], "member")) not in members_of(audio):
+            raise absent_member(name, audio)
+        return audio, members_of(audio)[name]
 
     return read_rows(path, locate, strict=strict)
 
@@ -51,7 +59,7 @@ def read_rows(path: str, locate: Locate, *, strict: bool) -> Iterator[Utterance 
                 file=path,
                 line=line,
                 text=text,
-                speaker=fields.label(row.get("speaker", row.get("speaker_id")), "speaker"),
+                speaker=fields.label(*_either(row, "speaker", "speaker_id")),
                 offset=offset or 0.0,
                 duration=UNKNOWN_DURATION if duration is None else duration,
                 # Without an offset the transcript is of the whole file, whatever the duration says.
@@ -70,12 +78,12 @@ def manifest_line(utterance: Utterance) -> bytes:
     """A row that reads back as the same utterance, from any folder."""
     whole = utterance.to_end and not utterance.offset
     own = {
-        "member": utterance.member,
+        "member": utterance.member and utterance.member[0],
         "command": utterance.is_command or None,
         "speed": None if utterance.speed == 1 else utterance.speed,
     }
     row = {
-        "id": utterance.unique_id,
+        "id": utterance.id if utterance.has_own_id else None,
         "audio_filepath": utterance.audio,
         "offset": None if whole else utterance.offset,
         "duration": round(utterance.duration, 6),
@@ -102,13 +110,9 @@ def _own_part(row: Json) -> Json:
     return own
 
 
-def _member(value: object) -> Member | None:
-    match value:
-        case None:
-            return None
-        case [str(name), int(start), int(size)] if 0 <= start < 2**62 and size >= 0:
-            return name, start, size
-    raise fields.invalid("member", value, "`asrkit check --write-good` did")
+def _either(row: Json, *keys: str) -> tuple[Any, str]:
+    """The first value given, and its key. Merged manifests have every key, most of them null."""
+    return next(((row[key], key) for key in keys if row.get(key) not in (None, "")), (None, ""))
 
 
 def _optional_seconds(row: Json, key: str) -> float | None:
@@ -117,6 +121,5 @@ def _optional_seconds(row: Json, key: str) -> float | None:
 
 
 def _channels(row: Json) -> tuple[int, ...] | None:
-    key = "channel_selector" if "channel_selector" in row else "channel"
-    value = row.get(key)
-    return None if value in (None, "", "average") else fields.channel_numbers(value, key)
+    value, key = _either(row, "channel_selector", "channel")
+    return None if value in (None, "average") else fields.channel_numbers(value, key)

@@ -43,6 +43,11 @@ def read_tarred_folder(path: str, *, strict: bool) -> Iterator[Utterance | Probl
     whole, sharded = _whole_manifest(Path(path)), Path(path, SHARDED_MANIFESTS)
     for manifest in [whole] if whole else sorted(sharded.glob("manifest_*.json*")):
         yield from _read(str(manifest), archives, strict=strict)
+    for number, archive in archives.items():
+        if not whole and not any(sharded.glob(f"manifest_{number}.json*")):
+            yield Problem(
+                archive, 0, None, f"this shard has lost its manifest. Copy it to {sharded}."
+            )
 
 
 def read_tarred_manifest(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
