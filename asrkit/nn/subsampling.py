@@ -35,7 +35,8 @@ class Subsampling(nn.Module):
         for stage in self.stages:
             image = stage(image).contiguous(memory_format=torch.channels_last)
             lengths = (lengths + 1) // 2
-            image = zero_padding(image, lengths).relu_()
+            zero_padding(image, lengths)
+            image = image.relu_()
         return Padded(self.project(image.transpose(1, 2).flatten(2)), lengths)
 
 
@@ -43,7 +44,11 @@ def halving_convolution(inputs: int, outputs: int, groups: int = 1) -> nn.Conv2d
     return nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, groups=groups)
 
 
-def zero_padding(image: Tensor, lengths: Tensor) -> Tensor:
-    """Padding must look like the zeros past the end of an utterance that is alone."""
+@torch.no_grad()
+def zero_padding(image: Tensor, lengths: Tensor) -> None:
+    """Padding must look like the zeros past the end of an utterance that is alone.
+
+    Autograd need not see this, since the ReLU that follows passes no gradient where it gets zero.
+    """
     valid = Padded(image.transpose(1, 2), lengths).mask()
-    return image * valid[:, None, :, None].to(image.dtype)
+    image.mul_(valid[:, None, :, None].to(image.dtype))

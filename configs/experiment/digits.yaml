@@ -4,7 +4,7 @@ defaults:
   - override /size: micro
 
 data:
-  batch_duration: 24
+  batch_duration: 28
   num_workers: 0
   augment:  # mostly faster, since the shortest words are the hardest
     speeds: [0.88, 0.92, 0.96, 1.0, 1.04, 1.08, 1.12, 1.16, 1.2, 1.24, 1.28, 1.32]
@@ -33,10 +33,10 @@ model:
     attention_dropout: 0.0
 
 optim:
-  lr: 0.002
+  lr: 0.0026
   weight_decay: 0.1
 
 trainer:
   max_epochs: null
-  max_steps: 3000
-  val_check_interval: 200
+  max_steps: 2200
+  val_check_interval: 100
