@@ -19,7 +19,7 @@ from torch import Tensor
 
 from asrkit.losses.backends import select_backend
 from benchmarks.loss_cases import Case, Shape, peaked_case, random_case, real_case
-from benchmarks.measure import peak_bytes, product_rate, seconds, table
+from benchmarks.measure import over_floor, peak_bytes, seconds, table
 from benchmarks.peers import rerun_beside
 
 CPU_SHAPES = {"x8": Shape(8, 150, 40, 640, 1025), "x4": Shape(4, 400, 100, 640, 500)}
@@ -69,8 +69,8 @@ def main() -> None:
                 real_case(options.model, options.data, device, dtype, backend=backend),
             )
 
-    rate = partial(product_rate, device, size=64 if options.tiny else 8192 if on_gpu else 2048)
-    print(table([HEAD, *(compare(name, case, peer, rate) for name, case in cases())]), "\n")
+    size = 64 if options.tiny else 8192 if on_gpu else 2048  # of the floor's matrices
+    print(table([HEAD, *(compare(name, case, peer, size) for name, case in cases())]), "\n")
     shape = next(iter(shapes.values()))
     for name, durations in (("transducer", ()), ("TDT", range(5))):
         case = random_case(shape, device, dtype, backend=options.backend, durations=durations)
@@ -85,9 +85,7 @@ def import_torchaudio() -> PeerLoss | None:
     return rnnt_loss
 
 
-def compare(
-    name: str, case: Case, peer: PeerLoss | None, rate: Callable[[torch.dtype], float]
-) -> list[str]:
+def compare(name: str, case: Case, peer: PeerLoss | None, size: int) -> list[str]:
     print(f"Measuring {name}", file=sys.stderr)
     weight, kept = case.inputs[2], case.kept_share()
     device, jobs = weight.device, [case.step]
@@ -99,9 +97,9 @@ def compare(
     [first] = seconds(device, 1, case.step)
     memory = [max(1, peak_bytes(device, job) - case.gradient_bytes) for job in jobs]
     times = seconds(device, 3 if first > 0.1 else 21, *jobs)
-    floor = 2 * case.cells * weight.numel() * (1 + 3 * kept) / rate(weight.dtype)
+    floors = over_floor(case.step, 2 * case.cells * weight.numel() * (1 + 3 * kept), weight, size)
 
-    row = [name, f"{1 - kept:.0%}", f"{1e3 * times[0]:.1f}", f"{times[0] / floor:.2f}"]
+    row = [name, f"{1 - kept:.0%}", f"{1e3 * times[0]:.1f}", f"{floors:.2f}"]
     row.append(f"{memory[0] / 1e6:.1f}")
     if len(jobs) == 1:
         return [*row, *["-"] * 4]
@@ -134,7 +132,7 @@ def describe_scaling(case: Case) -> str:
         torch.set_num_threads(count)
         case.step()
 
-    two, one = seconds(device, 5, partial(on_threads, 2), partial(on_threads, 1))
+    two, one = seconds(device, 3, partial(on_threads, 2), partial(on_threads, 1))
     return f"{text}; two threads are {one / two:.2f} times as fast as one"
 
 

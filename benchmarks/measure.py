@@ -2,8 +2,8 @@
 
 import ctypes
 import gc
+import math
 import re
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 
 
 def seconds(device: torch.device, repeats: int, *jobs: Callable[[], object]) -> list[float]:
-    """Each job's median time. They take turns, so that a busy moment costs them all alike."""
+    """Each job's best time. They take turns, so that a busy moment costs them all alike."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     times: list[list[float]] = [[] for _ in jobs]
     for _ in range(repeats):
@@ -22,7 +22,7 @@ def seconds(device: torch.device, repeats: int, *jobs: Callable[[], object]) -> 
             job()
             wait()
             own.append(time.perf_counter() - started)
-    return [statistics.median(own) for own in times]
+    return [min(own) for own in times]
 
 
 def peak_bytes(device: torch.device, job: Callable[[], object]) -> int:
@@ -45,11 +45,19 @@ def _status(field: str) -> int:
     return 1024 * int(kilobytes)
 
 
-def product_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """Floating-point operations a second in a large square matrix product."""
-    left, right, result = torch.randn(3, size, size, device=device, dtype=dtype)
-    [taken] = seconds(device, 7, lambda: torch.mm(left, right, out=result))
-    return 2 * size**3 / taken
+def over_floor(
+    job: Callable[[], object], operations: float, like: torch.Tensor, size: int
+) -> float:
+    """The job's time over that of as many floating-point operations in large square products."""
+    left, right, result = torch.randn(3, size, size, device=like.device, dtype=like.dtype)
+    count = math.ceil(operations / (2 * size**3))
+
+    def products() -> None:
+        for _ in range(count):
+            torch.mm(left, right, out=result)
+
+    own, floor = seconds(like.device, 5, job, products)
+    return own / (floor * operations / (count * 2 * size**3))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -21,6 +21,7 @@ class NumbaBackend(Backend):
 
     name = "numba"
     chunk_bytes = 2**21
+    alignment = 16  # rows of whole cache lines, for which the products are faster
     # Both in multiply-adds. torch's own threads spin for a while after their last job, and a
     # short pass would spend its life competing with them: it does better to lend them its products.
     min_split_work = 5 * 10**8

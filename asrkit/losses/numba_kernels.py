@@ -159,13 +159,13 @@ def gather(
 
 @inlined
 def _score_durations(logits: ndarray, i: int, first: int, scores: ndarray) -> None:
-    peak, total = logits[i, first], ZERO
-    for v in range(first, logits.shape[1]):
+    peak, total, stop = logits[i, first], ZERO, first + scores.shape[1] - NUM_SCORES
+    for v in range(first, stop):
         peak = max(peak, logits[i, v])
-    for v in range(first, logits.shape[1]):
+    for v in range(first, stop):
         logits[i, v] -= peak
         total += _exp(logits[i, v])
-    for v in range(first, logits.shape[1]):
+    for v in range(first, stop):
         scores[i, NUM_SCORES + v - first] = logits[i, v] - math.log(total)
 
 
@@ -173,7 +173,7 @@ def _score_durations(logits: ndarray, i: int, first: int, scores: ndarray) -> No
 def score(logits: ndarray, blank: int, labels: ndarray, scores: ndarray) -> None:
     count, classes = len(logits), blank + 1
     for i in range(count):
-        if classes < logits.shape[1]:
+        if scores.shape[1] > NUM_SCORES:
             _score_durations(logits, i, classes, scores)
         peak = _row_max(logits, i, classes)
         scores[i, BLANK] = logits[i, classes - 1] - peak
@@ -207,7 +207,7 @@ def softmax_gradient(
     clamp: float32,
 ) -> None:
     count, classes = len(logits), blank_class + 1
-    durations = logits.shape[1] - classes
+    durations = scores.shape[1] - NUM_SCORES
     for i in range(count):
         norm = scores[i, NORM]
         for v in range(classes):
@@ -230,6 +230,8 @@ def softmax_gradient(
         for d in range(durations):
             gradient = logits[i, classes + d] * by_any_duration - flows[i, NUM_FLOWS + d]
             logits[i, classes + d] = _bounded(gradient, clamp) * scale
+        for v in range(classes + durations, logits.shape[1]):
+            logits[i, v] = ZERO
 
 
 @kernel
