@@ -78,7 +78,11 @@ class Workshop:
         run_dir = Path(tempfile.mkdtemp(dir=self.folder))
         places = [f"data.train={manifest}", f"data.val={self.manifest(4)}", f"run_dir={run_dir}"]
         command = [sys.executable, "-m", "asrkit", "train", "size=tiny", *places, *keys]
-        environment = os.environ | {"ASRKIT_CACHE": str(self.folder / "cache")}
+        # One thread, which leaves a core to the workers and to this script.
+        environment = os.environ | {
+            "ASRKIT_CACHE": str(self.folder / "cache"),
+            "OMP_NUM_THREADS": "1",
+        }
         with (run_dir / "stderr").open("w") as log:
             process = subprocess.Popen(command, env=environment, stderr=log, process_group=0)
         try:
@@ -98,7 +102,7 @@ class Workshop:
                 with self.training(manifest, f"data.augment.speeds={SPEEDS}") as (process, metrics):
                     while process.poll() is None and not logged(metrics):
                         peak = max(peak, usage_of(process.pid).megabytes)
-                        time.sleep(0.2)
+                        time.sleep(0.5)  # looking is not free, and holds the process up
                     taken = time.perf_counter() - started
                 first = first or (taken, peak)
                 figures = f"{taken:.0f} {taken / first[0]:.1f} {peak:.0f} {peak - first[1]:.0f}"
@@ -129,14 +133,15 @@ class Workshop:
 
     def cycles(self) -> str:
         keys = [f"trainer.max_epochs={CYCLES}", "data.num_workers=2", "data.batch_duration=60"]
+        keys += ["size=micro"]
         peaks = [Usage(0, 0, 0)] * CYCLES
-        with self.training(self.manifest(80), *keys, f"data.augment.speeds={SPEEDS}") as running:
+        with self.training(self.manifest(48), *keys, f"data.augment.speeds={SPEEDS}") as running:
             process, metrics = running
             while process.poll() is None:
                 done = sum(not line.endswith(",") for line in logged(metrics))  # validations
                 if done < CYCLES:
                     peaks[done] = Usage(*map(max, peaks[done], usage_of(process.pid)))
-                time.sleep(0.05)
+                time.sleep(0.3)
         rows = [["peak in cycles", "MB", "processes", "open files"]]
         for first in range(0, CYCLES, 4):
             figures = [f"{figure:.0f}" for figure in np.max(peaks[first : first + 4], axis=0)]
