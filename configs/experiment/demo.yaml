@@ -8,20 +8,20 @@ data:
   num_workers: 0
 
 tokenizer:
-  size: 64
+  size: 56
 
 model:
   features:
     mels: 40
   augment:
-    frequency_width: 8
+    frequency_width: 10
     time_masks: 2
   encoder:
     subsampling_channels: 24
     attention_dropout: 0.0
 
 optim:
-  lr: 0.003
+  lr: 0.004
 
 trainer:
   max_epochs: null
