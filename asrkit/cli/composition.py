@@ -39,9 +39,9 @@ def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[st
         (overrides if is_override(word) and previous not in takes_path else rest).append(word)
     with clear_config_errors(name):
         config = resolve(compose(name, [mend_override(override) for override in overrides]))
-        sections = resolve(compose(name, []))
-    for key in config.keys() - sections.keys():  # added with a +
-        raise UserError(explain_unknown_key(key, name))
+    if any(override.startswith("+") for override in overrides):  # nothing else can add a section
+        for key in config.keys() - resolve(compose(name, [])).keys():
+            raise UserError(explain_unknown_key(key, name))
     return rest, config
 
 

@@ -3,6 +3,7 @@
 An index is one file: the blob, the columns, a JSON footer, and the footer's length.
 """
 
+import io
 import json
 import logging
 import os
@@ -74,7 +75,7 @@ def open_input(path: str | Path, *, allow_commands: bool = False) -> Corpus:
 
 
 def _read(path: str, *, strict: bool, allow_commands: bool) -> Corpus:
-    with tempfile.SpooledTemporaryFile() as in_memory:
+    with io.BytesIO() as in_memory:
         corpus = _pack(path, in_memory, strict=strict, allow_commands=allow_commands)
         return replace(corpus, blob=in_memory.read())
 
