@@ -5,6 +5,8 @@ import math
 
 import numpy as np
 
+from asrkit.checkpoint.run_checkpoint import RunCheckpoint
+from asrkit.errors import UserError
 from asrkit.training.data import TrainingData
 from asrkit.training.fitting import Shape, Trials, costliest
 
@@ -13,11 +15,12 @@ log = logging.getLogger(__name__)
 FEWEST_STEPS_AN_EPOCH = 20  # with auto: fewer, larger steps would learn less
 
 
-def settle_batch_size(data: TrainingData, trials: Trials, recorded: float | None) -> None:
-    """With `auto`, the size that the run has `recorded` stands while it fits."""
+def settle_batch_size(data: TrainingData, trials: Trials, saved: RunCheckpoint | None) -> None:
+    """With `auto`, the size that the run has recorded stands while it fits."""
     if data.config.batch_duration != "auto":
         return
     longest, ranks = longest_utterance(data), data.ranks
+    recorded = recorded_size(saved) if saved else None
     if recorded:
         batch = longest._replace(utterances=max(1, int(recorded / longest.seconds)))
         if all(ranks.gather(trials.has_room_for(batch))):
@@ -32,10 +35,19 @@ def settle_batch_size(data: TrainingData, trials: Trials, recorded: float | None
     log.info(f"Batches    data.batch_duration={size:g}, the largest {reason}")
 
 
+def recorded_size(saved: RunCheckpoint) -> float | None:
+    was_auto = saved.training["config"]["data"]["batch_duration"] == "auto"
+    return saved.training["data"]["batch_limits"][0] if was_auto else None
+
+
 def try_costliest_batches(data: TrainingData, trials: Trials) -> None:
     for shape in costliest(data.rest_of_epoch(), data.epochs, data.epoch):
         if not trials.fits(shape):
-            raise trials.out_of_memory(shape, longest_utterance(data), data.epochs.batch_duration)
+            raise lack_of_memory(shape, data, trials)
+
+
+def lack_of_memory(shape: Shape, data: TrainingData, trials: Trials) -> UserError:
+    return trials.out_of_memory(shape, longest_utterance(data), data.epochs.batch_duration)
 
 
 def longest_utterance(data: TrainingData) -> Shape:

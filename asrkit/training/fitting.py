@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import psutil
@@ -32,6 +32,11 @@ class Shape(NamedTuple):
     utterances: int
     seconds: float
     tokens: int
+
+    @classmethod
+    def of(cls, batch: Batch, sample_rate: int) -> Self:
+        samples, tokens = batch.audio.values.shape[1], batch.tokens.values.shape[1]
+        return cls(len(batch), samples / sample_rate, tokens)
 
     def __str__(self) -> str:
         return f"{self.utterances} x {self.seconds:.1f} s with up to {self.tokens} tokens"

@@ -19,7 +19,7 @@ from asrkit.nn.lora import lora_layers
 from asrkit.settings import construct_named, flatten
 from asrkit.training import training_wer
 from asrkit.training.bad_steps import BadSteps
-from asrkit.training.batch_size import longest_utterance, settle_batch_size, try_costliest_batches
+from asrkit.training.batch_size import lack_of_memory, settle_batch_size, try_costliest_batches
 from asrkit.training.config import RunConfig
 from asrkit.training.continuable import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later_keys
 from asrkit.training.corpora import Corpora
@@ -72,72 +72,79 @@ class Run:
     ) -> None:
         self.config, self.folder, self.ranks = config, folder, ranks
         changes = ranks.on_first(lambda: folder.changes(raw_config))
-        device = device_of_rank(config.trainer.accelerator, config.trainer.devices, ranks.world)
-        self.untouched = None
-        if config.finetune and not folder.checkpoint.exists():  # first, since it fails fastest
-            self.untouched = self.load_untouched()
+        self.device = device_of_rank(
+            config.trainer.accelerator, config.trainer.devices, ranks.world
+        )
+        self.is_new = not folder.checkpoint.exists()
+        # Before the data, since it fails faster.
+        self.untouched = self.load_untouched() if config.finetune and self.is_new else None
         corpora = Corpora(config.data)
         self.fingerprints = corpora.fingerprints
-        self.is_new = not folder.checkpoint.exists()
         refuse_other_views(ranks, {"run_dir": self.is_new, **self.fingerprints})
-        saved = None
-        if not self.is_new:
-            # Any other class is named by the user's own config.
-            trusted = (
-                config.finetune.trust_code if config.finetune else names_foreign_class(config.model)
-            )
-            saved = read_run_checkpoint(folder.checkpoint, trust_code=trusted)
-            if (before := ranks_in(saved.training["data"])) != len(ranks):
-                changes["ranks"] = f"the number of ranks was {before}, is now {len(ranks)}"
-
-        if saved:
-            bundle = saved.bundle
-        elif self.untouched:
-            bundle = adapted_bundle(self.untouched, config, corpora, ranks)
-        else:
-            bundle = fresh_bundle(config, corpora, ranks)
-        self.device, model = device, bundle.model.to(device)
+        saved = None if self.is_new else self.read_checkpoint()
+        bundle = saved.bundle if saved else self.first_bundle(corpora)
+        model = bundle.model.to(self.device)
         objective = Objective.for_model(config.loss, model)
-        self.freezing = [Freezing(model, config.finetune, config.seed)] if config.finetune else []
+        self.prepare_model(bundle, saved)
         self.data = TrainingData(corpora, bundle.tokenizer, config, model.sample_rate, ranks)
-        self.trainer: Trainer = build_trainer(config.trainer, device, ranks)
-        # A fused optimiser unscales fp16 gradients itself, too late for clipping.
-        fused = autocast_type(config.trainer.precision) != torch.float16
-        factor = config.finetune.encoder_lr_factor if config.finetune else 1.0
-        self.optimizer = build_optimizer(config.optim, model, fused=fused, encoder_lr_factor=factor)
-        self.validations = Validations()
-        for name, layer in lora_layers(model).items() if saved else ():
-            layer.load_state_dict(saved.training["lora"][name])  # type: ignore[union-attr]
-        self.average = [MovingAverage(bundle, decay)] if (decay := config.ema.decay) else []
-        speed_up(model.encoder, config.speed)
+        self.trainer: Trainer = build_trainer(config.trainer, self.device, ranks)
         precision = autocast_type(config.trainer.precision)
+        self.optimizer = build_optimizer(
+            config.optim,
+            model,
+            fused=precision != torch.float16,  # or it would unscale too late for clipping
+            encoder_lr_factor=config.finetune.encoder_lr_factor if config.finetune else 1.0,
+        )
         on_node = ranks.world.size // ranks.world.nodes
         self.trials = Trials(model, objective, self.optimizer, precision, on_node)
-        was_auto = saved and saved.training["config"]["data"]["batch_duration"] == "auto"
-        recorded = saved.training["data"]["batch_limits"][0] if saved and was_auto else None
-        settle_batch_size(self.data, self.trials, recorded)
+        settle_batch_size(self.data, self.trials, saved)
+        self.validations = Validations()
         total_steps = (
             self.restore(saved, flatten(raw_config)) if saved else self.data.count_steps(0)
         )
         if total_steps > self.trainer.global_step:
             try_costliest_batches(self.data, self.trials)
-        schedule = construct_named(SCHEDULES, config.schedule, "schedule", total_steps=total_steps)
-        bad_steps = BadSteps(model, self.data, config.monitor.max_bad_steps)
         self.module = SpeechTraining(
             bundle,
             self.data,
             objective,
             self.optimizer,
-            schedule,
-            bad_steps,
+            construct_named(SCHEDULES, config.schedule, "schedule", total_steps=total_steps),
+            BadSteps(model, self.data, config.monitor.max_bad_steps),
             self.average[0].bundle if self.average else bundle,
         )
-        log_start(config, corpora, self.module, device)
+        log_start(config, corpora, self.module, self.device)
         if saved:
-            changed = f" Changed: {'; '.join(changes.values())}." if changes else ""
-            log.info(f"Continuing from step {self.trainer.global_step:,}.{changed}")
-            if total_steps < self.trainer.global_step:
-                log.warning("The run is already past the length asked for, and stays as it is.")
+            self.log_continuing(saved, [*changes.values()], total_steps)
+
+    def read_checkpoint(self) -> RunCheckpoint:
+        finetune = self.config.finetune
+        # Outside fine-tuning, a foreign class is one that the user's own config names.
+        trusted = finetune.trust_code if finetune else names_foreign_class(self.config.model)
+        return read_run_checkpoint(self.folder.checkpoint, trust_code=trusted)
+
+    def first_bundle(self, corpora: Corpora) -> ModelBundle:
+        if self.untouched:
+            return adapted_bundle(self.untouched, self.config, corpora, self.ranks)
+        return fresh_bundle(self.config, corpora, self.ranks)
+
+    def prepare_model(self, bundle: ModelBundle, saved: RunCheckpoint | None) -> None:
+        """The moving average is a copy of the model, with LoRA's weights and without `speed`."""
+        config, model = self.config, bundle.model
+        self.freezing = [Freezing(model, config.finetune, config.seed)] if config.finetune else []
+        if saved:
+            for name, layer in lora_layers(model).items():
+                layer.load_state_dict(saved.training["lora"][name])
+        self.average = [MovingAverage(bundle, decay)] if (decay := config.ema.decay) else []
+        speed_up(model.encoder, config.speed)
+
+    def log_continuing(self, saved: RunCheckpoint, changes: list[str], total_steps: int) -> None:
+        if (before := ranks_in(saved.training["data"])) != len(self.ranks):
+            changes.append(f"the number of ranks was {before}, is now {len(self.ranks)}")
+        changed = f" Changed: {'; '.join(changes)}." if changes else ""
+        log.info(f"Continuing from step {self.trainer.global_step:,}.{changed}")
+        if total_steps < self.trainer.global_step:
+            log.warning("The run is already past the length asked for, and stays as it is.")
 
     def restore(self, saved: RunCheckpoint, after: dict[str, Any]) -> int:
         """Take up the saved state, and return the step on which the run is to end."""
@@ -191,24 +198,17 @@ class Run:
             saving,
             module.data_wait,
         ]
-        if not self.fits_in_memory():
-            batch, size = self.data.latest, self.data.epochs.batch_duration
-            assert batch is not None
-            shape = Shape(
-                len(batch),
-                batch.audio.values.shape[1] / module.model.sample_rate,
-                batch.tokens.values.shape[1],
-            )
+        if too_large := self.train_until_done_or_full():
             module.model.to(self.device)  # which Lightning has undone
             with self.ranks.taking_time():
-                raise self.trials.out_of_memory(shape, longest_utterance(self.data), size)
+                raise lack_of_memory(too_large, self.data, self.trials)
         saving.save_checkpoint(trainer)
         if self.ranks.is_first:
             write_model_file(module.kept, self.folder.last_model)
         log_end(trainer.global_step, self.validations, self.folder)
 
-    def fits_in_memory(self) -> bool:
-        """Train to the end. It returns before any search, so that a failed step's tensors go."""
+    def train_until_done_or_full(self) -> Shape | None:
+        """Return any batch for which memory ran out. An error would keep its tensors alive."""
         trainer, module = self.trainer, self.module
         try:
             trainer.fit(module, self.data)
@@ -219,8 +219,8 @@ class Run:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or self.data.latest is None:
                 raise
-            return False
-        return True
+            return Shape.of(self.data.latest, module.model.sample_rate)
+        return None
 
     def load_untouched(self) -> ModelBundle:
         finetune = self.config.finetune
