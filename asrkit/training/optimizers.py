@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import BelowOne, NonNegative, Positive, Range, construct_named
+from asrkit.training.muon import Muon
 
 Betas = Annotated[list[BelowOne], Range("two numbers below 1, as [a,b]", lambda b: len(b) == 2)]
 
@@ -16,6 +17,7 @@ Betas = Annotated[list[BelowOne], Range("two numbers below 1, as [a,b]", lambda 
 def adamw(
     *,
     groups: list[dict[str, Any]],
+    encoder: nn.Module,
     fused: bool,
     lr: Positive,
     betas: Betas,
@@ -27,9 +29,25 @@ def adamw(
     )
 
 
+def muon(
+    *,
+    groups: list[dict[str, Any]],
+    encoder: nn.Module,
+    fused: bool,
+    lr: Positive,
+    betas: Betas,
+    eps: Positive,
+    weight_decay: NonNegative,
+) -> Optimizer:
+    defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": fused}
+    matrices = [x for name, x in encoder.named_parameters() if x.ndim == 2 and is_weight(name, x)]
+    return Muon(groups, defaults, matrices)
+
+
 def novograd(
     *,
     groups: list[dict[str, Any]],
+    encoder: nn.Module,
     fused: bool,
     lr: Positive,
     betas: Betas,
@@ -39,9 +57,9 @@ def novograd(
     return NovoGrad(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
 
-OPTIMIZERS = {"adamw": adamw, "novograd": novograd}
+OPTIMIZERS = {"adamw": adamw, "muon": muon, "novograd": novograd}
 # Over the encoder's width, these are optim.lr=auto: a wider model needs smaller steps.
-FINETUNING_RATES = {"adamw": 0.12, "novograd": 0.6}
+FINETUNING_RATES = {"adamw": 0.12, "muon": 0.12, "novograd": 0.6}
 
 
 def build_optimizer(
@@ -51,7 +69,9 @@ def build_optimizer(
         rate = FINETUNING_RATES.get(str(section.get("name")), 1) / model.width
         section = section | {"lr": float(f"{rate:.2g}")}
     groups = parameter_groups(model, encoder_lr_factor)
-    return construct_named(OPTIMIZERS, section, "optim", groups=groups, fused=fused)
+    return construct_named(
+        OPTIMIZERS, section, "optim", groups=groups, encoder=model.encoder, fused=fused
+    )
 
 
 def parameter_groups(model: nn.Module, encoder_lr_factor: float) -> list[dict[str, Any]]:
@@ -62,11 +82,15 @@ def parameter_groups(model: nn.Module, encoder_lr_factor: float) -> list[dict[st
         for name, parameter in model.named_parameters():
             own_factor = encoder_lr_factor if name.startswith("encoder.") else 1.0
             if parameter.requires_grad and own_factor == factor:
-                is_matrix = parameter.ndim > 1 and not name.endswith("bias")
-                (decayed if is_matrix else exempt).append(parameter)
+                (decayed if is_weight(name, parameter) else exempt).append(parameter)
         groups.append({"params": decayed, "lr_factor": factor})
         groups.append({"params": exempt, "lr_factor": factor, "weight_decay": 0})
     return groups
+
+
+def is_weight(name: str, parameter: torch.Tensor) -> bool:
+    """A matrix or a kernel, and not a bias or a norm's scale."""
+    return parameter.ndim > 1 and not name.endswith("bias")
 
 
 class NovoGrad(Optimizer):
