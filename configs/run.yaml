@@ -27,7 +27,7 @@ data:
 
 tokenizer:
   path: null  # a SentencePiece .model file; null trains one on data.train, as below
-  kind: bpe  # bpe, unigram or char
+  kind: bpe  # bpe, unigram, char, or word for a small closed set of words
   size: 256
   pieces: []  # each is one token wherever it occurs, such as [<noise>]
 

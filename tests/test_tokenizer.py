@@ -9,7 +9,7 @@ from asrkit.text.tokenizer import Tokenizer
 TEXTS = ["the cat sat on the mat", "Ça va, très bien!", "x² ﬁ", "你好 世界", "привет мир", ""]
 
 
-@pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "char", "word"])
 @pytest.mark.parametrize("size", [1, 45, 5000])
 @pytest.mark.parametrize(
     "texts", [TEXTS, ["a"], ["no " * 3000 + "end"]], ids=["mixed", "a", "long"]
@@ -51,10 +51,16 @@ def test_a_given_tokenizer_loses_the_paths_of_its_training(tmp_path):
         Tokenizer.from_file(tmp_path / "own.vocab")
 
 
-@pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "char", "word"])
 def test_given_pieces_are_one_token_each(kind):
     tokenizer = Tokenizer.train(
         ["six on six <noise>"], kind=kind, size=5, pieces=["six", "<noise>"]
     )
     tokens = tokenizer.encode("six six <noise>")
     assert (len(tokens), tokenizer.decode(tokens)) == (6, "six six <noise>")
+
+
+def test_the_commonest_words_are_tokens_and_the_others_are_spelt():
+    tokenizer = Tokenizer.train(["six six ten ten a one"], kind="word", size=12)
+    pieces = tokenizer.processor.encode_as_pieces("ten six one")
+    assert (len(tokenizer), " ".join(pieces)) == (12, "▁ ten ▁ six ▁ o n e")

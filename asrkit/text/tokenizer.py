@@ -16,6 +16,7 @@ from asrkit.settings import Count
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 # A mark in a field that SentencePiece ignores, so that it goes wherever the tokenizer does.
 ATTACHES_PUNCTUATION = "asrkit: no space before punctuation"
+Kind = Literal["bpe", "unigram", "char", "word"]
 LARGEST_FILE = 64 * 2**20
 
 
@@ -69,17 +70,23 @@ class Tokenizer:
         cls,
         texts: Sequence[str],
         *,
-        kind: Literal["bpe", "unigram", "char"],
+        kind: Kind,
         size: Count,
         pieces: Sequence[str] = (),
     ) -> Self:
         """Learn about `size` pieces: fewer from a small text, more if it has more characters.
 
-        Each of `pieces` is one token wherever it occurs, and is never joined to another.
+        Each of `pieces` is one token wherever it occurs, and is never joined to another. With
+        "word", so are the commonest words, and the others are spelt.
         """
         alphabet = {WORD_START}.union(*texts) - {" "}
         if len(alphabet) == 1:
             raise UserError("Every training transcript is empty. Check the text in data.train.")
+        if kind == "word":
+            # SentencePiece would leave out the characters that occur only inside pieces.
+            pieces = [*pieces, *sorted(alphabet - {WORD_START, *pieces})]
+            room = size - len({*pieces, WORD_START, "<unk>"})
+            kind, pieces = "char", [*pieces, *commonest_words(texts, room, besides=pieces)]
         smallest, serialized = len(alphabet) + len(pieces) + 1, io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -173,6 +180,13 @@ class Tokenizer:
         proto = self.proto()
         proto.trainer_spec.accept_language.append(ATTACHES_PUNCTUATION)
         return type(self)(proto.SerializeToString())
+
+
+def commonest_words(texts: Sequence[str], count: int, besides: Sequence[str]) -> list[str]:
+    uses = Counter(word for text in texts for word in text.split())
+    taken = {*besides, "<unk>"}
+    words = [word for word, _ in uses.most_common() if word not in taken]
+    return words[: max(0, count)]
 
 
 def _schema() -> Any:

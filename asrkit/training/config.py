@@ -20,6 +20,7 @@ from asrkit.settings import (
     check_value,
     construct,
 )
+from asrkit.text.tokenizer import Kind
 
 Seed = Annotated[int, Range("a whole number from 0 to 2^32 - 1", lambda n: 0 <= n < 2**32)]
 Limit = Annotated[
@@ -71,7 +72,7 @@ def as_list(paths: str | list[str]) -> list[str]:
 @dataclass(frozen=True)
 class TokenizerConfig:
     path: str | None
-    kind: Literal["bpe", "unigram", "char"]
+    kind: Kind
     size: Annotated[int, Range("a whole number from 1 to 100000", lambda n: 1 <= n <= 100_000)]
     pieces: list[Annotated[str, Range("text without spaces", lambda text: text.split() == [text])]]
 

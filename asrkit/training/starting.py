@@ -15,7 +15,7 @@ from asrkit.cluster.ranks import Ranks
 from asrkit.errors import UserError
 from asrkit.settings import flatten
 from asrkit.text.extension import extend
-from asrkit.text.tokenizer import WORD_START, Tokenizer
+from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import FinetuneConfig, RunConfig
 from asrkit.training.corpora import Corpora
 from asrkit.training.patterns import matching
@@ -88,21 +88,22 @@ def adapted_tokenizer(old: Tokenizer, config: RunConfig, corpora: Corpora) -> To
 
 
 def refuse_unwritable_text(tokenizer: Tokenizer, corpora: Corpora, limit: float) -> None:
-    characters = Counter("".join(corpora.sample_texts()).replace(" ", WORD_START))
+    texts = corpora.sample_texts()
 
     def share_of(lacking: Counter[str]) -> float:
-        return lacking.total() / characters.total()
+        return lacking.total() / sum(map(len, texts))
 
-    unknown = Counter({c: n for c, n in characters.items() if tokenizer.lacks(c)})
+    # A character that it cannot write alone may still be part of a piece that it can.
+    lacking = set(filter(tokenizer.lacks, set().union(*texts)))
+    unknown: Counter[str] = Counter()
+    for text in (text for text in texts if not lacking.isdisjoint(text)):
+        unknown.update(tokenizer.unknown_characters(text))
     if share_of(unknown) <= limit:
         return
     in_lower_case = Counter(
         {c: n for c, n in unknown.items() if any(map(tokenizer.lacks, c.lower()))}
     )
-    listed = ", ".join(
-        f"{c.replace(WORD_START, ' ')!r} ({n:,})"
-        for c, n in unknown.most_common(MOST_CHARACTERS_SHOWN)
-    )
+    listed = ", ".join(f"{c!r} ({n:,})" for c, n in unknown.most_common(MOST_CHARACTERS_SHOWN))
     more = f", and {len(unknown) - MOST_CHARACTERS_SHOWN} more" * (
         len(unknown) > MOST_CHARACTERS_SHOWN
     )
