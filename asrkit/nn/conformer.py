@@ -7,11 +7,13 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from asrkit.nn.attention import Frames, RelativeAttention, offset_sinusoids, out_of_sight
 from asrkit.nn.convolution import ConvolutionModule
 from asrkit.nn.dropout import Dropout
 from asrkit.nn.past import Past
+from asrkit.nn.paths import is_eager_on_cpu
 from asrkit.nn.subsampling import Subsampling
 from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range
 from asrkit.types import Padded
@@ -23,6 +25,7 @@ Context = Annotated[
         "frames as [left,right], with -1 for all", lambda pair: len(pair) == 2 and min(pair) >= -1
     ),
 ]
+WORTH_RECOMPUTING = 2**20  # numbers
 
 
 class ConformerEncoder(nn.Module):
@@ -170,4 +173,11 @@ class FeedForward(nn.Module):
         self.output = nn.Linear(factor * dim, dim, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.dropout(functional.silu(self.expand(self.norm(x)))))
+        wide = self.expand(self.norm(x))
+        if wide.requires_grad and is_eager_on_cpu(wide) and wide.numel() >= WORTH_RECOMPUTING:
+            # The activations are a fifth of a block's memory. The product is not made again.
+            return checkpoint(self.narrow, wide, use_reentrant=False)
+        return self.narrow(wide)
+
+    def narrow(self, wide: Tensor) -> Tensor:
+        return self.output(self.dropout(functional.silu(wide)))
