@@ -29,6 +29,9 @@ model:  # its architecture is MODEL's, and so is each of these that is null
     frequency_width: null
     time_masks: null
     time_width: null
+    time_stretch: null
+    frequency_warp: null
+    frequency_gain: null
   encoder:
     dropout: null
     attention_dropout: null
@@ -70,7 +73,7 @@ hydra:
         asrkit finetune model.nemo data.train=train.jsonl data.val=dev.jsonl run_dir=runs/tuned
 
       groups:
-      optim: adamw, novograd
+      optim: adamw, muon, novograd
       schedule: cosine, noam, wsd
 
       keys:

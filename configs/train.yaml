@@ -20,12 +20,15 @@ model:
     preemphasis: 0.97
     dither: 0.00001
     normalize: true  # each band over its utterance; or fixed, by constants; or false
-  augment:  # masks grow to these widths during warm-up; null turns them off
+  augment:  # it grows to these values during warm-up; null turns it off
     _target_: asrkit.nn.SpecAugment
     frequency_masks: 2
     frequency_width: 27  # mels
     time_masks: 10
     time_width: 0.05  # of the utterance
+    time_stretch: 0.0  # such as 0.15: a batch is up to 1.15 times as fast, or as slow
+    frequency_warp: 0.0  # such as 0.05: the spectrum moves by about that share of the bands
+    frequency_gain: 0.0  # such as 0.2: the height of smooth ripples across the bands
   encoder:  # `size` and `encoder` add its other keys
     _target_: asrkit.nn.ConformerEncoder
     feed_forward_factor: 4

@@ -36,9 +36,10 @@ LATER_KEYS: dict[str, Any] = {
 
 
 def comparable(config: Any) -> Any:
-    """A user's own encoder cannot be handed our encoder's later keys, so they serve only here."""
+    """A user's own class cannot be handed the later keys of ours, so they serve only here."""
     absent = None if "finetune" in config else 0.0  # there, null is the model's own
-    later = {"model": {"encoder": {"stochastic_depth": absent}}}
+    distortions = dict.fromkeys(["time_stretch", "frequency_warp", "frequency_gain"], absent)
+    later = {"model": {"encoder": {"stochastic_depth": absent}, "augment": distortions}}
     return with_later_keys(with_later_keys(config), later)
 
 

@@ -17,6 +17,7 @@ from asrkit.data.epochs import Epochs
 from asrkit.data.plan import Plan
 from asrkit.errors import UserError, first_line
 from asrkit.nn.model import SpeechModel
+from asrkit.nn.spec_augment import SpecAugment
 from asrkit.training.freezing import set_modes
 from asrkit.training.objective import Objective
 from asrkit.training.speed import keeping_buffers
@@ -93,7 +94,9 @@ class Trials:
         )  # which are there already
         held = torch.empty(max(0, numbers), device=device)
         with torch.autocast(device.type, self.precision, self.precision != torch.float32):
-            batch = made_up(shape, model.sample_rate).to(device)
+            stretch = model.augment.time_stretch if isinstance(model.augment, SpecAugment) else 0
+            longest = shape._replace(seconds=shape.seconds * (1 + stretch))
+            batch = made_up(longest, model.sample_rate).to(device)
             loss = self.objective(model, batch).total
         torch.autograd.grad(loss, trained, allow_unused=True)
         del held
@@ -145,8 +148,10 @@ class Trials:
 
 @contextmanager
 def at_its_costliest(model: SpeechModel) -> Iterator[None]:
-    """In training mode, even after a validation, and with no block skipped."""
+    """In training mode, even after a validation, with no block skipped and nothing shortened."""
     set_modes(model.train())
+    if isinstance(model.augment, SpecAugment):
+        model.augment.strength = 0.0  # each training step sets it anew
     chances = getattr(model.encoder, "skip_chances", [])
     before, chances[:] = [*chances], [1e-30 * chance for chance in chances]
     try:

@@ -3,16 +3,18 @@
 defaults:
   - override /size: tiny
   - override /predictor: stateless
+  - override /optim: muon
 
 data:
   batch_duration: 24
   num_workers: 0
   augment:
     speeds: [0.86, 0.9, 0.94, 0.98, 1.02, 1.06, 1.1, 1.14, 1.18]
+    gain_db: [-8, 8]
     join_share: 0.3
 
 tokenizer:
-  size: 48
+  kind: word
 
 model:
   features:
@@ -20,27 +22,29 @@ model:
     hop_seconds: 0.015
     dither: 0.0
     normalize: fixed
-  augment:
-    frequency_width: 8
-    time_masks: 5
-    time_width: 0.04
+  augment:  # no masks: a letter that one hides cannot be guessed
+    frequency_masks: 0
+    time_masks: 0
+    time_stretch: 0.16
+    frequency_warp: 0.05
+    frequency_gain: 0.23
   encoder:
     subsampling: 4
-    # With a wider view, it learns the training utterances by heart.
-    kernel: 5
-    contexts: [[2, 2]]
     feed_forward_factor: 2
+    dropout: 0.05
     attention_dropout: 0.0
   transducer:
+    predictor:
+      dropout: 0.0
     joint:
-      dropout: 0.1
+      dropout: 0.0
 
 ema:
   decay: 0.995
 
 optim:
-  lr: 0.003
-  weight_decay: 0.1
+  lr: 0.005
+  weight_decay: 0.2
 
 trainer:
   max_epochs: null

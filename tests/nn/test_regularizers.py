@@ -1,9 +1,12 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from asrkit.nn import Padded, SpecAugment
 from asrkit.nn.convolution import MaskedBatchNorm
 from asrkit.nn.dropout import Dropout
+from asrkit.nn.spec_augment import stretched
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +59,45 @@ def test_masks_reach_their_widths_and_stay_inside_the_utterance():
         assert not frames[1::2, 40:].any()
     augment.strength = 1.0
     assert augment.eval()(features).values.all()
+
+
+def unmasked(**options):
+    return SpecAugment(frequency_masks=0, time_masks=0, **options)
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=4), st.floats(0.5, 2))
+def test_an_utterance_is_stretched_as_it_would_be_alone(lengths, factor):
+    rows = [torch.arange(1.0, length + 1)[:, None] for length in lengths]
+    batch = stretched(Padded.stack(rows), factor)
+    assert not batch.values[~batch.mask()].any()
+    for row, actual in zip(rows, batch.unbind(), strict=True):
+        assert actual.equal(stretched(Padded.stack([row]), factor).values[0])
+        assert abs(len(actual) - factor * len(row)) <= 1
+        assert bool(len(actual)) == bool(len(row))
+
+
+def test_stretching_reaches_its_limits():
+    features = Padded.stack([torch.ones(1000, 1)])
+    lengths = [int(unmasked(time_stretch=0.25)(features).lengths) for _ in range(300)]
+    assert 800 <= min(lengths) < 810
+    assert 1240 < max(lengths) <= 1250
+
+
+def test_warping_moves_bands_smoothly_and_keeps_their_order():
+    bands = torch.arange(41.0).expand(500, 1, -1)
+    sources = unmasked(frequency_warp=0.15)(Padded.stack(bands)).values
+    torch.testing.assert_close(sources[..., [0, -1]], bands[..., [0, -1]], atol=1e-3, rtol=0)
+    assert (sources.diff() > 0).all()
+    assert 6 < (sources - bands).abs().max() < 8
+
+
+def test_distortions_leave_the_padding_and_start_from_nothing():
+    features = Padded.stack([torch.randn(50, 20), torch.randn(20, 20)])
+    gains = unmasked(frequency_gain=0.5)(features).values - features.values
+    assert 0.2 < gains.abs().max() <= 2
+    torch.testing.assert_close(gains[0, 0], gains[0, -1])
+    augment = unmasked(time_stretch=0.2, frequency_warp=0.1, frequency_gain=0.5)
+    distorted = augment(features)
+    assert not distorted.values[~distorted.mask()].any()
+    augment.strength = 0.0
+    torch.testing.assert_close(augment(features).values, features.values)

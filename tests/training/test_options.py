@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.data.augment import Augmentation
@@ -28,6 +29,9 @@ OPTIONS = [
     "model.encoder.stochastic_depth=0.5",
     "predictor=stateless",
     "data.augment.join_share=0.5",
+    "model.augment.time_stretch=0.3",
+    "model.augment.frequency_warp=0.1",
+    "model.augment.frequency_gain=0.3",
     "trainer.precision=bf16-mixed",
 ]
 # Its rate does not depend on the run's length, so a short run is the start of a longer one.
@@ -187,3 +191,20 @@ def test_a_slow_loader_is_measured_and_named(train, monkeypatch, tmp_path, speec
 )
 def test_options_that_cannot_work_are_refused(train, keys, phrase):
     assert_refused(train(*keys), phrase)
+
+
+def test_recomputing_the_feed_forward_activations_changes_only_what_is_kept(monkeypatch):
+    def run(threshold):
+        monkeypatch.setattr("asrkit.nn.conformer.WORTH_RECOMPUTING", threshold)
+        layer, kept = micro_model().train().encoder.blocks[0].first_feed_forward, []
+        x = torch.randn(2, 50, layer.expand.in_features)
+        with (
+            torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x),
+            FlopCounterMode(display=False) as counter,
+        ):
+            layer(x).square().sum().backward()
+        return [x.grad for x in layer.parameters()], counter.get_total_flops(), len(kept)
+
+    (*plain, more), (*recomputed, fewer) = run(10**9), run(0)
+    torch.testing.assert_close(recomputed, plain, atol=0, rtol=0)
+    assert fewer < more
