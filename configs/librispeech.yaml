@@ -9,6 +9,11 @@ tokenizer:
   kind: unigram
   size: 1024
 
+model:
+  augment:
+    frequency_width: 27
+    time_masks: 10
+
 optim:
   weight_decay: 0.001
 

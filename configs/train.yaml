@@ -6,7 +6,7 @@ defaults:
   - encoder: fastconformer
   - predictor: lstm
   - heads: hybrid
-  - optim: adamw
+  - optim: muon
   - schedule: cosine
   - experiment: null
 
@@ -23,8 +23,8 @@ model:
   augment:  # it grows to these values during warm-up; null turns it off
     _target_: asrkit.nn.SpecAugment
     frequency_masks: 2
-    frequency_width: 27  # mels
-    time_masks: 10
+    frequency_width: 15  # mels
+    time_masks: 2  # hundreds of hours are usually trained with 10, and a frequency_width of 27
     time_width: 0.05  # of the utterance
     time_stretch: 0.0  # such as 0.15: a batch is up to 1.15 times as fast, or as slow
     frequency_warp: 0.0  # such as 0.05: the spectrum moves by about that share of the bands

@@ -32,10 +32,10 @@ def test_a_model_computes_what_it_did(folder, name):
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_a_run_continues_under_the_command_that_started_it(folder, train, speech, tmp_path):
+def test_a_run_continues_under_the_settings_that_started_it(folder, train, speech, tmp_path):
     run = shutil.copytree(folder, tmp_path / "run")
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("/corpus", str(speech.parent)))
-    result = train("trainer.max_steps=6")
+    result = train("optim=adamw", "model.augment.time_masks=10", "trainer.max_steps=6")
     assert "Continuing from step 3." in result.stderr, result.stderr
     assert [row["step"] for row in metrics(run)] == ["1", "3", "4", "6"]

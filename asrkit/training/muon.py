@@ -72,7 +72,8 @@ class Muon(Optimizer):
             beta2=group["betas"][1],
             amsgrad=False,
             maximize=False,
-            **{key: group[key] for key in ("fused", "lr", "weight_decay", "eps")},
+            fused=group["fused"] or None,
+            **{key: group[key] for key in ("lr", "weight_decay", "eps")},
         )
 
     def kept(self, parameters: list[Tensor], name: str) -> list[Tensor]:

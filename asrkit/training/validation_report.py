@@ -86,7 +86,7 @@ class ValidationReport(Callback):
                 f"warm-up ended at step {warmup}. Check that the transcripts belong to the audio. "
                 "Then try a smaller tokenizer.size (on little speech, whole-word tokens stall), "
                 "more steps (a longer run, or a smaller data.batch_duration), an optim.lr 3 times "
-                "lower, less masking (model.augment.time_masks=2), or size=tiny.",
+                "lower, less masking (model.augment.time_masks=0), or size=tiny.",
             )
 
     def is_blank(self, head: str) -> bool:

@@ -3,7 +3,6 @@
 defaults:
   - override /size: tiny
   - override /predictor: stateless
-  - override /optim: muon
 
 data:
   batch_duration: 24
@@ -39,6 +38,10 @@ model:
     joint:
       dropout: 0.0
 
+loss:
+  intermediate_ctc: 0.3
+  consistency: 0.2
+
 ema:
   decay: 0.995
 
@@ -48,5 +51,5 @@ optim:
 
 trainer:
   max_epochs: null
-  max_steps: 3600
+  max_steps: 3000
   val_check_interval: 600

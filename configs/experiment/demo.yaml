@@ -15,7 +15,6 @@ model:
     mels: 40
   augment:
     frequency_width: 10
-    time_masks: 2
   encoder:
     subsampling_channels: 24
     attention_dropout: 0.0
@@ -25,5 +24,5 @@ optim:
 
 trainer:
   max_epochs: null
-  max_steps: 1000
-  val_check_interval: 250
+  max_steps: 600
+  val_check_interval: 150

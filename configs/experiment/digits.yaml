@@ -1,17 +1,18 @@
 # @package _global_
-# Strings of spoken digits at 8 kHz: about 20 minutes of speech, a few minutes on two cores.
+# Strings of spoken digits at 8 kHz: about 20 minutes of speech, under three minutes on two cores.
 defaults:
   - override /size: micro
+  - override /predictor: stateless
 
 data:
-  batch_duration: 28
-  num_workers: 0
+  batch_duration: 20
   augment:  # mostly faster, since the shortest words are the hardest
-    speeds: [0.88, 0.92, 0.96, 1.0, 1.04, 1.08, 1.12, 1.16, 1.2, 1.24, 1.28, 1.32]
+    speeds: [0.88, 0.94, 1.0, 1.06, 1.12, 1.18, 1.24, 1.3]
+    gain_db: [-8, 8]
+    join_share: 0.3
 
-tokenizer:  # the words and the space: CTC cannot misspell, and a repeated word is no repeated token
-  size: 12
-  pieces: [zero, one, two, three, four, five, six, seven, eight, nine]
+tokenizer:
+  kind: word
 
 model:
   features:
@@ -22,21 +23,30 @@ model:
     dither: 0.0
     normalize: fixed
   augment:
-    frequency_width: 5
-    time_masks: 10
+    frequency_masks: 0
+    time_masks: 6
     time_width: 0.02
+    time_stretch: 0.28
+    frequency_warp: 0.03
+    frequency_gain: 0.23
   encoder:
     subsampling: 4
-    kernel: 15
-    convolution_norm: layer
-    dropout: 0.15
+    dropout: 0.05
     attention_dropout: 0.0
+  transducer:
+    predictor:
+      dropout: 0.0
+    joint:
+      dropout: 0.0
+
+ema:
+  decay: 0.995
 
 optim:
-  lr: 0.0026
-  weight_decay: 0.1
+  lr: 0.006
+  weight_decay: 0.2
 
 trainer:
   max_epochs: null
-  max_steps: 2200
-  val_check_interval: 100
+  max_steps: 1800
+  val_check_interval: 300

@@ -4,6 +4,7 @@ defaults:
   - override /size: small
   - override /encoder: conformer
   - override /schedule: noam
+  - override /optim: adamw
 
 model:
   transducer:

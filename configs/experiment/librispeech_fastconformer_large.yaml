@@ -3,6 +3,7 @@ defaults:
   - /librispeech
   - override /size: large
   - override /encoder: fastconformer
+  - override /optim: adamw
 
 optim:
   lr: 0.005

@@ -3,6 +3,7 @@ defaults:
   - /librispeech
   - override /size: small
   - override /encoder: fastconformer
+  - override /optim: adamw
 
 model:
   encoder:

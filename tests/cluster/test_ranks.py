@@ -52,8 +52,13 @@ def test_several_ranks_equal_one_on_the_joined_batch(on_ranks, train_arguments, 
     rows = [{**row, "offset": 0, "duration": 1.0} for row in read_rows(speech)[:8]]
     data = write_rows(tmp_path / "eight.jsonl", rows)
     # A large eps keeps Adam from hiding a wrong scale of the gradient.
-    keys = [*NOTHING_RANDOM, f"data.train={data}", "trainer.max_epochs=3", "optim.eps=1"]
-    keys += ["optim.lr=0.5", "trainer.gradient_clip_val=null", "data.batch_tokens=9999"]
+    keys = [*NOTHING_RANDOM, f"data.train={data}", "trainer.max_epochs=3", "optim=adamw"]
+    keys += [
+        "optim.eps=1",
+        "optim.lr=0.5",
+        "trainer.gradient_clip_val=null",
+        "data.batch_tokens=9999",
+    ]
 
     def weights(ranks, seconds, *more):
         folder = tmp_path / f"{ranks}-{seconds}"

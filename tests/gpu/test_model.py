@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 
+from asrkit.nn import SpecAugment
+from asrkit.training.optimizers import build_optimizer
 from asrkit.types import Padded
 from benchmarks.step import CONFORMER, hybrid
 
@@ -26,6 +28,7 @@ def test_the_encoder_learns_as_on_the_cpu(device, options):
 
 def test_the_model_never_waits_for_the_gpu(device):
     model = hybrid(SIZES | {"dropout": 0.1, "stochastic_depth": 0.1}).to(device)
+    model.augment = SpecAugment(time_stretch=0.2, frequency_warp=0.05, frequency_gain=0.2)
     audio = Padded.stack([torch.randn(16000), torch.randn(9000)]).to(device)
     tokens = torch.ones(2, 5, dtype=torch.int64, device=device)
     for mode in ("default", "error"):  # libraries set themselves up in the first pass
@@ -38,3 +41,23 @@ def test_the_model_never_waits_for_the_gpu(device):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert total.isfinite()
+
+
+def test_muon_steps_as_on_the_cpu_and_never_waits(device):
+    settings = {"name": "muon", "lr": 0.01, "betas": [0.9, 0.98], "eps": 1e-8, "weight_decay": 0.1}
+    start, changes = hybrid(SIZES), []
+    for place, mode in ((device, "error"), (torch.device("cpu"), "default")):
+        model, generator = copy.deepcopy(start).to(place), torch.Generator().manual_seed(0)
+        optimizer = build_optimizer(settings, model, fused=True)
+        optimizer.found_inf = torch.zeros((), device=place)
+        for parameter in model.parameters():
+            parameter.grad = torch.randn(parameter.shape, generator=generator).to(place)
+        optimizer.step()
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        pairs = zip(model.encoder.parameters(), start.encoder.parameters(), strict=True)
+        changes.append(torch.cat([(new.cpu() - old).flatten() for new, old in pairs]))
+    assert (changes[0] - changes[1]).norm() < 0.05 * changes[1].norm()  # a GPU's is in bfloat16

@@ -28,6 +28,7 @@ OPTIONS = [
     "loss.consistency=0.2",
     "model.encoder.stochastic_depth=0.5",
     "predictor=stateless",
+    "optim=adamw",
     "data.augment.join_share=0.5",
     "model.augment.time_stretch=0.3",
     "model.augment.frequency_warp=0.1",
