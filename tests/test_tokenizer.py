@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.errors import UserError
+from asrkit.text.extension import extend
 from asrkit.text.tokenizer import Tokenizer
 
 TEXTS = ["the cat sat on the mat", "Ça va, très bien!", "x² ﬁ", "你好 世界", "привет мир", ""]
@@ -64,3 +65,16 @@ def test_the_commonest_words_are_tokens_and_the_others_are_spelt():
     tokenizer = Tokenizer.train(["six six ten ten a one"], kind="word", size=12)
     pieces = tokenizer.processor.encode_as_pieces("ten six one")
     assert (len(tokenizer), " ".join(pieces)) == (12, "▁ ten ▁ six ▁ o n e")
+
+
+def test_words_do_not_swallow_given_pieces_or_fail_on_odd_text():
+    texts = ["hi <noise>, yes<noise>", "a" * 9000, "a\0b <unk> a▁b ▁"]
+    tokenizer = Tokenizer.train(texts, kind="word", size=99, pieces=["<noise>"])
+    assert tokenizer.processor.encode_as_pieces(texts[0]).count("<noise>") == 2
+
+
+def test_a_vocabulary_of_words_is_extended_by_words():
+    old = Tokenizer.train(["one two"], kind="word", size=99)
+    new = extend(old, ["three three ten"], new_pieces=1)
+    assert new.pieces[: len(old)] == old.pieces
+    assert " ".join(new.processor.encode_as_pieces("one three ten")) == "▁ one ▁ three ▁ t e n"

@@ -175,7 +175,7 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         wide = self.expand(self.norm(x))
         if wide.requires_grad and is_eager_on_cpu(wide) and wide.numel() >= WORTH_RECOMPUTING:
-            # The activations are a fifth of a block's memory. The product is not made again.
+            # That saves a fifth of a block's memory. Recomputing stops before the product.
             return checkpoint(self.narrow, wide, use_reentrant=False)
         return self.narrow(wide)
 

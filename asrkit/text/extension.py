@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from asrkit.text.tokenizer import WORD_START, Tokenizer
+from asrkit.text.tokenizer import WORD_START, Tokenizer, commonest_words
 
 MOST_WORDS = 50_000  # the commonest, from which pieces are learnt
 FEWEST_USES = 10  # of a new piece; a rarer one could not be learnt
@@ -36,8 +36,17 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> Token
                 proto.pieces.add(piece=left + right, score=scores[left + right])
                 if not (new_pieces := new_pieces - 1):
                     break
+    elif is_of_words(tokenizer):
+        for word in [word for word in commonest_words(texts) if word not in known][:new_pieces]:
+            proto.pieces.add(piece=word, type=proto.SentencePiece.USER_DEFINED)
     kind.vocab_size = len(proto.pieces)
     return Tokenizer(proto.SerializeToString())
+
+
+def is_of_words(tokenizer: Tokenizer) -> bool:
+    """As `kind="word"` makes them: even its characters are listed pieces."""
+    pieces = tokenizer.proto().pieces
+    return any(len(piece.piece) == 1 and piece.type == piece.USER_DEFINED for piece in pieces)
 
 
 def commonest_pairs(words: list[tuple[list[str], int]]) -> Iterator[tuple[str, str]]:

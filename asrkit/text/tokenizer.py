@@ -18,6 +18,8 @@ WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 ATTACHES_PUNCTUATION = "asrkit: no space before punctuation"
 Kind = Literal["bpe", "unigram", "char", "word"]
 LARGEST_FILE = 64 * 2**20
+LONGEST_WORD = 32  # characters
+NOT_IN_A_WORD = (WORD_START, "\0", "<unk>")  # SentencePiece has its own uses for them
 
 
 class Tokenizer:
@@ -77,16 +79,13 @@ class Tokenizer:
         """Learn about `size` pieces: fewer from a small text, more if it has more characters.
 
         Each of `pieces` is one token wherever it occurs, and is never joined to another. With
-        "word", so are the commonest words, and the others are spelt.
+        "word", so are the commonest words, and others are made of those and of characters.
         """
         alphabet = {WORD_START}.union(*texts) - {" "}
         if len(alphabet) == 1:
             raise UserError("Every training transcript is empty. Check the text in data.train.")
         if kind == "word":
-            # SentencePiece would leave out the characters that occur only inside pieces.
-            pieces = [*pieces, *sorted(alphabet - {WORD_START, *pieces})]
-            room = size - len({*pieces, WORD_START, "<unk>"})
-            kind, pieces = "char", [*pieces, *commonest_words(texts, room, besides=pieces)]
+            return cls.train(texts, kind="char", size=size, pieces=with_words(pieces, texts, size))
         smallest, serialized = len(alphabet) + len(pieces) + 1, io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -182,11 +181,23 @@ class Tokenizer:
         return type(self)(proto.SerializeToString())
 
 
-def commonest_words(texts: Sequence[str], count: int, besides: Sequence[str]) -> list[str]:
+def with_words(pieces: Sequence[str], texts: Sequence[str], size: int) -> list[str]:
+    """`pieces`, all characters, and as many words as a vocabulary of `size` has room for."""
+    # SentencePiece would leave out the characters that occur only inside pieces.
+    characters = sorted(set().union(*texts) - {" ", *NOT_IN_A_WORD, *pieces})
+    words = [word for word in commonest_words(texts) if not any(x in word for x in pieces)]
+    room = size - len([*pieces, *characters, WORD_START, "<unk>"])
+    return [*pieces, *characters, *words[: max(0, room)]]
+
+
+def commonest_words(texts: Sequence[str]) -> list[str]:
+    """Those that can be pieces, in order."""
     uses = Counter(word for text in texts for word in text.split())
-    taken = {*besides, "<unk>"}
-    words = [word for word, _ in uses.most_common() if word not in taken]
-    return words[: max(0, count)]
+    return [
+        word
+        for word, _ in uses.most_common()
+        if 1 < len(word) <= LONGEST_WORD and not any(x in word for x in NOT_IN_A_WORD)
+    ]
 
 
 def _schema() -> Any:

@@ -74,8 +74,12 @@ class Trials:
 
     def fits(self, shape: Shape) -> bool:
         try:
-            with keeping_buffers(self.model), at_its_costliest(self.model):
-                self.run(shape)
+            with (
+                keeping_buffers(self.model),
+                at_its_costliest(self.model),
+                unstretched(self.model) as stretch,
+            ):
+                self.run(shape._replace(seconds=shape.seconds * stretch))
             return True
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -94,9 +98,7 @@ class Trials:
         )  # which are there already
         held = torch.empty(max(0, numbers), device=device)
         with torch.autocast(device.type, self.precision, self.precision != torch.float32):
-            stretch = model.augment.time_stretch if isinstance(model.augment, SpecAugment) else 0
-            longest = shape._replace(seconds=shape.seconds * (1 + stretch))
-            batch = made_up(longest, model.sample_rate).to(device)
+            batch = made_up(shape, model.sample_rate).to(device)
             loss = self.objective(model, batch).total
         torch.autograd.grad(loss, trained, allow_unused=True)
         del held
@@ -148,16 +150,27 @@ class Trials:
 
 @contextmanager
 def at_its_costliest(model: SpeechModel) -> Iterator[None]:
-    """In training mode, even after a validation, with no block skipped and nothing shortened."""
+    """In training mode, even after a validation, and with no block skipped."""
     set_modes(model.train())
-    if isinstance(model.augment, SpecAugment):
-        model.augment.strength = 0.0  # each training step sets it anew
     chances = getattr(model.encoder, "skip_chances", [])
     before, chances[:] = [*chances], [1e-30 * chance for chance in chances]
     try:
         yield
     finally:
         chances[:] = before
+
+
+@contextmanager
+def unstretched(model: SpeechModel) -> Iterator[float]:
+    """Yield the most by which training lengthens a batch, and meanwhile draw no such factor."""
+    if not isinstance(augment := model.augment, SpecAugment):
+        yield 1.0
+        return
+    stretch, augment.time_stretch = augment.time_stretch, 0.0
+    try:
+        yield 1 + stretch
+    finally:
+        augment.time_stretch = stretch
 
 
 def refuse_if_from_compiler(error: Exception) -> None:

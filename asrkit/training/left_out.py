@@ -68,7 +68,8 @@ class LeftOut(Callback):
         if rows and not self.too_short:
             log.warning(
                 "%s has more tokens than its audio has frames, so the CTC loss leaves it out, and "
-                "any like it. If there are many, use a larger vocabulary or encoder=conformer.",
+                "any like it. If there are many, use a larger vocabulary or encoder=conformer, or "
+                "speed up less with data.augment.speeds and model.augment.time_stretch.",
                 self.data.train.utterance(rows[0]).origin,
             )
         self.too_short.update(rows)

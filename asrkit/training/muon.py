@@ -17,7 +17,7 @@ from torch.optim.adamw import adamw
 
 Group = dict[str, Any]
 
-# Of x, x^3 and x^5. Applied over and over, it takes all but the least numbers up to 1 to about 1.
+# Of x, x^3 and x^5. Applied so many times, it sends every number from 0.01 to 1 to about 1.
 POLYNOMIAL = 3.4445, -4.7750, 2.0315
 ITERATIONS = 4
 ADAMW_STEP_SIZE = 0.2  # its usual root mean square, so that one lr and weight_decay serve both
@@ -33,6 +33,9 @@ class Muon(Optimizer):
         super().__init__(groups, defaults)
         self.matrices = set(matrices)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"matrices": self.matrices}
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         with torch.no_grad():
@@ -46,12 +49,11 @@ class Muon(Optimizer):
     def orthogonal_step(self, matrices: list[Any], group: Group) -> None:
         gradients, momenta = torch.stack([x.grad for x in matrices]), self.kept(matrices, "mean")
         momentum, lr = group["betas"][0], group["lr"]
-        before = torch.stack(momenta)
-        if self.found_inf is not None:
-            gradients, lr = gradients.where(self.found_inf == 0, before), lr * (1 - self.found_inf)
-        after = before.lerp_(gradients, 1 - momentum)
-        torch._foreach_copy_(momenta, after.unbind())
-        directions = orthogonalized(gradients.lerp_(after, momentum))  # Nesterov's look ahead
+        means = torch.stack(momenta)
+        if self.found_inf is not None:  # a gradient that equals the mean leaves it as it is
+            gradients, lr = gradients.where(self.found_inf == 0, means), lr * (1 - self.found_inf)
+        torch._foreach_copy_(momenta, means.lerp_(gradients, 1 - momentum).unbind())
+        directions = orthogonalized(gradients.lerp_(means, momentum))  # Nesterov's look ahead
         directions *= lr * ADAMW_STEP_SIZE * math.sqrt(max(directions.shape[1:]))
         torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
         torch._foreach_sub_(matrices, directions.unbind())
@@ -99,7 +101,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     """(N, rows, columns) with the same singular vectors, and singular values of about 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT).mT
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()
     linear, cubic, quintic = POLYNOMIAL

@@ -129,7 +129,7 @@ class Run:
         return fresh_bundle(self.config, corpora, self.ranks)
 
     def prepare_model(self, bundle: ModelBundle, saved: RunCheckpoint | None) -> None:
-        """The moving average is a copy of the model, with LoRA's weights and without `speed`."""
+        """In this order, so that the moving average copies LoRA's weights but not `speed`."""
         config, model = self.config, bundle.model
         self.freezing = [Freezing(model, config.finetune, config.seed)] if config.finetune else []
         if saved:

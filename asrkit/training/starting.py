@@ -93,7 +93,7 @@ def refuse_unwritable_text(tokenizer: Tokenizer, corpora: Corpora, limit: float)
     def share_of(lacking: Counter[str]) -> float:
         return lacking.total() / sum(map(len, texts))
 
-    # A character that it cannot write alone may still be part of a piece that it can.
+    # A text may be writable in whole pieces although its characters alone are not.
     lacking = set(filter(tokenizer.lacks, set().union(*texts)))
     unknown: Counter[str] = Counter()
     for text in (text for text in texts if not lacking.isdisjoint(text)):

@@ -173,7 +173,7 @@ def test_ranks_stay_equal_after_unfreezing_and_a_resume_across_it(arguments, pre
     def run(folder, steps):
         keys = "finetune.freeze=[encoder]", "finetune.unfreeze_at_step=4", "schedule=noam"
         keys += "schedule.warmup=2", f"run_dir={tmp_path / folder}", f"trainer.max_steps={steps}"
-        with Launched(arguments(*keys), tmp_path / "output", 2, note_weights) as job:
+        with Launched(arguments(*keys, "optim=muon"), tmp_path / "output", 2, note_weights) as job:
             assert job.codes() == [0, 0], job.output
         first, second = (torch.load(tmp_path / folder / f"rank-{rank}") for rank in (0, 1))
         assert all(first[name].equal(second[name]) for name in first)

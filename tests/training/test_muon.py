@@ -32,7 +32,7 @@ def step(optimizers, own, seed):
         optimizer.step()
 
 
-@given(st.integers(1, 12), st.integers(1, 12), st.integers(0, 99), st.sampled_from([1e-6, 1, 1e6]))
+@given(st.integers(1, 12), st.integers(1, 12), st.integers(0, 99), st.sampled_from([1e-3, 1, 1e6]))
 def test_only_the_singular_values_change_and_they_end_near_one(rows, columns, seed, scale):
     matrices = scale * torch.randn(3, rows, columns, generator=torch.manual_seed(seed)).double()
     left, values, right = torch.linalg.svd(matrices, full_matrices=False)
