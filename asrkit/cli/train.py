@@ -131,7 +131,11 @@ def run_job(config: DictConfig, command: str, unnamed: set[str]) -> None:
         raise UserError(f"The command needs {' '.join(needed)}. See `asrkit {command} --help`.")
     raw = resolve(config)
     make_paths_absolute(raw)
-    if (hydra_config := HydraConfig.get()).mode == RunMode.MULTIRUN:
+    hydra_config = HydraConfig.get()
+    if (choices := hydra_config.runtime.choices).get("experiment"):
+        given = {override_key(override) or "" for override in hydra_config.overrides.task}
+        drop_keys_of_absent_head(raw, choices.get("heads"), given)
+    if hydra_config.mode == RunMode.MULTIRUN:
         named = [o for o in hydra_config.overrides.task if override_key(o) not in unnamed]
         raw["run_dir"] = str(Path(raw["run_dir"]) / folder_name(named))
     folders = [x.path for x in hydra_config.runtime.config_sources if x.provider == "command-line"]
@@ -140,6 +144,16 @@ def run_job(config: DictConfig, command: str, unnamed: set[str]) -> None:
     )
     if code := launch(job, raw.get("trainer")):
         raise SystemExit(code)  # its ranks have said why
+
+
+def drop_keys_of_absent_head(config: dict[str, Any], heads: str | None, given: set[str]) -> None:
+    """A recipe is applied after `heads`, and tunes both. What the user has `given` stays."""
+    if heads == "ctc" and not any(key.startswith("model.transducer") for key in given):
+        config["model"]["transducer"] = None
+    if heads in ("transducer", "tdt"):
+        for key in ("intermediate_ctc", "consistency"):
+            if f"loss.{key}" not in given:
+                config["loss"].pop(key, None)
 
 
 def train_on_rank(config: dict[str, Any], config_folders: list[str], ranks: "Ranks") -> int:

@@ -111,7 +111,7 @@ def test_cfg_job_prints_the_config_and_one_length_replaces_the_other(cli):
     assert (trainer["max_epochs"], trainer["max_steps"]) == (7, None)
 
 
-@pytest.mark.parametrize("experiment", ["demo", "digits"])
+@pytest.mark.parametrize("experiment", ["an4", "digits"])
 @pytest.mark.parametrize("choice", ["heads=ctc", "heads=tdt", "schedule=noam", "optim=novograd"])
 def test_a_recipe_takes_any_other_group(cli, speech, tmp_path, experiment, choice):
     places = [f"data.train={speech}", f"data.val={speech}", f"run_dir={tmp_path}"]
