@@ -6,6 +6,7 @@ defaults:
 
 data:
   batch_duration: 20
+  num_workers: 0
   augment:  # mostly faster, since the shortest words are the hardest
     speeds: [0.88, 0.94, 1.0, 1.06, 1.12, 1.18, 1.24, 1.3]
     gain_db: [-8, 8]
@@ -48,5 +49,5 @@ optim:
 
 trainer:
   max_epochs: null
-  max_steps: 1800
-  val_check_interval: 300
+  max_steps: 1500
+  val_check_interval: 500
