@@ -1,5 +1,5 @@
 # @package _global_
-# What `asrkit demo` trains: short synthetic commands, a minute or two on two cores.
+# What `asrkit demo` trains: short synthetic commands, about a minute on two cores.
 defaults:
   - override /size: micro
 

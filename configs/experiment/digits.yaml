@@ -40,6 +40,9 @@ model:
     joint:
       dropout: 0.0
 
+loss:
+  intermediate_ctc: 0.3
+
 ema:
   decay: 0.995
 
@@ -49,5 +52,5 @@ optim:
 
 trainer:
   max_epochs: null
-  max_steps: 1500
-  val_check_interval: 500
+  max_steps: 1700
+  val_check_interval: 850
