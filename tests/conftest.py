@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,12 @@ def test_data():
         pytest.skip("set ASRKIT_TEST_DATA to a folder that holds an4/, digits/ and nemo/")
     assert Path(folder).is_dir(), f"ASRKIT_TEST_DATA={folder} is not a folder"
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    if not shutil.which("g++"):
+        pytest.skip("torch.compile, and the CUDA kernels' build for the CPU, need g++ 12 or newer")
 
 
 @pytest.fixture(scope="session")

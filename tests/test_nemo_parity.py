@@ -1,5 +1,6 @@
 """Imported `.nemo` files against the outputs that NeMo stored."""
 
+import copy
 import json
 from types import SimpleNamespace
 
@@ -12,7 +13,9 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.data.index import open_corpus
 from asrkit.decoding.search import search
 from asrkit.nn import LogMel
+from asrkit.training.config import SpeedConfig
 from asrkit.training.objective import Objective
+from asrkit.training.speed import speed_up
 from asrkit.types import Batch, Padded
 
 MODELS = [
@@ -64,6 +67,21 @@ def test_features_and_encoder_in_one_batch(nemo):
         assert_within(mel, nemo.arrays[f"mel_{i}"], 2e-3)
         assert_within(subsampled, nemo.arrays[f"subsampled_{i}"], 5e-4)
         assert_within(encoded, nemo.arrays[f"enc_{i}"], 1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_speed_options_alone_and_in_one_batch(nemo, compiled, request):
+    if compiled:
+        request.getfixturevalue("compiler")
+        torch.compiler.reset()
+    model = copy.deepcopy(nemo.model).requires_grad_()
+    speed_up(model.encoder, SpeedConfig(compile=compiled, activation_checkpointing=True))
+    for block in model.encoder.blocks:
+        block.training = True  # turns the options on, and leaves dropout and batch norm as they are
+    for suffixes in (["0", "1", "2", "wide"], ["1"]):
+        encoded = model(Padded.stack([nemo.arrays[f"wav_{i}"] for i in suffixes]))
+        for i, states in zip(suffixes, encoded.unbind(), strict=True):
+            assert_within(states, nemo.arrays[f"enc_{i}"], 1e-4)
 
 
 def test_heads(nemo):

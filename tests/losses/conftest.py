@@ -1,4 +1,3 @@
-import shutil
 import sys
 
 import pytest
@@ -6,12 +5,6 @@ import torch
 
 from asrkit.losses.backends import select_backend
 from tests.losses.host.build import AS_DRIVER, build_library, offer_as_backend
-
-
-@pytest.fixture(scope="session")
-def compiler():
-    if not shutil.which("g++"):
-        pytest.skip("g++ 12 or newer builds the CUDA kernels for the CPU")
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,5 @@
 """The options that make a step faster or a model better."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -94,12 +92,6 @@ def test_compiled_blocks_share_a_graph_and_compute_the_same(compiler):
         assert (torch.cat(actual) - torch.cat(expected)).norm() < 1e-4 * torch.cat(expected).norm()
     torch.testing.assert_close(compiled.state_dict(), plain.state_dict())
     assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (1, {})
-
-
-@pytest.fixture
-def compiler():
-    if not shutil.which("g++"):
-        pytest.skip("torch.compile needs g++")
 
 
 @pytest.mark.slow
