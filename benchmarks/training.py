@@ -53,7 +53,7 @@ def compare_encoders(options: dict[str, Any]) -> list[str]:
 
     with FlopCounterMode(display=False) as counter:
         ours(features)
-    own, nemos = seconds(CPU, 4, own_pass, nemos_pass)
+    own, nemos = seconds(CPU, 8, own_pass, nemos_pass)
     floors = over_floor(own_pass, 3 * counter.get_total_flops(), by_band, 2048, repeats=2)
     figures = f"{1e3 * own:.0f} {1e3 * nemos:.0f} {nemos / own:.2f}x"
     return [*figures.split(), f"{floors:.2f}", f"{floors * nemos / own:.2f}"]
@@ -68,9 +68,8 @@ def compare_steps(options: dict[str, Any]) -> list[str]:
         partial(step, ours, optimizer, torch.float32, *data),
         partial(theirs.step, *data, with_torchaudio=True),
     )
-    own, mixed = seconds(CPU, 4, *jobs)
+    own, mixed, stock = seconds(CPU, 4, *jobs, partial(theirs.step, *data, with_torchaudio=False))
     memory = [peak_bytes(CPU, job) for job in jobs]
-    [stock] = seconds(CPU, 1, partial(theirs.step, *data, with_torchaudio=False))
     figures = f"{1e3 * own:.0f} {memory[0] / 1e6:.0f} {stock / own:.1f}x {mixed / own:.2f}x"
     return [*figures.split(), f"{memory[0] / memory[1]:.0%}"]
 

@@ -83,7 +83,7 @@ def activated(image: Tensor, lengths: Tensor) -> Tensor:
     valid = Padded(pixels, lengths).mask()[..., None, None].to(image.dtype)
     if torch.compiler.is_compiling():
         return (pixels * valid).relu().permute(0, 3, 1, 2)
-    # Autograd need not see it, since the ReLU passes no gradient where it gets zero.
-    padded = slice(min(lengths.tolist(), default=0), None)
-    pixels.detach()[:, padded].mul_(valid[:, padded])
-    return pixels.relu().permute(0, 3, 1, 2)
+    # Autograd need not see the zeroing, since a ReLU passes no gradient where its result is zero.
+    pixels, padded = pixels.relu(), slice(min(lengths.tolist(), default=0), None)
+    pixels.data[:, padded].mul_(valid[:, padded])
+    return pixels.permute(0, 3, 1, 2)
