@@ -1,6 +1,6 @@
 """Train a small model on the synthetic speech that comes with asrkit, score it, and use it.
 
-It takes a few minutes on a CPU, and prints each command that it runs. Each KEY=VALUE goes to
+It takes about a minute on two cores, and prints each command that it runs. Each KEY=VALUE goes to
 `asrkit train`.
 
 example:
