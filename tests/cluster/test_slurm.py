@@ -11,7 +11,7 @@ import pytest
 
 from tests.cluster.kills import EVERYTHING_ON
 from tests.helpers import ROOT
-from tests.processes import Launched, has_reached, logged_steps, wait_until
+from tests.processes import has_reached, logged_steps, wait_until
 from tests.training.test_continuing import saved_state
 
 EXAMPLES = ROOT / "examples/slurm"
@@ -42,11 +42,10 @@ def slurm():
 def test_the_script_survives_three_preemptions(slurm, train_arguments, tmp_path):
     run, log = tmp_path / "run", tmp_path / "slurm.out"
     arguments = train_arguments(*EVERYTHING_ON, "trainer.max_steps=60")
-    with Launched(
-        [*arguments, f"run_dir={tmp_path / 'unbroken'}"], tmp_path / "output", 2
-    ) as other:
-        assert other.codes() == [0, 0]
     script = EXAMPLES / "train.sbatch"
+    # Under Slurm too, since rounding depends on the number of threads.
+    unbroken = slurm("sbatch", "--wait", script, *arguments[1:], f"run_dir={tmp_path / 'unbroken'}")
+    assert unbroken.returncode == 0, unbroken.stderr
     job = slurm("sbatch", "--parsable", f"--output={log}", script, *arguments[1:]).stdout.strip()
     # The warning before the time limit, the start of a grace time, and a requeue by Slurm itself.
     stops = [["scancel", "--signal=USR1"], ["scancel", "--signal=TERM"], ["scontrol", "requeue"]]
