@@ -48,6 +48,9 @@ class Launched(LightningEnvironment):
 
 
 class Strategy(DDPStrategy):
+    def _configure_launcher(self) -> None:
+        """The ranks are running. Lightning's launcher would give each of them all the cores."""
+
     def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
         # Lightning's does this on a side stream, for which each gradient would then have to wait.
         return DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)

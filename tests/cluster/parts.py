@@ -2,6 +2,7 @@
 
 import time
 
+import torch
 from torch import nn
 
 from asrkit.cluster.world import launched_world
@@ -46,4 +47,10 @@ class Troubled(CtcHead):
 class SlowToValidate(CtcHead):
     def forward(self, encoded):
         time.sleep(1.5 * (not self.training and launched_world().rank == 0))
+        return super().forward(encoded)
+
+
+class TellsThreads(CtcHead):
+    def forward(self, encoded):
+        print(f"(threads: {torch.get_num_threads()})", flush=True)
         return super().forward(encoded)

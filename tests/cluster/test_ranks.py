@@ -1,6 +1,7 @@
 """Training and decoding on several ranks, when nothing stops them."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -46,6 +47,13 @@ def test_uneven_data_a_lost_batch_and_a_tiny_validation_set(
     assert f"Steps      {logged[-1]['step']}, " in result.stderr
     assert sum(bool(row["val/one/ctc_wer"]) for row in logged) == 2
     assert any(row["train/wer"] for row in logged)
+
+
+def test_ranks_keep_their_share_of_the_cores(on_ranks, train_arguments, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    result = on_ranks(2, *train_arguments("model.ctc._target_=tests.cluster.parts.TellsThreads"))
+    (announced,) = re.findall(r"\(threads: (\d+)\)", result.stderr)
+    assert set(re.findall(r"\(threads: (\d+)\)", result.stdout)) == {announced}
 
 
 def test_several_ranks_equal_one_on_the_joined_batch(on_ranks, train_arguments, speech, tmp_path):
