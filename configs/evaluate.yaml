@@ -4,5 +4,5 @@ defaults:
   - _self_
 
 scoring:  # with either, a second set of figures is of both sides normalised
-  normalize: []  # any of [unicode,case,punctuation]
+  normalize: []  # any of [unicode,english,case,punctuation]
   substitutions: null  # a file of lines such as `mr => mister`

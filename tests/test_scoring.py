@@ -16,6 +16,9 @@ texts = st.text("ab ", max_size=12)
         (["case"], "Straße ÉTÉ", "strasse été"),
         (["punctuation"], "“Don’t,” he said—3.5 $ well-known.", "Don't he said 3.5 $ well known"),
         (["punctuation"], "नमस्ते। 你好，世界", "नमस्ते 你好世界"),
+        (["english"], "Uh, Mr. Grey's colour: twenty-one!", "mister gray is color 21"),
+        (["english"], "The cause, kinda.", "the cause kinda"),
+        (["punctuation", "english"], "[noise] It's $3.50", "it is $3.50"),
     ],
 )
 def test_normalisers(names, text, expected):

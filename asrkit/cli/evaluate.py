@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEYS_HELP = """
-  scoring.normalize    any of [unicode,case,punctuation], for a second set of figures
+  scoring.normalize    any of [unicode,english,case,punctuation], for a second set of figures
   scoring.substitutions  a file of lines such as `mr => mister`, likewise"""
 
 

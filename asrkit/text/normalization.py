@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Literal
 
 from asrkit.han import HAN, HAN_RANGES
 
-Name = Literal["unicode", "case", "punctuation"]
+Name = Literal["unicode", "english", "case", "punctuation"]
 _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
 _INSIDE_A_WORD = re.compile(rf"(?<=\w)[{_APOSTROPHES}](?=\w)|(?<=\d)[.,](?=\d)|([^\w\s]|_)")
 _GONE = "\x1f"  # white space that no transcript holds
@@ -25,9 +26,27 @@ def without_punctuation(text: str) -> str:
     return _BETWEEN_HAN.sub("", _INSIDE_A_WORD.sub(replacement, text)).replace(_GONE, " ")
 
 
-# In the order in which they are applied.
+@cache
+def _whisper_english() -> Callable[[str], str]:
+    from whisper_normalizer.english import EnglishTextNormalizer  # late, for a quick start
+
+    normalizer = EnglishTextNormalizer()
+    # The library has added these rules to Whisper's, and the leaderboard has none of them.
+    # The last would score "because" for the noun "cause" as correct.
+    for word in ("kinda", "sorta", "dunno", "cause"):
+        normalizer.replacers.pop(rf"\b{word}\b", None)
+    return normalizer
+
+
+def english(text: str) -> str:
+    """Whisper's English normaliser, which the Open ASR Leaderboard scores with."""
+    return _whisper_english()(text)
+
+
+# In the order in which they are applied. `english` needs the punctuation: "[noise]", "50%".
 NORMALIZERS: dict[str, Callable[[str], str]] = {
     "unicode": lambda text: unicodedata.normalize("NFKC", text),
+    "english": english,
     "case": str.casefold,
     "punctuation": without_punctuation,
 }
