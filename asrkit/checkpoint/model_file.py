@@ -2,21 +2,27 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from asrkit import __version__
-from asrkit.checkpoint.build import build_hollow_model, build_model, with_defaults
+from asrkit.checkpoint.build import (
+    build_hollow_model,
+    build_model,
+    names_foreign_class,
+    with_defaults,
+)
+from asrkit.checkpoint.tensor_file import read_metadata, read_tensors, write_tensors
 from asrkit.errors import UserError, first_line
 from asrkit.files import atomic_write
 from asrkit.nn.lora import merged_weights
 from asrkit.nn.model import SpeechModel
+from asrkit.settings import CountOrZero, check_value, construct
 from asrkit.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -24,6 +30,14 @@ FORMAT_VERSION = 1
 # equal files.
 HEADER_KEY = "asrkit"
 TOKENIZER_KEY = "tokenizer"
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """The published model that a model is, or was fine-tuned from."""
+
+    name: str
+    license: str | None = None  # as a model card names it, such as cc-by-4.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,9 @@ class ModelBundle:
     config: dict[str, Any]
     longest_training_utterance: float | None = None  # seconds
     trained_with: Sequence[str] = ()  # of an imported model: options that asrkit does not take over
+    step: int | None = None  # of the run that saved it
+    base: BaseModel | None = None
+    path: Path | None = None  # from which it was read; never stored
 
     def pack(self) -> tuple[str, dict[str, Tensor]]:
         """The JSON header and the tensors that a model file, or a run's checkpoint, stores."""
@@ -43,6 +60,8 @@ class ModelBundle:
             "asrkit_version": __version__,
             "model": with_defaults(self.config),
             "longest_training_utterance": self.longest_training_utterance,
+            "step": self.step,
+            "base": self.base and asdict(self.base),
         }
         weights = {name: x.cpu().contiguous() for name, x in merged_weights(self.model).items()}
         tokenizer = torch.frombuffer(bytearray(self.tokenizer.serialized), dtype=torch.uint8)
@@ -62,31 +81,32 @@ class ModelBundle:
                 header["model"], len(tokenizer), weights, trust_code=trust_code
             )
             longest = header["longest_training_utterance"]
+            check_value("step", step := header.get("step"), CountOrZero | None)
+            base = construct(BaseModel, header["base"], "base") if header.get("base") else None
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
         except KeyError as error:
             raise damaged(path, f"it has no {error}") from error
         except (ValueError, TypeError, AttributeError, RuntimeError) as error:
             raise damaged(path, first_line(error)) from error
-        return cls(model.eval(), tokenizer, header["model"], longest)
+        return cls(model.eval(), tokenizer, header["model"], longest, (), step, base, path)
 
 
 def write_model_file(bundle: ModelBundle, path: Path) -> None:
     header, tensors = bundle.pack()
     with atomic_write(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata={HEADER_KEY: header}))
+        write_tensors(file, tensors, {HEADER_KEY: header})
 
 
 def read_model_file(path: Path, *, trust_code: bool) -> ModelBundle:
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            header = (file.metadata() or {}).get(HEADER_KEY)
-            if header is None:
-                raise UserError(
-                    f"{path}: this safetensors file was not written by asrkit. Give a model that "
-                    "`asrkit train` made, such as RUN_DIR/best.safetensors."
-                )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if (header := read_metadata(path).get(HEADER_KEY)) is None:
+            raise UserError(
+                f"{path}: this safetensors file was not written by asrkit. Give a model that "
+                "`asrkit train` made, such as RUN_DIR/best.safetensors, or the whole folder of a "
+                "Transformers model."
+            )
+        tensors = read_tensors(path)
     except safetensors.SafetensorError as error:
         raise damaged(path, first_line(error)) from error
     return ModelBundle.unpack(header, tensors, path, trust_code=trust_code)
@@ -95,10 +115,10 @@ def read_model_file(path: Path, *, trust_code: bool) -> ModelBundle:
 def model_with_weights(
     config: Any, vocabulary_size: int, weights: dict[str, Tensor], *, trust_code: bool
 ) -> SpeechModel:
-    """It empties `weights` as it goes, so that they are never all in memory twice."""
+    """The model takes the tensors out of `weights`, and copies only those of another type."""
     # Hollow, so that a config cannot claim more memory than the file's weights take. Other
     # people's classes may hold tensors that are not stored, so they need a real model.
-    if trust_code:
+    if trust_code and names_foreign_class(config):
         model = build_model(config, vocabulary_size, trust_code=True)
     else:
         model = build_hollow_model(config, vocabulary_size)
@@ -107,10 +127,14 @@ def model_with_weights(
         wanted, found = (tuple(x[name].shape) if name in x else None for x in (expected, weights))
         if wanted != found:
             raise ValueError(f"tensor {name} has shape {found}, and its config asks for {wanted}")
-    # Copies, so that the model outlives a file that is mapped into memory.
-    plain: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
-    copies = {name: weights.pop(name).to(like.dtype, **plain) for name, like in expected.items()}
-    model.load_state_dict(copies, assign=True)
+    state = {name: weights.pop(name).to(like.dtype).contiguous() for name, like in expected.items()}
+    # A pickle may give two names one tensor, and training one would then change the other.
+    seen = set()
+    for name, tensor in state.items():
+        if tensor.data_ptr() in seen:
+            state[name] = tensor.clone()
+        seen.add(tensor.data_ptr())
+    model.load_state_dict(state, assign=True)
     return model
 
 

@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,4 +61,5 @@ def read_run_checkpoint(path: Path, *, trust_code: bool) -> RunCheckpoint:
         raise damaged(path, f"it has no {error}") from error
     except ValueError as error:
         raise damaged(path, first_line(error)) from error
-    return RunCheckpoint(ModelBundle.unpack(header, tensors, path, trust_code=trust_code), training)
+    bundle = ModelBundle.unpack(header, tensors, path, trust_code=trust_code)
+    return RunCheckpoint(replace(bundle, step=training.get("step")), training)

@@ -1,0 +1,68 @@
+"""Read and write safetensors files without holding their tensors twice."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import safetensors
+import torch
+from torch import Tensor
+
+# A smaller file is quick to read, and its model then survives the file being overwritten in place.
+SMALLEST_MAPPED = 2**30
+# In the order in which the safetensors library stores them, which aligns each.
+TYPES = {
+    torch.int64: "I64",
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.int32: "I32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with safetensors.safe_open(path, "pt", backend="pread") as file:
+        return file.metadata() or {}
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Those of a large file are views of a copy-on-write map, so writing to them is safe."""
+    backend = "mmap" if path.stat().st_size >= SMALLEST_MAPPED else "pread"
+    with safetensors.safe_open(path, "pt", backend=backend) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def write_tensors(
+    file: BinaryIO,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    compute: Callable[[str], Tensor] | None = None,
+) -> None:
+    """The bytes of `safetensors.torch.save`, which would need every tensor in memory at once.
+
+    With `compute`, `tensors` gives only shapes and types, and each value is computed as it is due.
+    """
+    names = sorted(tensors, key=lambda name: ([*TYPES].index(tensors[name].dtype), name))
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in names:
+        like = tensors[name]
+        start, end = end, end + like.nbytes
+        header[name] = {
+            "dtype": TYPES[like.dtype],
+            "shape": list(like.shape),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        tensor = compute(name) if compute else tensors[name]
+        assert (tensor.shape, tensor.dtype) == (tensors[name].shape, tensors[name].dtype), name
+        file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -1,0 +1,30 @@
+import io
+
+import pytest
+import safetensors.torch
+import torch
+
+from asrkit.checkpoint import tensor_file
+from asrkit.checkpoint.tensor_file import TYPES, read_tensors, write_tensors
+
+
+def test_streaming_writes_the_bytes_that_the_library_does():
+    torch.manual_seed(0)
+    tensors = {f"é{dtype}": (9 * torch.rand(3, 5)).to(dtype).T for dtype in TYPES}
+    tensors |= {"scalar": torch.tensor(2), "empty": torch.zeros(0, 3)}
+    plain = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    shapes = {name: tensor.to("meta") for name, tensor in tensors.items()}
+    for given, compute in ((tensors, None), (shapes, tensors.get)):
+        write_tensors(file := io.BytesIO(), given, {"key": '"ü"'}, compute)
+        assert file.getvalue() == safetensors.torch.save(plain, {"key": '"ü"'})
+
+
+@pytest.mark.parametrize("smallest_mapped", [0, 2**30])
+def test_tensors_can_be_trained_and_outlive_a_replaced_file(tmp_path, monkeypatch, smallest_mapped):
+    monkeypatch.setattr(tensor_file, "SMALLEST_MAPPED", smallest_mapped)
+    safetensors.torch.save_file({"a": torch.ones(9999), "b": torch.ones(9999)}, tmp_path / "file")
+    tensors = read_tensors(tmp_path / "file")
+    tensors["a"] += 1
+    assert read_tensors(tmp_path / "file")["a"].sum() == 9999
+    (tmp_path / "file").unlink()
+    assert (tensors["a"] + tensors["b"]).sum() == 3 * 9999
