@@ -1,12 +1,16 @@
-"""Fetch the model of a Hugging Face repository into huggingface_hub's cache."""
+"""A Hugging Face repository, as huggingface_hub's cache has it or as the hub does."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from asrkit.errors import UserError, first_line
 from asrkit.files import MODEL_SUFFIXES
 
-OWN_FILES = ("best.safetensors", "model.safetensors", "last.safetensors")
+ANSWER_SECONDS = 20  # the client has no time-out of its own, and many compute nodes no network
 _ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 
@@ -16,29 +20,65 @@ def is_repository_id(model: str) -> bool:
     return bool(_ID.fullmatch(model)) and not looks_local
 
 
-def download(model: str) -> Path:
-    """Its `.nemo` file, or else asrkit's own. With no network, the copy fetched before."""
-    from huggingface_hub import snapshot_download
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None
+    files: frozenset[str]
+    snapshot: Path | None = None  # with one, only the files that are in the cache are seen
 
-    match = _ID.fullmatch(model)
-    assert match is not None
-    repository = match["repository"]
-    # Some repositories hold the same model again for other libraries, in safetensors files.
-    for pattern in (f"{repository.partition('/')[2]}.nemo", "*.nemo", *OWN_FILES):
-        try:
-            folder = snapshot_download(
-                repository, revision=match["revision"], allow_patterns=pattern
+    @classmethod
+    def cached(cls, name: str, revision: str | None) -> Self:
+        from huggingface_hub import snapshot_download
+
+        with _explained():
+            folder = Path(
+                snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
             )
-        except Exception as error:  # it lets those of its HTTP client through
-            raise UserError(
-                f"{model}: there is no such file here, and it cannot be fetched from Hugging Face "
-                f"({first_line(error)}). Check the name and the network. A private or gated model "
-                "needs `hf auth login`."
-            ) from error
-        if len(found := sorted(Path(folder).rglob(pattern))) > 1:
-            raise UserError(
-                f"{model} holds several models. Give one: {', '.join(map(str, found))}."
-            )
-        if found:
-            return found[0]
-    raise UserError(f"{model} holds no .nemo file and no model of asrkit's. Give another MODEL.")
+        files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+        return cls(name, revision, frozenset(path.as_posix() for path in files), folder)
+
+    @classmethod
+    def online(cls, name: str, revision: str | None) -> Self:
+        from huggingface_hub import model_info
+
+        with _explained():
+            listing = model_info(name, revision=revision, timeout=ANSWER_SECONDS).siblings
+        return cls(name, revision, frozenset(file.rfilename for file in listing or ()))
+
+    def fetch(self, file: str) -> Path:
+        """The cache's lock lets one of many processes download it, while the others wait."""
+        from huggingface_hub import hf_hub_download
+
+        if self.snapshot:
+            return self.snapshot / file
+        with _explained():
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise UserError(
+            "this Hugging Face repository is gated. Accept its terms on its page, then run "
+            "`hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise UserError(
+            "this Hugging Face repository has no such revision. Check what follows the @."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise UserError(
+            "there is no such file here, and no such Hugging Face repository. Check the name. A "
+            "private model needs `hf auth login`."
+        ) from error
+    except Exception as error:  # it lets those of its HTTP client through
+        raise UserError(
+            "there is no such file here, it is not in the cache, and it cannot be fetched from "
+            f"Hugging Face ({first_line(error)}). Check the name and the network, or run the "
+            "command once on a machine that has a network and shares HF_HOME."
+        ) from error

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from asrkit.checkpoint.model_file import ModelBundle, model_with_weights, refuse_hollow_tensors
 from asrkit.checkpoint.nemo.config import Section, characters_of, tokenizer_member, translate
-from asrkit.checkpoint.nemo.weights import add_unknown_token, translate_weights
+from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
 from asrkit.errors import UserError, first_line
 from asrkit.limits import MAX_TOKENS_A_FRAME
 from asrkit.settings import flatten
@@ -59,7 +59,10 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
     else:
         tokenizer = Tokenizer.of_characters(characters_of(nemo))
     refuse_hollow_tensors(weights := archive.weights(MOST_COMPRESSED * path.stat().st_size))
-    weights = translate_weights(weights, config, len(tokenizer) - (member is None))
+    not_finite = [name for name, x in weights.items() if not _is_finite(x)]
+    weights = translate_weights(weights, config, len(tokenizer) - (member is None), nemo_name)
+    if not_finite:
+        raise ValueError(f"tensor {not_finite[0]} is not finite")
     if member is None:
         add_unknown_token(weights, tokenizer.unknown_id)
     model = model_with_weights(config, len(tokenizer), weights, trust_code=False)
@@ -70,7 +73,13 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
             f"{MAX_TOKENS_A_FRAME} tokens a frame, so its text may differ from NeMo's."
         )
     tokenizer = tokenizer.attaching_punctuation()
-    return ModelBundle(model.eval(), tokenizer, config, _longest_utterance(nemo), dropped)
+    return ModelBundle(
+        model.eval(), tokenizer, config, _longest_utterance(nemo), dropped, path=path
+    )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return not tensor.is_meta and bool(tensor.sum(dtype=torch.float32).isfinite())
 
 
 def _longest_utterance(nemo: Section) -> float | None:

@@ -6,10 +6,10 @@ The defaults here are NeMo's, for keys that a file leaves out.
 import math
 import re
 import reprlib
-from typing import Any, NoReturn
+from typing import Any, Self
 
-from asrkit.errors import UserError
-from asrkit.settings import Count, Positive, describe, fits, flatten
+from asrkit.checkpoint import foreign_config
+from asrkit.settings import Count, Positive, fits, flatten
 
 MODELS = (
     *("EncDecCTCModel", "EncDecCTCModelBPE", "EncDecRNNTModel", "EncDecRNNTBPEModel"),
@@ -26,26 +26,9 @@ OWN_LOSS_OPTIONS = {
 Config = dict[str, Any]
 
 
-class Section:
-    """A part of NeMo's config, which remembers the keys that have been dealt with."""
-
-    def __init__(self, values: Any, name: str, dropped: list[str] | None = None) -> None:
-        if not isinstance(values, dict):
-            raise UserError(
-                f"its config has no {name.rstrip('.') or 'keys'}, so it is not a speech recogniser."
-            )
-        self.values, self.name = values, name
-        self.seen: set[str] = set()
-        self.dropped = [] if dropped is None else dropped
-
-    def get(self, key: str, default: Any = None, kind: Any = object) -> Any:
-        self.seen.add(key)
-        if not fits(value := self.values.get(key, default), kind):
-            self.refuse(key, describe(kind))
-        return value
-
-    def section(self, key: str, *classes: str) -> "Section":
-        section = Section(self.get(key), f"{self.name}{key}.", self.dropped)
+class Section(foreign_config.Section):
+    def section(self, key: str, *classes: str) -> Self:
+        section = super().section(key)
         if classes:
             section.class_among("_target_", classes)
         return section
@@ -54,34 +37,6 @@ class Section:
         package, _, name = str(self.get(key, kind=str)).rpartition(".")
         if not (f"{package}.".startswith("nemo.collections.asr.") and name in classes):
             self.refuse(key, f"NeMo's {', '.join(classes)}")
-
-    def one_of(self, key: str, *allowed: Any) -> Any:
-        """The first is the default."""
-        if (value := self.get(key, allowed[0])) not in allowed:
-            self.refuse(key, " or ".join(map(str, allowed)))
-        return value
-
-    def only(self, **allowed: tuple[Any, ...]) -> None:
-        for key, values in allowed.items():
-            self.one_of(key, *values)
-
-    def training_only(self, **neutral: Any) -> None:
-        """Regularisers that asrkit lacks. They leave the model's outputs alone."""
-        for key, value in neutral.items():
-            if self.get(key, value) not in (value, None):
-                self.dropped.append(f"{self.name}{key}")
-
-    def finish(self, *without_effect: str) -> None:
-        for key in self.values.keys() - self.seen - set(without_effect):
-            self.refuse(key, "models without it")
-
-    def refuse(self, key: str, implemented: str) -> NoReturn:
-        value = self.values.get(key)
-        shown = value[:200] if isinstance(value, str) else reprlib.repr(value)
-        raise UserError(
-            f"{self.name}{key} is {shown if key in self.values else 'missing'}, and asrkit "
-            f"implements only {implemented}. Use another model."
-        )
 
 
 def translate(nemo: Section) -> tuple[Config, list[str]]:

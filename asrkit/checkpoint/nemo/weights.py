@@ -1,6 +1,7 @@
 """NeMo's tensors under asrkit's names. Each must have a place, and each place a tensor."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,13 +43,21 @@ ELSEWHERE = {
 
 
 def translate_weights(
-    nemo: dict[str, Tensor], config: dict[str, Any], vocabulary_size: int
+    nemo: dict[str, Tensor],
+    config: dict[str, Any],
+    vocabulary_size: int,
+    stored_name: Callable[[str, dict[str, Any]], str | None],
 ) -> dict[str, Tensor]:
-    """It empties `nemo` as it goes. A ValueError speaks in NeMo's names."""
+    """It empties `nemo` as it goes. A ValueError speaks in the stored names.
+
+    `stored_name` is `nemo_name` or its like, and gives None for a buffer that the config implies.
+    """
     expected = build_hollow_model(config, vocabulary_size).state_dict()
     weights = {}
     for name, like in expected.items():
-        theirs = nemo_name(name, config)
+        if (theirs := stored_name(name, config)) is None:
+            weights[name] = like
+            continue
         parts = [theirs.format(part) for part in "qkv"] if "{}" in theirs else [theirs]
         shape = (len(like) // len(parts), *like.shape[1:])
         if name == "features.filters":
@@ -91,8 +100,6 @@ def take(nemo: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
         raise ValueError(f"tensor {name} has shape {found}, where {shape} is needed")
     if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
         raise ValueError(f"tensor {name} does not hold plain floating-point numbers")
-    if not tensor.sum(dtype=torch.float32).isfinite():
-        raise ValueError(f"tensor {name} is not finite")
     return tensor.reshape(shape)
 
 

@@ -1,0 +1,57 @@
+"""Read another library's config: each key is translated, known not to matter, or refused."""
+
+import reprlib
+from typing import Any, NoReturn, Self
+
+from asrkit.errors import UserError
+from asrkit.settings import describe, fits
+
+
+class Section:
+    """A part of such a config, which remembers the keys that have been dealt with."""
+
+    def __init__(self, values: Any, name: str, dropped: list[str] | None = None) -> None:
+        if not isinstance(values, dict):
+            raise UserError(
+                f"its config has no {name.rstrip('.') or 'keys'}, so it is not a speech recogniser."
+            )
+        self.values, self.name = values, name
+        self.seen: set[str] = set()
+        self.dropped = [] if dropped is None else dropped
+
+    def get(self, key: str, default: Any = None, kind: Any = object) -> Any:
+        self.seen.add(key)
+        if not fits(value := self.values.get(key, default), kind):
+            self.refuse(key, describe(kind))
+        return value
+
+    def section(self, key: str) -> Self:
+        return type(self)(self.get(key), f"{self.name}{key}.", self.dropped)
+
+    def one_of(self, key: str, *allowed: Any) -> Any:
+        """The first is the default."""
+        if (value := self.get(key, allowed[0])) not in allowed:
+            self.refuse(key, " or ".join(map(str, allowed)))
+        return value
+
+    def only(self, **allowed: tuple[Any, ...]) -> None:
+        for key, values in allowed.items():
+            self.one_of(key, *values)
+
+    def training_only(self, **neutral: Any) -> None:
+        """Regularisers that asrkit lacks. They leave the model's outputs alone."""
+        for key, value in neutral.items():
+            if self.get(key, value) not in (value, None):
+                self.dropped.append(f"{self.name}{key}")
+
+    def finish(self, *without_effect: str) -> None:
+        if others := self.values.keys() - self.seen - set(without_effect):
+            self.refuse(min(others, key=str), "models without it")
+
+    def refuse(self, key: str, implemented: str) -> NoReturn:
+        value = self.values.get(key)
+        shown = value[:200] if isinstance(value, str) else reprlib.repr(value)
+        raise UserError(
+            f"{self.name}{key} is {shown if key in self.values else 'missing'}, and asrkit "
+            f"implements only {implemented}. Use another model."
+        )

@@ -1,0 +1,112 @@
+"""The formats that a MODEL can have."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from safetensors import SafetensorError
+
+from asrkit.checkpoint.hub import Repository
+from asrkit.checkpoint.model_file import HEADER_KEY, ModelBundle, read_model_file
+from asrkit.checkpoint.nemo.archive import read_nemo
+from asrkit.checkpoint.run_checkpoint import read_run_checkpoint
+from asrkit.checkpoint.tensor_file import read_metadata
+from asrkit.checkpoint.transformers.folder import CONFIG, WEIGHTS, Files, read_transformers
+from asrkit.errors import UserError
+
+BEST_MODEL = "best.safetensors"
+LAST_MODEL = "last.safetensors"
+LAST_CHECKPOINT = "last.ckpt"
+
+
+class ModelFormat(Protocol):
+    def recognizes(self, path: Path) -> bool:
+        """Whether the file or folder claims to be of this format, whole or not."""
+
+    def fetch(self, repository: Repository) -> Path | None:
+        """Download what `load` needs, the weights last. None if the model is of another format."""
+
+    def load(self, path: Path, *, trust_code: bool) -> ModelBundle: ...
+
+
+class Nemo:
+    def recognizes(self, path: Path) -> bool:
+        is_named = path.name.endswith((".nemo", ".tgz", ".tar.gz"))
+        return not path.is_dir() and (is_named or first_bytes(path)[257:262] == b"ustar")
+
+    def fetch(self, repository: Repository) -> Path | None:
+        namesake = f"{repository.name.partition('/')[2]}.nemo"
+        if namesake in repository.files:
+            return repository.fetch(namesake)
+        found = sorted(name for name in repository.files if name.endswith(".nemo"))
+        if len(found) > 1:
+            raise UserError(
+                f"it holds several models: {', '.join(found)}. Fetch one with `hf download "
+                f"{repository.name} FILE`, and give its path."
+            )
+        return repository.fetch(found[0]) if found else None
+
+    def load(self, path: Path, *, trust_code: bool) -> ModelBundle:
+        return read_nemo(path)
+
+
+class Transformers:
+    def recognizes(self, path: Path) -> bool:
+        is_run = any((path / name).exists() for name in (BEST_MODEL, LAST_MODEL, LAST_CHECKPOINT))
+        return (path / CONFIG).is_file() and not is_run
+
+    def fetch(self, repository: Repository) -> Path | None:
+        if CONFIG not in repository.files or repository.files & {BEST_MODEL, LAST_MODEL}:
+            return None
+        files = Files(repository.files, repository.fetch)
+        if files.json(CONFIG, "its config").get("model_type") is None:
+            return None
+        *_, shards = files.describe()
+        for shard in shards:
+            repository.fetch(shard)
+        return repository.fetch(CONFIG).parent
+
+    def load(self, path: Path, *, trust_code: bool) -> ModelBundle:
+        return read_transformers(path)
+
+
+class Checkpoint:
+    """A run's `last.ckpt`."""
+
+    def recognizes(self, path: Path) -> bool:
+        return not path.is_dir() and first_bytes(path).startswith(b"PK\x03\x04")
+
+    def fetch(self, repository: Repository) -> Path | None:
+        return None  # it is for resuming, and nobody publishes it
+
+    def load(self, path: Path, *, trust_code: bool) -> ModelBundle:
+        return read_run_checkpoint(path, trust_code=trust_code).bundle
+
+
+class Asrkit:
+    """asrkit's own model file. It takes any file that the others leave, and says what is wrong."""
+
+    def recognizes(self, path: Path) -> bool:
+        return not path.is_dir()
+
+    def fetch(self, repository: Repository) -> Path | None:
+        for name in (BEST_MODEL, WEIGHTS, LAST_MODEL):
+            if name not in repository.files:
+                continue
+            # Other libraries use one of these names, and a cache may lack the rest of their files.
+            with suppress(SafetensorError):
+                if HEADER_KEY in read_metadata(path := repository.fetch(name)):
+                    return path
+        return None
+
+    def load(self, path: Path, *, trust_code: bool) -> ModelBundle:
+        return read_model_file(path, trust_code=trust_code)
+
+
+# In order of precedence. A .nemo file can hold two heads, where its Transformers copy has one.
+FORMATS: tuple[ModelFormat, ...] = (Nemo(), Transformers(), Checkpoint(), Asrkit())
+
+
+def first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(512)

@@ -1,0 +1,103 @@
+"""Open a Transformers folder, with its weights in one safetensors file or in shards."""
+
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from torch import Tensor
+
+from asrkit.checkpoint.card import base_in_folder
+from asrkit.checkpoint.foreign_config import Section
+from asrkit.checkpoint.model_file import ModelBundle, model_with_weights
+from asrkit.checkpoint.nemo.weights import translate_weights
+from asrkit.checkpoint.tensor_file import read_tensors
+from asrkit.checkpoint.transformers.config import model_type, translate
+from asrkit.checkpoint.transformers.tokenizer import translate_tokenizer
+from asrkit.checkpoint.transformers.weights import transformers_name
+from asrkit.errors import UserError, first_line
+from asrkit.text.tokenizer import Tokenizer
+
+CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+FETCH_AGAIN = "Download or copy the model again."
+
+
+class Files:
+    """Those of a folder or a hub repository. `path` may have to download one."""
+
+    def __init__(self, names: Collection[str], path: Callable[[str], Path]) -> None:
+        self.names, self.path = names, path
+
+    def require(self, name: str, what: str) -> None:
+        if name not in self.names:
+            raise UserError(f"{name}, {what}, is missing. {FETCH_AGAIN}")
+
+    def json(self, name: str, what: str) -> Section:
+        self.require(name, what)
+        try:
+            values = json.loads(self.path(name).read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{name} is not JSON ({first_line(error)}). {FETCH_AGAIN}") from error
+        if not isinstance(values, dict):
+            raise UserError(f"{name} is not a JSON object. {FETCH_AGAIN}")
+        return Section(values, "")
+
+    def describe(self) -> tuple[dict[str, Any], Tokenizer, list[str]]:
+        """The config, the tokenizer and the weights' files: all that can be checked unfetched."""
+        model_type(model := self.json(CONFIG, "its config"))  # before asking for Parakeet's files
+        config, size = translate(model, self.feature_extractor())
+        try:
+            tokenizer = translate_tokenizer(self.json(TOKENIZER, "its tokenizer"), size)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise UserError(
+                f"{TOKENIZER} does not describe a tokenizer ({first_line(error)}). {FETCH_AGAIN}"
+            ) from error
+        return config, tokenizer, self.shards()
+
+    def feature_extractor(self) -> Section:
+        if PROCESSOR in self.names:
+            processor = self.json(PROCESSOR, "its processor's config")
+            if processor.get("feature_extractor"):
+                return processor.section("feature_extractor")
+        return self.json(PREPROCESSOR, f"which has its features' settings if {PROCESSOR} does not")
+
+    def shards(self) -> list[str]:
+        if WEIGHTS in self.names or INDEX not in self.names:
+            self.require(WEIGHTS, "its weights")
+            return [WEIGHTS]
+        places = self.json(INDEX, "its shards' index").section("weight_map").values
+        shards = sorted(set(map(str, places.values())))
+        for shard in shards:
+            self.require(shard, f"a shard that {INDEX} lists")
+        return shards
+
+
+def read_transformers(folder: Path) -> ModelBundle:
+    files = Files({path.name for path in folder.iterdir() if path.is_file()}, folder.joinpath)
+    try:
+        config, tokenizer, shards = files.describe()
+        stored = {}
+        for shard in shards:
+            stored.update(read_shard(folder / shard))
+        weights = translate_weights(stored, config, len(tokenizer), transformers_name)
+        model = model_with_weights(config, len(tokenizer), weights, trust_code=False)
+    except UserError as error:
+        raise UserError(f"{folder}: {error}") from error
+    except ValueError as error:
+        raise UserError(
+            f"{folder}: its weights disagree with its {CONFIG}: {first_line(error)}. {FETCH_AGAIN}"
+        ) from error
+    path = folder / (WEIGHTS if shards == [WEIGHTS] else INDEX)
+    return ModelBundle(model.eval(), tokenizer, config, base=base_in_folder(folder), path=path)
+
+
+def read_shard(path: Path) -> dict[str, Tensor]:
+    try:
+        return read_tensors(path)
+    except safetensors.SafetensorError as error:
+        raise UserError(
+            f"{path.name} is truncated or damaged ({first_line(error)}). {FETCH_AGAIN}"
+        ) from error

@@ -1,0 +1,70 @@
+"""`tokenizer.json` as the SentencePiece model that it was converted from."""
+
+import base64
+from typing import Any
+
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+from asrkit.checkpoint.foreign_config import Section
+from asrkit.errors import UserError
+from asrkit.text.tokenizer import WORD_START, Tokenizer
+
+Piece = ModelProto.SentencePiece
+
+
+def translate_tokenizer(stored: Section, size: int) -> Tokenizer:
+    """Its first `size` ids. Blank comes after them."""
+    proto, model = ModelProto(), stored.section("model")
+    if model.one_of("type", "BPE", "Unigram") == "BPE":
+        model.only(continuing_subword_prefix=(None, ""), end_of_word_suffix=(None, ""))
+        # Ids are in the order of the merges, which is all that BPE's scores say.
+        pieces = {number: (piece, -number) for piece, number in model.get("vocab").items()}
+        unknown = model.get("unk_token", kind=str)
+        proto.trainer_spec.model_type = proto.trainer_spec.BPE
+    else:
+        pieces = dict(enumerate(model.get("vocab")))
+        unknown = pieces[model.get("unk_id", kind=int)][0]
+        proto.trainer_spec.model_type = proto.trainer_spec.UNIGRAM
+    added = {token["id"]: token for token in stored.get("added_tokens", [])}
+    pieces |= {number: (token["content"], 0) for number, token in added.items()}
+    count = len(pieces.keys() - {size})
+    if count != size or any(number not in pieces for number in range(size)):
+        raise UserError(
+            f"its tokenizer has {count:,} pieces beside blank, and its config asks for ids 0 to "
+            f"{size - 1:,}. Put the model's own tokenizer.json there."
+        )
+    for number in range(size):
+        piece, score = pieces[number]
+        proto.pieces.add(piece=piece, score=score, type=type_of(piece, unknown, added.get(number)))
+    if model.get("byte_fallback") and any(piece.piece == "<0x00>" for piece in proto.pieces):
+        model.refuse("byte_fallback", "vocabularies without byte pieces")
+    proto.trainer_spec.vocab_size = size
+    proto.trainer_spec.unk_id = [piece.piece for piece in proto.pieces].index(unknown)
+    proto.trainer_spec.bos_id = proto.trainer_spec.eos_id = -1
+    set_normalizer(proto.normalizer_spec, stored)
+    return Tokenizer(proto.SerializeToString())
+
+
+def type_of(piece: str, unknown: str, added: dict[str, Any] | None) -> int:
+    if piece == unknown:
+        return Piece.UNKNOWN
+    if added is None:
+        return Piece.NORMAL
+    return Piece.CONTROL if added["special"] else Piece.USER_DEFINED  # a control has no text
+
+
+def set_normalizer(spec: Any, stored: Section) -> None:
+    spaces = stored.section("pre_tokenizer")
+    spaces.only(type=("Metaspace",), replacement=(WORD_START,))
+    spec.add_dummy_prefix = spaces.one_of("prepend_scheme", "always", "first", "never") != "never"
+    spec.name = "identity"
+    normalizer = stored.get("normalizer") or {"normalizers": []}
+    for values in normalizer.get("normalizers", [normalizer]):
+        step = Section(values, "normalizer.")
+        # Stripping and merging spaces is what SentencePiece does by itself.
+        kind = step.one_of("type", "Precompiled", "Strip", "Replace")
+        if kind == "Precompiled" and step.get("precompiled_charsmap"):
+            spec.name = "user_defined"
+            spec.precompiled_charsmap = base64.b64decode(step.get("precompiled_charsmap"))
+        elif kind == "Replace":
+            step.only(pattern=({"Regex": " {2,}"},), content=(WORD_START, " "))
