@@ -22,4 +22,4 @@ trainer:
   accelerator: auto
   devices: auto
   num_nodes: auto
-  precision: 32
+  precision: 32  # or int8 (the fastest on a CPU), bf16-true, bf16-mixed, 16-mixed

@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from asrkit.checkpoint.model_file import BaseModel
+from asrkit.checkpoint.nemo.archive import LOADER
 
 CARD = "README.md"
 _METADATA = re.compile(r"\A\s*---\s*\n(.*?)\n---", re.DOTALL)
@@ -15,7 +16,7 @@ def card_field(card: Path, key: str) -> str | None:
     """None where the card does not say. A card is never a reason to refuse a model."""
     try:
         found = _METADATA.match(card.read_text("utf-8-sig", "replace"))
-        metadata = found and yaml.safe_load(found[1])
+        metadata = found and yaml.load(found[1], LOADER)
     except (OSError, ValueError, yaml.YAMLError):
         return None
     value = metadata.get(key) if isinstance(metadata, dict) else None

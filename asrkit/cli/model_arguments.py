@@ -26,7 +26,7 @@ KEYS_HELP = """keys:
   data.allow_commands  run the commands that DATA names (false)
   trainer.accelerator  auto, cpu or gpu
   trainer.devices      how many to share the work between, or GPU numbers as [0,2]
-  trainer.precision    32, bf16-mixed or 16-mixed"""
+  trainer.precision    32, int8 (the fastest on a CPU), bf16-true, bf16-mixed or 16-mixed"""
 
 
 def parse(
@@ -37,7 +37,7 @@ def parse(
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a .safetensors, .ckpt or .nemo file, a run folder, or a Hugging Face id",
+        help="a Hugging Face id, a model file (.safetensors, .ckpt, .nemo) or a model's folder",
     )
     parser.add_argument("inputs", metavar=inputs, nargs="+", help=meaning)
     parser.add_trust_code()

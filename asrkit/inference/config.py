@@ -6,8 +6,9 @@ from typing import Any
 from asrkit.checkpoint.load import load_bundle
 from asrkit.cluster.ranks import Ranks
 from asrkit.cluster.world import Devices, Nodes
-from asrkit.inference.hardware import Accelerator, Precision, autocast_type, device_of_rank
+from asrkit.inference.hardware import Accelerator, device_of_rank
 from asrkit.inference.options import Decoding
+from asrkit.inference.precision import InferencePrecision, number_types
 from asrkit.inference.recognizer import Recognizer
 from asrkit.settings import CountOrZero, Positive, construct
 
@@ -24,7 +25,7 @@ class HardwareConfig:
     accelerator: Accelerator
     devices: Devices
     num_nodes: Nodes
-    precision: Precision
+    precision: InferencePrecision
 
 
 def configured_recognizer(
@@ -35,15 +36,17 @@ def configured_recognizer(
         decoding = construct(Decoding, decoding, "decoding")
         hardware = construct(HardwareConfig, trainer, "trainer")
         device = device_of_rank(hardware.accelerator, hardware.devices, ranks.world)
+        autocast, weight_type = number_types(hardware.precision, device)
         return Recognizer(
             load_bundle(model, trust_code=trust_code),
             device,
             decoding,
-            autocast_type(hardware.precision),
+            autocast,
             data.batch_duration,
             data.num_workers,
             show_progress=ranks.is_first,
             ranks=ranks,
+            weight_type=weight_type,
         )
 
     return construct(build, {k: v for k, v in config.items() if k != "scoring"}, "")

@@ -25,9 +25,10 @@ from asrkit.decoding.search import search
 from asrkit.errors import UserError
 from asrkit.inference.hardware import find_device
 from asrkit.inference.options import Decoding
+from asrkit.inference.precision import InferencePrecision, convert_weights, number_types
 from asrkit.inference.stream import Stream, refuse_unless_streaming, streamed
 from asrkit.inference.transcript import Transcript
-from asrkit.settings import construct
+from asrkit.settings import check_value, construct
 from asrkit.types import Batch, Hypothesis, Padded
 
 Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor
@@ -39,18 +40,23 @@ def load(
     model: str | os.PathLike[str],
     *,
     device: str | torch.device | None = None,
+    precision: InferencePrecision = 32,
     trust_code: bool = False,
     **decoding: Any,
 ) -> "Recognizer":
     """Open any MODEL that the commands take, on a GPU if there is one.
 
     `decoding` are the commands' keys of that name, such as `head="ctc"`, `beam=4` or `lm=PATH`.
+    `precision` is their `trainer.precision`, such as `"int8"` or `"bf16-true"`.
     A model that names classes outside asrkit loads only with `trust_code`.
     """
     keys = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in decoding.items()}
     options = construct(Decoding, keys, "decoding")
     chosen = find_device("auto" if device is None else device)
-    return Recognizer(load_bundle(model, trust_code=trust_code), chosen, options)
+    check_value("precision", precision, InferencePrecision)
+    autocast, weight_type = number_types(precision, chosen)
+    bundle = load_bundle(model, trust_code=trust_code)
+    return Recognizer(bundle, chosen, options, autocast, weight_type=weight_type)
 
 
 @dataclass
@@ -58,14 +64,15 @@ class Recognizer:
     bundle: ModelBundle
     device: torch.device
     decoding: Decoding = field(default_factory=Decoding)
-    precision: torch.dtype = torch.float32
+    precision: torch.dtype = torch.float32  # for autocast
     batch_duration: float = 200.0
     num_workers: int = 0
     show_progress: bool = False
     ranks: Ranks = field(default_factory=Ranks)  # which share the corpora
+    weight_type: torch.dtype = torch.float32  # to which the bundle's encoder is converted
 
     def __post_init__(self) -> None:
-        self.model = self.bundle.model.to(self.device).eval()
+        self.model = self.bundle.model
         self.head = self.decoding.head or self.model.heads[0]
         if self.head not in self.model.heads:
             raise UserError(
@@ -76,17 +83,22 @@ class Recognizer:
         self.decoding.choose_lookahead(self.model)
         if self.decoding.stream:
             refuse_unless_streaming(self.model)
-            usual = {"trainer.precision": torch.float32, "data.num_workers": 0}
-            usual["data.batch_duration"] = Recognizer.batch_duration
-            for key in (
-                k for k, value in usual.items() if getattr(self, k.partition(".")[2]) != value
-            ):
-                raise UserError(f"{key} has no effect beside decoding.stream. Leave it out.")
+            is_changed = {
+                "trainer.precision": {self.precision, self.weight_type} != {torch.float32},
+                "data.num_workers": self.num_workers != 0,
+                "data.batch_duration": self.batch_duration != Recognizer.batch_duration,
+            }
+            if changed := [key for key in is_changed if is_changed[key]]:
+                raise UserError(f"{changed[0]} has no effect beside decoding.stream. Leave it out.")
+        convert_weights(self.model, self.weight_type, self.device)
+        self.model.to(self.device).eval()
 
     def stream(self, *, sample_rate: int | None = None) -> Stream:
         """For one utterance of any length, by default at the model's own rate."""
         if not self.method.is_greedy:
             raise UserError("A stream's search is greedy. Leave beam, lm and boost out.")
+        if self.weight_type != torch.float32:
+            raise UserError("A stream runs in float32. Leave precision out.")
         if sample_rate is not None and not sample_rate > 0:
             raise UserError(f"sample_rate is {sample_rate}. Give it in hertz, such as 16000.")
         return Stream(self.bundle, self.head, sample_rate or self.model.sample_rate)

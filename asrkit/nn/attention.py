@@ -46,25 +46,30 @@ class RelativeAttention(nn.Module):
 
     def forward(self, x: Tensor, frames: Frames, past: Past | None = None) -> Tensor:
         """x is (B, T, dim)."""
-        projected = self.query_key_value(self.norm(x)).unflatten(-1, (3, self.heads, -1))
+        projected = self.query_key_value(self.norm(x))
+        return self.output(self.mix(projected, self.position(frames.sinusoids), frames, past))
+
+    def mix(
+        self, projected: Tensor, positions: Tensor, frames: Frames, past: Past | None = None
+    ) -> Tensor:
+        """All that lies between the linear layers: (B, T, 3 * dim) to (B, T, dim)."""
+        projected = projected.unflatten(-1, (3, self.heads, -1))
         query, key, value = (
             part.transpose(1, 2) for part in projected.unbind(2)
         )  # (B, heads, T, _)
         if past is not None:
             key, value = past.and_then(projected[:, :, 1:]).permute(2, 0, 3, 1, 4)
-        bias = self.by_position(query, frames.sinusoids) + (MASKED_SCORE * frames.hidden).to(
-            key.dtype
-        )
+        bias = self.by_position(query, positions) + (MASKED_SCORE * frames.hidden).to(key.dtype)
         if self.global_tokens:
             attended = self.attend_with_global_tokens(query, key, value, bias, frames.valid)
         else:
             attended = self.attend(query + self.content_bias[:, None], key, value, bias)
-        return self.output(attended.transpose(1, 2).flatten(2))
+        return attended.transpose(1, 2).flatten(2)
 
-    def by_position(self, query: Tensor, sinusoids: Tensor) -> Tensor:
+    def by_position(self, query: Tensor, positions: Tensor) -> Tensor:
         """(B, heads, T, keys). The utterances share one product a head, which copies nothing."""
         batch, _, count, size = query.shape
-        positions = self.position(sinusoids).unflatten(-1, (self.heads, -1)).permute(1, 2, 0)
+        positions = positions.unflatten(-1, (self.heads, -1)).permute(1, 2, 0)
         queries = (query.transpose(1, 2) + self.position_bias).flatten(0, 1).transpose(0, 1)
         by_offset = queries @ (positions / math.sqrt(size))
         return offsets_to_keys(by_offset.unflatten(1, (batch, count))).transpose(0, 1)

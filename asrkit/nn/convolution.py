@@ -23,7 +23,11 @@ class ConvolutionModule(nn.Module):
 
     def forward(self, x: Tensor, valid: Tensor, past: Past | None = None) -> Tensor:
         """x is (B, T, dim) and valid (B, T)."""
-        x = functional.glu(self.expand(self.norm(x))) * valid[..., None]
+        return self.output(self.mix(self.expand(self.norm(x)), valid, past))
+
+    def mix(self, x: Tensor, valid: Tensor, past: Past | None = None) -> Tensor:
+        """All that lies between the linear layers: (B, T, 2 * dim) to (B, T, dim)."""
+        x = functional.glu(x) * valid[..., None]
         if past is not None:
             x = past.and_then(x)
         elif self.uneven_padding:
@@ -31,7 +35,7 @@ class ConvolutionModule(nn.Module):
         x = self.over_time(x)
         masked = isinstance(self.inner_norm, MaskedBatchNorm)
         x = self.inner_norm(x, valid) if masked else self.inner_norm(x)
-        return self.output(functional.silu(x))
+        return functional.silu(x)
 
     def over_time(self, x: Tensor) -> Tensor:
         layer = self.depthwise

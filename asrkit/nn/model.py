@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from asrkit.nn.cpu.packed import can_pack, encode_packed
 from asrkit.nn.features import LogMel
 from asrkit.nn.heads import Transducer
 from asrkit.types import Padded
@@ -28,7 +29,10 @@ class SpeechModel(nn.Module):
         self.ctc = ctc
 
     def forward(self, audio: Padded) -> Padded:
-        return self.encoder(self.masked(self.features(audio)))
+        features = self.masked(self.features(audio))
+        if can_pack(self.encoder, features):
+            return encode_packed(self.encoder, features)
+        return self.encoder(features)
 
     def masked(self, features: Padded) -> Padded:
         return features if self.augment is None else self.augment(features)

@@ -1,0 +1,91 @@
+"""A linear layer that multiplies in int8."""
+
+import logging
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from asrkit.errors import first_line
+from asrkit.nn.cpu.products import TYPICAL_ROWS
+
+log = logging.getLogger(__name__)
+
+TINY = 1e-20  # in place of a scale of zero
+CHANNELS_AT_ONCE = 64  # so that the copies made while quantising stay in the cache
+# Input channels above this quantile of all are outliers, whose excess is raised to that power.
+OUTLIER_QUANTILE, SMOOTHING = 0.75, 0.6
+
+
+class Int8Linear(nn.Module):
+    """Float32 in and out, with a scale for each output channel and a dynamic range for each frame.
+
+    With one range for a batch, a frame's result would depend on the frames beside it. A few large
+    input channels would take up most of that range, so `calibration` inputs (frames, channels)
+    give each channel a mean that moves into the bias, and a scale that moves into the weights, as
+    in SmoothQuant (Xiao et al., 2023). Unless `packed`, the same integers multiply in float32.
+    """
+
+    def __init__(self, layer: nn.Linear, calibration: Tensor, *, packed: bool) -> None:
+        super().__init__()
+        weight, mean = layer.weight.detach(), calibration.mean(0)
+        spread = (calibration - mean).abs().amax(0)
+        usual = spread.quantile(OUTLIER_QUANTILE)
+        excess = (spread / usual).clamp(min=1) if usual > 0 else torch.ones_like(spread)
+        self.gain = excess**-SMOOTHING
+        self.shift = -mean * self.gain
+        self.bias = functional.linear(mean, weight, layer.bias).detach()
+        parts = [quantized(part / self.gain) for part in weight.split(CHANNELS_AT_ONCE)]
+        self.weight, self.scales, self.sums = map(torch.cat, zip(*parts, strict=True))
+        if packed:
+            self.weight = pack(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = torch.addcmul(self.shift, x.flatten(0, -2), self.gain)
+        low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
+        step = ((high - low) / 255).clamp_(min=TINY)
+        steps = rows.sub_(low).mul_(1 / step).add_(0.5).to(torch.uint8)  # the cast rounds down
+        y = product(steps, self.weight, self.scales).mul_(step)
+        return y.addcmul_(low, self.sums).add_(self.bias).unflatten(0, x.shape[:-1])
+
+
+def quantized(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The integers, and for each row their scale and the sum that they stand for.
+
+    Without VNNI a CPU adds neighbouring products in 16 bits, and saturates. Bounding each pair's
+    sum prevents that, and is more exact than the usual cure of 7-bit weights.
+    """
+    pairs = weight[:, ::2] + weight[:, 1::2]
+    scales = torch.maximum(weight.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=TINY) / 127
+    steps = (weight / scales[:, None]).round_()
+    return steps.to(torch.int8), scales, steps.sum(1) * scales
+
+
+def pack(weight: Tensor) -> Tensor:
+    return torch.ops.onednn.qlinear_prepack(weight, [TYPICAL_ROWS, weight.shape[1]])
+
+
+def product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    if not weight.is_mkldnn:
+        return functional.linear(x.float(), weight.float()).mul_(scales)
+    zero_points = torch.zeros(len(scales), dtype=torch.int64)
+    return torch.ops.onednn.qlinear_pointwise(
+        x, 1.0, 0, weight, scales, zero_points, None, 1.0, 0, torch.float32, "none", [], ""
+    )
+
+
+@cache
+def has_int8() -> bool:
+    """Whether oneDNN's product is here, and is exact on inputs that could saturate it."""
+    signs = torch.randint(2, (64, 256), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    weight, scales, _ = quantized(signs * torch.tensor([1.0, 0.1, 0.1, 1.0]).repeat(64))
+    x = torch.full((32, 256), 255, dtype=torch.uint8)
+    try:
+        if torch.allclose(product(x, pack(weight), scales), product(x, weight, scales)):
+            return True
+        cause = "its result is wrong"
+    except (AttributeError, RuntimeError) as error:
+        cause = first_line(error)
+    log.warning(f"torch's int8 product fails on this CPU ({cause}), so int8 saves only memory.")
+    return False
