@@ -8,6 +8,7 @@ data:
   weights: null  # each training corpus's share of an epoch's audio, as [3,1]; null goes by size
   temperature: 1.0  # without weights, shares go by size^(1/temperature)
   allow_commands: false  # run the Kaldi pipes and lhotse commands that the data names
+  normalize: []  # for the training targets: any of [unicode,english,case,punctuation]
   batch_duration: 120  # padded seconds of audio in a batch; auto finds the largest that fits
   batch_tokens: null  # padded tokens in a batch; null is 25 for each of those seconds
   buckets: 30  # of utterances alike in length; a small corpus uses fewer
@@ -30,6 +31,12 @@ tokenizer:
   kind: bpe  # bpe, unigram, char, or word for a small closed set of words
   size: 256
   pieces: []  # each is one token wherever it occurs, such as [<noise>]
+
+scoring:  # for both sides of the WER in validation, by which the best model is picked
+  # Any of [unicode,english,case,punctuation]. auto is [case,punctuation] if the references plainly
+  # differ in those from the training targets, or from a pretrained model's hypotheses.
+  normalize: auto
+  substitutions: null  # a file of lines such as `mr => mister`
 
 checkpoint:
   every_n_steps: 1000  # last.ckpt is also written after each validation

@@ -48,10 +48,11 @@ def main(arguments: list[str]) -> int:
 def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     # Late, so that --help answers at once.
     from asrkit.data.index import open_corpus
-    from asrkit.inference.evaluation import evaluate, normalizer_for
+    from asrkit.inference.evaluation import evaluate
     from asrkit.inference.report import report_page
+    from asrkit.inference.scoring import ScoringConfig
 
-    normalizer = construct(normalizer_for, options.config["scoring"], "scoring")
+    normalizer = construct(ScoringConfig, options.config["scoring"], "scoring").normalizer()
     allow_commands, is_first = options.config["data"]["allow_commands"], recognizer.ranks.is_first
     corpora = [open_corpus(path, allow_commands=allow_commands) for path in options.inputs]
     evaluations = []

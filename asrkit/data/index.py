@@ -11,9 +11,11 @@ import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -25,9 +27,10 @@ from asrkit import __version__
 from asrkit.data.cache import cache_file, cache_folder, forget_unused, one_at_a_time
 from asrkit.data.corpus import COLUMNS, Block, Corpus
 from asrkit.data.records import Utterance
-from asrkit.data.scan import scan_in_blocks, source_files
+from asrkit.data.scan import Items, scan_in_blocks, source_files
 from asrkit.errors import UserError
 from asrkit.files import atomic_write, write_text
+from asrkit.text.normalization import Name, normalize_target
 
 log = logging.getLogger(__name__)
 
@@ -37,31 +40,40 @@ SMALLEST_INDEXED_BYTES = 100_000  # of manifests; it spares a small corpus the c
 DAYS_KEPT = 30
 _MOST_FAULTS_COUNTED = 1000
 _FOOTER_LENGTH_BYTES = 8
+Pack = Callable[[IO[bytes]], Corpus]  # reads DATA, and writes its rows to the file
 
 
-def open_corpus(path: str | Path, *, allow_commands: bool = False) -> Corpus:
-    """Open DATA whose rows all have a transcript and an audio file."""
+def open_corpus(
+    path: str | Path, *, allow_commands: bool = False, normalize: Sequence[Name] = ()
+) -> Corpus:
+    """Open DATA whose rows all have a transcript and an audio file.
+
+    With `normalize`, its texts, their lengths and its fingerprint are of the normalised text.
+    """
     path = str(path)
+    pack = partial(_pack, path, strict=True, allow_commands=allow_commands, normalize=normalize)
     sources = _describe_sources(path)  # first, so that an edit during the scan shows next time
     if sum(size for _, size, *_ in sources) < SMALLEST_INDEXED_BYTES:
-        return _read(path, strict=True, allow_commands=allow_commands)
+        return _in_memory(pack)
     # Relative audio paths may be meant from the working directory.
-    file = cache_file(".index", Path.cwd(), path, allow_commands)
+    file = cache_file(".index", Path.cwd(), path, allow_commands, *sorted(normalize))
     stamp = [__version__, sys.version, Utterance._fields, str(COLUMNS), sources]
+    if "english" in normalize:
+        stamp.append(version("whisper-normalizer"))
     stamp = json.loads(json.dumps(stamp))  # as it will be read back
     small = file.with_suffix(".index-small")  # so that ranks need not take turns to read such a one
     with one_at_a_time(file):
         if (corpus := _load(path, file, stamp)) is not None:
             return corpus
         if not (small.exists() and small.read_text() == json.dumps(stamp)):
-            return _index(path, file, small, stamp, allow_commands)
-    return _read(path, strict=True, allow_commands=allow_commands)
+            return _index(path, file, small, stamp, pack)
+    return _in_memory(pack)
 
 
-def _index(path: str, file: Path, small: Path, stamp: list[Any], allow_commands: bool) -> Corpus:
+def _index(path: str, file: Path, small: Path, stamp: list[Any], pack: Pack) -> Corpus:
     with tempfile.TemporaryFile(dir=cache_folder()) as blob_file:
         try:
-            corpus = _pack(path, blob_file, strict=True, allow_commands=allow_commands)
+            corpus = pack(blob_file)
         except OSError as error:
             raise UserError(
                 f"{file.parent}: cannot write the index of {path} here ({error.strerror}). "
@@ -81,17 +93,25 @@ def open_input(path: str | Path, *, allow_commands: bool = False) -> Corpus:
 
     Transcripts may be absent, and bad audio is left to be reported when it is read.
     """
-    return _read(str(path), strict=False, allow_commands=allow_commands)
+    return _in_memory(partial(_pack, str(path), strict=False, allow_commands=allow_commands))
 
 
-def _read(path: str, *, strict: bool, allow_commands: bool) -> Corpus:
+def _in_memory(pack: Pack) -> Corpus:
     with io.BytesIO() as in_memory:
-        corpus = _pack(path, in_memory, strict=strict, allow_commands=allow_commands)
+        corpus = pack(in_memory)
         return replace(corpus, blob=in_memory.read())
 
 
-def _pack(path: str, blob_file: IO[bytes], *, strict: bool, allow_commands: bool) -> Corpus:
-    blocks = scan_in_blocks(path, Block, strict=strict, allow_commands=allow_commands)
+def _pack(
+    path: str,
+    blob_file: IO[bytes],
+    *,
+    strict: bool,
+    allow_commands: bool,
+    normalize: Sequence[Name] = (),
+) -> Corpus:
+    digest = partial(_normalized_block, normalize) if normalize else Block
+    blocks = scan_in_blocks(path, digest, strict=strict, allow_commands=allow_commands)
     with tqdm(desc=f"Reading {path}", unit=" rows", delay=3, leave=False, disable=None) as bar:
         corpus = Corpus.join(path, _refuse_problems(blocks, bar), blob_file)
     if not len(corpus):
@@ -99,6 +119,15 @@ def _pack(path: str, blob_file: IO[bytes], *, strict: bool, allow_commands: bool
         raise UserError(f"{path}: there are no {wanted} in it. Check the path.")
     blob_file.seek(0)
     return corpus
+
+
+def _normalized_block(names: Sequence[Name], items: Items) -> Block:
+    return Block(
+        item._replace(text=normalize_target(item.text, names))
+        if isinstance(item, Utterance)
+        else item
+        for item in items
+    )
 
 
 def _refuse_problems(blocks: Iterator[Block], bar: tqdm) -> Iterator[Block]:

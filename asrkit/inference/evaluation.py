@@ -2,17 +2,14 @@
 
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from asrkit.data.corpus import Corpus
-from asrkit.data.readers.fields import clean_text
-from asrkit.data.readers.lines import text_lines
 from asrkit.errors import UserError
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Transcript
 from asrkit.metrics.analysis import Comparison
-from asrkit.text.normalization import Name, Normalizer
+from asrkit.text.normalization import Normalizer
 
 
 @dataclass(frozen=True)
@@ -67,24 +64,12 @@ def evaluate(recognizer: Recognizer, corpus: Corpus, normalizer: Normalizer | No
     return Evaluation(corpus, recognizer.head, [*heard], raw, normalized, unreadable, taken)
 
 
-def normalizer_for(normalize: Name | list[Name], substitutions: str | None) -> Normalizer | None:
-    """From the `scoring` keys."""
-    names, table = [normalize] if isinstance(normalize, str) else normalize, {}
-    if substitutions is not None:
-        for line, text in text_lines(str(Path(substitutions).expanduser()), strip=False):
-            old, separator, new = text.partition("=>" if "=>" in text else "\t")
-            if not (separator and old.strip()):
-                raise UserError(
-                    f"{substitutions}:{line}: this is not a substitution. Write it as `mr => "
-                    "mister`, or with a tab between the two; `uh =>` removes a word."
-                )
-            table[clean_text(old)] = clean_text(new)
-        if not table:
-            raise UserError(
-                f"{substitutions}: the file is empty. Write `mr => mister` and the like."
-            )
-    return Normalizer(names, table) if names or table else None
-
-
 def nothing_to_score(reasons: list[str]) -> UserError:
     return UserError(f"No audio could be read, so there is no score. {reasons[0]}")
+
+
+def nothing_left_to_score(data: str) -> UserError:
+    return UserError(
+        f"{data}: the english normaliser leaves no word of any reference, so there is no score. "
+        "Use scoring.normalize=[case,punctuation]."
+    )

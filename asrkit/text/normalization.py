@@ -1,7 +1,8 @@
-"""Named ways to make two texts comparable. Scoring applies them to both sides."""
+"""Named normalisers, for both sides of a score and for training targets."""
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Literal
@@ -11,6 +12,7 @@ from asrkit.han import HAN, HAN_RANGES
 Name = Literal["unicode", "english", "case", "punctuation"]
 _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
 _INSIDE_A_WORD = re.compile(rf"(?<=\w)[{_APOSTROPHES}](?=\w)|(?<=\d)[.,](?=\d)|([^\w\s]|_)")
+_NOT_SCORED = "ignore time segment in scoring"  # TED-LIUM's reference between its segments
 _GONE = "\x1f"  # white space that no transcript holds
 _BETWEEN_HAN = re.compile(f"(?<=[{HAN_RANGES}]){_GONE}+(?=[{HAN_RANGES}])")
 
@@ -28,7 +30,9 @@ def without_punctuation(text: str) -> str:
 
 @cache
 def _whisper_english() -> Callable[[str], str]:
-    from whisper_normalizer.english import EnglishTextNormalizer  # late, for a quick start
+    # Imported late, for a quick start. Python warns of an escape in one of its docstrings.
+    with warnings.catch_warnings(action="ignore"):
+        from whisper_normalizer.english import EnglishTextNormalizer
 
     normalizer = EnglishTextNormalizer()
     # The library has added these rules to Whisper's, and the leaderboard has none of them.
@@ -52,6 +56,18 @@ NORMALIZERS: dict[str, Callable[[str], str]] = {
 }
 
 
+def as_names(names: Name | list[Name]) -> list[Name]:
+    return [names] if isinstance(names, str) else names
+
+
+def normalize_target(text: str, names: Sequence[Name]) -> str:
+    """For training, `case` is lower-casing: case folding would misspell "Straße" as "strasse"."""
+    for name, step in NORMALIZERS.items():
+        if name in names:
+            text = text.lower() if name == "case" else step(text)
+    return " ".join(text.split())
+
+
 class Normalizer:
     """Substitutions come last, and replace whole words, the longest match first, in one pass.
 
@@ -59,7 +75,7 @@ class Normalizer:
     """
 
     def __init__(self, names: Sequence[Name], substitutions: Mapping[str, str]) -> None:
-        self.steps = [step for name, step in NORMALIZERS.items() if name in names]
+        self.names = [name for name in NORMALIZERS if name in names]
         self.substitutions = {
             tuple(self.words(old)): self.words(new) for old, new in substitutions.items()
         }
@@ -74,8 +90,8 @@ class Normalizer:
         )
 
     def words(self, text: str) -> list[str]:
-        for step in self.steps:
-            text = step(text)
+        for name in self.names:
+            text = NORMALIZERS[name](text)
         return text.split()
 
     def __call__(self, text: str) -> str:
@@ -88,3 +104,13 @@ class Normalizer:
             result += self.substitutions.get(old, inside.split())
             place += len(old)
         return " ".join(result)
+
+    def pair(self, reference: str, hypothesis: str) -> tuple[str, str] | None:
+        """Both sides normalised, or None if the utterance is not to be scored.
+
+        With `english`, the leaderboard leaves out an utterance whose reference has no words left.
+        """
+        reference = self(reference)
+        if "english" in self.names and reference in ("", _NOT_SCORED):
+            return None
+        return reference, self(hypothesis)

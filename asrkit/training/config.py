@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from asrkit.cluster.world import Devices, Nodes
 from asrkit.errors import UserError
 from asrkit.inference.hardware import Accelerator, Precision
+from asrkit.inference.scoring import ScoringConfig
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.settings import (
     BelowOne,
@@ -20,6 +21,7 @@ from asrkit.settings import (
     check_value,
     construct,
 )
+from asrkit.text.normalization import Name
 from asrkit.text.tokenizer import Kind
 
 Seed = Annotated[int, Range("a whole number from 0 to 2^32 - 1", lambda n: 0 <= n < 2**32)]
@@ -46,6 +48,7 @@ class DataConfig:
     weights: list[NonNegative] | None
     temperature: Positive
     allow_commands: bool
+    normalize: Name | list[Name]
     batch_duration: Positive | Literal["auto"]
     batch_tokens: Count | None
     buckets: Count
@@ -185,6 +188,7 @@ class RunConfig:
     seed: int
     data: DataConfig
     tokenizer: TokenizerConfig
+    scoring: ScoringConfig
     checkpoint: CheckpointConfig
     monitor: MonitorConfig
     speed: SpeedConfig
@@ -217,6 +221,7 @@ class RunConfig:
 SECTIONS = {
     "data": DataConfig,
     "tokenizer": TokenizerConfig,
+    "scoring": ScoringConfig,
     "checkpoint": CheckpointConfig,
     "monitor": MonitorConfig,
     "speed": SpeedConfig,

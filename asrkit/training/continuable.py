@@ -30,7 +30,8 @@ LATER_KEYS: dict[str, Any] = {
     "trainer": {"sync_batchnorm": False},
     "speed": {"compile": False, "activation_checkpointing": False},
     "ema": {"decay": None},
-    "data": {"augment": {"join_share": 0.0}},
+    "data": {"normalize": [], "augment": {"join_share": 0.0}},
+    "scoring": {"normalize": "auto", "substitutions": None},
     "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0},
 }
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +13,22 @@ from asrkit.data.mix import passes_an_epoch
 from asrkit.data.repeats import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
+from asrkit.text.normalization import as_names
+from asrkit.text.style import Style
 from asrkit.training.config import DataConfig, as_list
 
 log = logging.getLogger(__name__)
 
 MOST_SAMPLED_TEXTS = 100_000  # SentencePiece holds all that it learns from in memory
+TEXTS_FOR_A_STYLE = 2000  # of each corpus
 
 
 class Corpora:
     def __init__(self, config: DataConfig) -> None:
-        self.train, val = (
-            [open_corpus(path, allow_commands=config.allow_commands) for path in as_list(paths)]
-            for paths in (config.train, config.val)
-        )
+        read = partial(open_corpus, allow_commands=config.allow_commands)
+        normalize = as_names(config.normalize)
+        self.train = [read(path, normalize=normalize) for path in as_list(config.train)]
+        val = [read(path) for path in as_list(config.val)]
         self.val = dict(zip(short_names(as_list(config.val)), val, strict=True))
         self.dropped: dict[str, int] = {}  # utterances by reason
         self.usable = [self.find_usable(corpus, config) for corpus in self.train]
@@ -35,10 +38,11 @@ class Corpora:
 
     def find_usable(self, corpus: Corpus, config: DataConfig) -> np.ndarray:
         shortest, longest = max(config.min_duration, SHORTEST_SPEECH_SECONDS), config.max_duration
+        no_text = "with no text after data.normalize" if config.normalize else "with no text"
         faults = {
             f"under {shortest:g} s (data.min_duration)": corpus.durations < shortest,
             f"over {longest:g} s (data.max_duration)": corpus.durations > longest,
-            "with no text": corpus.columns["characters"] == 0,
+            no_text: corpus.columns["characters"] == 0,
         }
         kept, own = np.ones(len(corpus), bool), {}
         for reason, faulty in faults.items():
@@ -65,6 +69,19 @@ class Corpora:
             texts += [corpus[row].text for row in rows.tolist()]
         return texts
 
+    def target_style(self) -> Style:
+        """Of an epoch's text, in which each corpus has its weight."""
+        sizes = [len(rows) * passes for rows, passes in zip(self.usable, self.passes, strict=True)]
+        counts = [round(TEXTS_FOR_A_STYLE * size / max(sizes)) for size in sizes]
+        pairs = zip(self.with_usable_rows(), counts, strict=True)
+        return sum((style_of(corpus, rows, count) for (corpus, rows), count in pairs), Style())
+
+    def reference_styles(self) -> dict[str, Style]:
+        return {
+            name: style_of(corpus, np.arange(len(corpus)), TEXTS_FOR_A_STYLE)
+            for name, corpus in self.val.items()
+        }
+
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """What the rows of each config key hold, wherever their audio lives."""
@@ -88,6 +105,12 @@ class Corpora:
                     "is also in the training set, so its WER will look better than it is. "
                     f"The first is {corpus[rows[0]].origin}."
                 )
+
+
+def style_of(corpus: Corpus, rows: np.ndarray, count: int) -> Style:
+    """Of `count` texts, spread evenly over `rows`."""
+    places = np.linspace(0, len(rows), count, endpoint=False).astype(int)
+    return Style.of(corpus[row].text for row in rows[places].tolist())
 
 
 def describe_counts(counts: dict[str, int]) -> str:

@@ -20,6 +20,7 @@ from asrkit.settings import construct
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
 from asrkit.training.corpora import Corpora
+from asrkit.training.measure import Measure
 from asrkit.training.scorer import refuse_long_utterances
 from asrkit.types import Batch
 
@@ -36,12 +37,14 @@ class TrainingData(LightningDataModule):
         config: RunConfig,
         sample_rate: int,
         ranks: Ranks,
+        measure: Measure,
     ) -> None:
         super().__init__()
         self.config = data = config.data
         self.limits = config.trainer
         self.seed = config.seed
         self.ranks = ranks
+        self.measure = measure
         self.train = SpeechDataset(
             corpora.train, sample_rate=sample_rate, tokenize=tokenizer.encode_known
         )
@@ -172,10 +175,13 @@ class TrainingData(LightningDataModule):
             "batch_limits": [self.epochs.batch_duration, self.epochs.batch_tokens],
             "pending_rows": torch.tensor(pending.rows),
             "pending_bounds": torch.tensor(pending.bounds),
+            "normalizes_unasked": self.measure.normalizes_unasked,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.epoch, self.batches_done = state_dict["epoch"], state_dict["batches_done"]
+        # A run from before this key has ranked its models by the raw WER, and goes on so.
+        self.measure.normalizes_unasked = state_dict.get("normalizes_unasked", False)
         if not len(rows := state_dict["pending_rows"]):
             return
         self.done_in_epoch = state_dict.get("done_in_epoch", 0)

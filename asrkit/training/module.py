@@ -84,7 +84,8 @@ class SpeechTraining(LightningModule):
             firsts = self.ranks.on_first(lambda: [x.cpu() for x in statistics])
             for statistic, first in zip(statistics, firsts, strict=True):
                 statistic.copy_(first)
-        self.scorers = {name: Scorer(self.kept, self.model.heads) for name in self.data.val}
+        heads, normalizer = self.model.heads, self.data.measure.normalizer
+        self.scorers = {name: Scorer(self.kept, heads, normalizer) for name in self.data.val}
 
     def validation_step(
         self, batch: Batch, batch_idx: int, dataloader_idx: int = 0

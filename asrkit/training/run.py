@@ -28,6 +28,7 @@ from asrkit.training.fitting import Shape, Trials, is_out_of_memory
 from asrkit.training.freezing import Freezing
 from asrkit.training.left_out import LeftOut
 from asrkit.training.log_file import capture_log
+from asrkit.training.measure import Measure
 from asrkit.training.metrics_log import MetricsLog
 from asrkit.training.module import SpeechTraining
 from asrkit.training.moving_average import MovingAverage
@@ -42,6 +43,7 @@ from asrkit.training.speed import speed_up
 from asrkit.training.starting import adapted_bundle, fresh_bundle
 from asrkit.training.summary import log_end, log_start
 from asrkit.training.trainer import build_trainer, place_trainer
+from asrkit.training.validation import validate_and_choose_measure
 from asrkit.training.validation_report import ValidationReport, validation_metric_names
 
 log = logging.getLogger(__name__)
@@ -78,15 +80,18 @@ class Run:
         self.is_new = not folder.checkpoint.exists()
         # Before the data, since it fails faster.
         self.untouched = self.load_untouched() if config.finetune and self.is_new else None
-        corpora = Corpora(config.data)
-        self.fingerprints = corpora.fingerprints
+        self.measure = Measure(config.scoring)
+        self.corpora = corpora = Corpora(config.data)
+        self.fingerprints = corpora.fingerprints | self.measure.fingerprints
         refuse_other_views(ranks, {"run_dir": self.is_new, **self.fingerprints})
         saved = None if self.is_new else self.read_checkpoint()
         bundle = saved.bundle if saved else self.first_bundle(corpora)
         model = bundle.model.to(self.device)
         objective = Objective.for_model(config.loss, model)
         self.prepare_model(bundle, saved)
-        self.data = TrainingData(corpora, bundle.tokenizer, config, model.sample_rate, ranks)
+        self.data = TrainingData(
+            corpora, bundle.tokenizer, config, model.sample_rate, ranks, self.measure
+        )
         self.trainer: Trainer = build_trainer(config.trainer, self.device, ranks)
         precision = autocast_type(config.trainer.precision)
         self.optimizer = build_optimizer(
@@ -159,8 +164,8 @@ class Run:
         if "data.train" in changed_data:
             log.warning("data.train has changed, so the current epoch starts again.")
             state["data"]["pending_rows"] = []
-        if "data.val" in changed_data:
-            log.warning("data.val has changed, so earlier models no longer compete for best.")
+        if rescored := [key for key in changed_data if key != "data.train"]:
+            log.warning(f"{rescored[0]} has changed, so earlier models no longer compete for best.")
         else:
             self.validations = Validations(**state["validations"])
         self.data.load_state_dict(state["data"])
@@ -184,10 +189,11 @@ class Run:
         )
         if self.is_new:
             saving.save_checkpoint(trainer)  # so that a folder with results can always continue
+        scorers = self.choose_measure() if self.validations.last_step is None else None
         reporters = self.reporters()
-        if self.config.finetune and self.validations.untouched_wer is None:
-            self.score_untouched(saving, reporters)
-        self.untouched = None
+        if scorers:
+            self.rank_untouched(scorers, saving, reporters)
+        self.untouched = scorers = None
         trainer.callbacks += [  # type: ignore[attr-defined]
             module.tally,
             *self.freezing,
@@ -205,7 +211,7 @@ class Run:
         saving.save_checkpoint(trainer)
         if self.ranks.is_first:
             write_model_file(module.kept, self.folder.last_model)
-        log_end(trainer.global_step, self.validations, self.folder)
+        log_end(trainer.global_step, self.validations, self.folder, self.measure)
 
     def train_until_done_or_full(self) -> Shape | None:
         """Return any batch for which memory ran out. An error would keep its tensors alive."""
@@ -227,18 +233,21 @@ class Run:
         assert finetune is not None
         return load_bundle(finetune.model, trust_code=finetune.trust_code)
 
-    def score_untouched(self, saving: Saving, reporters: list[Callback]) -> None:
-        """As it came, with its own vocabulary and heads. It competes for best as step 0."""
+    def choose_measure(self) -> dict[str, Scorer] | None:
+        """A fine-tune validates the untouched model for this, and gets its scores back."""
         if self.config.trainer.limit_val_batches == 0:
-            return
-        bundle = self.untouched or self.load_untouched()
-        bundle.model.to(self.device)
-        scorers = {name: Scorer(bundle, bundle.model.heads) for name in self.data.val}
-        for scorer, loader in zip(scorers.values(), self.data.val_dataloader(), strict=True):
-            for batch in loader:
-                self.ranks.watchdog.progress("the validation of the untouched model")
-                scorer.add(batch.to(self.device))
-            scorer.join(self.ranks)
+            return None
+        targets = self.corpora.target_style()
+        if not self.config.finetune:
+            self.measure.choose(targets, self.corpora.reference_styles(), {})
+            return None
+        untouched = self.untouched or self.load_untouched()
+        return validate_and_choose_measure(untouched, self.data, self.device, targets)
+
+    def rank_untouched(
+        self, scorers: dict[str, Scorer], saving: Saving, reporters: list[Callback]
+    ) -> None:
+        """As it came, with its own vocabulary and heads. It competes for best as step 0."""
         for reporter in reporters:
             if isinstance(reporter, ValidationReport):
                 reporter.report(scorers, "Untouched", None if self.trainer.global_step else 0)
@@ -251,12 +260,12 @@ class Run:
         if not self.ranks.is_first:
             return [Progress(module, None, self.config.trainer)]
         names = [*training_metric_names(heads), training_wer.METRIC]
-        names += validation_metric_names([*self.data.val], heads)
+        names += validation_metric_names([*self.data.val], heads, bool(self.measure.normalizer))
         metrics = MetricsLog(self.folder, names, self.trainer.global_step)
         interval = self.config.monitor.train_wer_every_n_steps
         return [
             Progress(module, metrics, self.config.trainer),
-            training_wer.TrainingWer(module.bundle, metrics, interval),
+            training_wer.TrainingWer(module.bundle, self.measure, metrics, interval),
             ValidationReport(module, metrics),
         ]
 

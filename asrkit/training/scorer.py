@@ -10,9 +10,11 @@ from asrkit.cluster.ranks import Ranks
 from asrkit.data.dataset import SpeechDataset
 from asrkit.decoding.search import search
 from asrkit.errors import UserError
-from asrkit.inference.evaluation import nothing_to_score
+from asrkit.inference.evaluation import nothing_left_to_score, nothing_to_score
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
 from asrkit.metrics.error_counts import Score
+from asrkit.text.normalization import Normalizer
+from asrkit.text.style import Style
 from asrkit.types import Batch
 
 
@@ -22,8 +24,16 @@ class Scorer:
 
     bundle: ModelBundle
     heads: Sequence[str]
-    scores: dict[str, Score] = field(default_factory=dict)
+    normalizer: Normalizer | None = None
+    raw: dict[str, Score] = field(default_factory=dict)  # by head
+    normalized: dict[str, Score] = field(default_factory=dict)
+    reference_style: Style = field(default_factory=Style)
+    hypothesis_style: Style = field(default_factory=Style)  # of the first head
     unreadable: list[str] = field(default_factory=list)
+
+    @property
+    def scores(self) -> dict[str, Score]:
+        return self.normalized if self.normalizer else self.raw
 
     def add(self, batch: Batch) -> dict[str, list[str]]:
         """Count the errors in `batch`, and return each head's transcripts of it."""
@@ -33,23 +43,37 @@ class Scorer:
             for head, hypotheses in search(model, batch.audio, self.heads).items()
         }
         for head, texts in transcripts.items():
-            self.scores[head] = self.scores.get(head, Score()) + Score.between(batch.texts, texts)
+            self.raw[head] = self.raw.get(head, Score()) + Score.between(batch.texts, texts)
+            if self.normalizer:
+                pairs = [*filter(None, map(self.normalizer.pair, batch.texts, texts))]
+                score = Score.between([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+                self.normalized[head] = self.normalized.get(head, Score()) + score
+        self.reference_style += Style.of(batch.texts)
+        self.hypothesis_style += Style.of(transcripts.get(self.heads[0], []))
         self.unreadable += batch.unreadable.values()
         return transcripts
 
     def join(self, ranks: Ranks) -> None:
         """Take in what the other ranks have scored."""
-        shares = ranks.gather((self.scores, self.unreadable))
-        scores, unreadable = zip(*shares, strict=True)
-        self.scores = {
-            head: sum((own.get(head, Score()) for own in scores), Score()) for head in self.heads
+        own = self.raw, self.normalized, self.reference_style, self.hypothesis_style
+        shares = ranks.gather((*own, self.unreadable))
+        raw, normalized, references, hypotheses, unreadable = zip(*shares, strict=True)
+        self.raw, self.normalized = self.summed(raw), self.summed(normalized)
+        self.reference_style = sum(references, Style())
+        self.hypothesis_style = sum(hypotheses, Style())
+        self.unreadable = [reason for reasons in unreadable for reason in reasons]
+
+    def summed(self, shares: Sequence[dict[str, Score]]) -> dict[str, Score]:
+        return {
+            head: sum((own.get(head, Score()) for own in shares), Score()) for head in self.heads
         }
-        self.unreadable = [reason for own in unreadable for reason in own]
 
     def result(self) -> dict[str, Score]:
-        """The sums by head. Having read nothing is an error, not a perfect score."""
-        if not self.scores[self.heads[0]].utterances:
+        """By head, normalised if there is a normaliser. Nothing scored is no perfect score."""
+        if not self.raw[self.heads[0]].utterances:
             raise nothing_to_score(self.unreadable)
+        if not self.scores[self.heads[0]].utterances:
+            raise nothing_left_to_score("data.val")
         return self.scores
 
 

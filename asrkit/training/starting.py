@@ -15,6 +15,7 @@ from asrkit.cluster.ranks import Ranks
 from asrkit.errors import UserError
 from asrkit.settings import flatten
 from asrkit.text.extension import extend
+from asrkit.text.normalization import without_punctuation
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import FinetuneConfig, RunConfig
 from asrkit.training.corpora import Corpora
@@ -70,7 +71,7 @@ def adapted_bundle(
         )
     model.load_state_dict(fresh | weights)
     longest = max(corpora.longest, source.longest_training_utterance or 0)
-    return ModelBundle(model, tokenizer, model_config, longest)
+    return ModelBundle(model, tokenizer, model_config, longest, base=source.base)
 
 
 def adapted_tokenizer(old: Tokenizer, config: RunConfig, corpora: Corpora) -> Tokenizer:
@@ -107,12 +108,19 @@ def refuse_unwritable_text(tokenizer: Tokenizer, corpora: Corpora, limit: float)
     more = f", and {len(unknown) - MOST_CHARACTERS_SHOWN} more" * (
         len(unknown) > MOST_CHARACTERS_SHOWN
     )
-    remedy = (
-        "Lower-casing the transcripts would mend it, and so would vocabulary=extend."
-        if share_of(in_lower_case) <= limit
-        else "Lower-casing would not mend it. vocabulary=extend would, and keeps what the model "
-        "knows; for another language, try vocabulary=replace."
-    )
+    unmarked = Counter({c: n for c, n in in_lower_case.items() if without_punctuation(c).strip()})
+    if share_of(in_lower_case) <= limit:
+        remedy = (
+            "Lower-casing the transcripts would mend it (data.normalize=[case]), and so would "
+            "vocabulary=extend."
+        )
+    elif share_of(unmarked) <= limit:
+        remedy = "data.normalize=[case,punctuation] would mend it, and so would vocabulary=extend."
+    else:
+        remedy = (
+            "Lower-casing would not mend it. vocabulary=extend would, and keeps what the model "
+            "knows; for another language, try vocabulary=replace."
+        )
     raise UserError(
         f"The model cannot write {share_of(unknown):.1%} of the characters in data.train, which is "
         f"over finetune.max_unknown_share={limit:g}: {listed}{more}. {remedy}"

@@ -9,6 +9,7 @@ from asrkit.losses.backends import select_backend
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
 from asrkit.training.corpora import Corpora, describe_counts
+from asrkit.training.measure import Measure
 from asrkit.training.module import SpeechTraining
 from asrkit.training.run_folder import RunFolder
 from asrkit.training.saving import Validations
@@ -25,6 +26,9 @@ def log_start(
     log_data(corpora)
     sets = [f"{name} ({hours(corpus.durations.sum())})" for name, corpus in corpora.val.items()]
     log.info(f"Validation {', '.join(sets)}")
+    if normalizer := module.data.measure.asked:
+        steps = [*normalizer.names, *filter(None, [config.scoring.substitutions])]
+        log.info(f"           scored after normalising both sides: {', '.join(steps)}")
     parameters = sum(parameter.numel() for parameter in model.parameters())
     is_tdt = model.transducer is not None and model.transducer.joint.durations
     heads = " and ".join(model.heads).replace("transducer", "TDT" if is_tdt else "transducer")
@@ -109,10 +113,11 @@ def warn_of_unknown_characters(corpora: Corpora, tokenizer: Tokenizer) -> None:
         )
 
 
-def log_end(step: int, validations: Validations, folder: RunFolder) -> None:
+def log_end(step: int, validations: Validations, folder: RunFolder, measure: Measure) -> None:
+    name = "normalised WER" if measure.normalizer else "WER"
     log.info(f"Ended at step {step:,}: {folder.last_model}")
     for best in validations.ranking[:1]:
-        rates = ", ".join(f"{head} WER {wer:.2%}" for head, wer in best["wer"].items())
+        rates = ", ".join(f"{head} {name} {wer:.2%}" for head, wer in best["wer"].items())
         log.info(f"Best at step {best['step']:,} ({rates}): {folder.best_model}")
     if not (validations.untouched_wer and validations.last_wer and step):
         return
@@ -122,7 +127,7 @@ def log_end(step: int, validations: Validations, folder: RunFolder) -> None:
     kept = f"{folder.best_model.name} is {which}"
     if (after := validations.last_wer[head]) > before:
         log.warning(
-            f"Fine-tuning ended worse than it began: the WER went from {before:.2%} to "
+            f"Fine-tuning ended worse than it began: the {name} went from {before:.2%} to "
             f"{after:.2%}. {kept}. Try a lower optim.lr, finetune.freeze=[encoder], or more data."
         )
     elif is_untouched:

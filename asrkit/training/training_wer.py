@@ -7,6 +7,7 @@ from pytorch_lightning import Callback, Trainer
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.errors import UserError
+from asrkit.training.measure import Measure
 from asrkit.training.metrics_log import MetricsLog
 from asrkit.training.scorer import Scorer
 from asrkit.types import Batch
@@ -15,8 +16,11 @@ METRIC = "train/wer"
 
 
 class TrainingWer(Callback):
-    def __init__(self, bundle: ModelBundle, metrics: MetricsLog, interval: int | None) -> None:
+    def __init__(
+        self, bundle: ModelBundle, measure: Measure, metrics: MetricsLog, interval: int | None
+    ) -> None:
         self.bundle = bundle
+        self.measure = measure
         self.metrics = metrics
         self.interval = interval
 
@@ -31,11 +35,12 @@ class TrainingWer(Callback):
             return
         model = self.bundle.model
         modes = {part: part.training for part in model.modules()}
-        scorer = Scorer(self.bundle, model.heads[:1])
+        scorer = Scorer(self.bundle, model.heads[:1], self.measure.normalizer)
         model.eval()
         with suppress(UserError):  # not finite, which `BadSteps` reports
             scorer.add(batch)
         for part, mode in modes.items():
             part.training = mode
         for score in scorer.scores.values():
-            self.metrics.log(self.step, {METRIC: score.words.rate})
+            if score.utterances:
+                self.metrics.log(self.step, {METRIC: score.words.rate})

@@ -19,10 +19,9 @@ USUAL_BLANK_STEPS = 200  # every run starts by emitting only blanks
 TRIAL_RUN_STEPS = 50  # nobody expects a shorter run to learn
 
 
-def validation_metric_names(sets: list[str], heads: list[str]) -> list[str]:
-    return [
-        f"val/{name}/{head}_{rate}" for name in sets for head in heads for rate in ("wer", "cer")
-    ]
+def validation_metric_names(sets: list[str], heads: list[str], normalized: bool) -> list[str]:
+    rates = ("wer", "cer", "wer_raw") if normalized else ("wer", "cer")
+    return [f"val/{name}/{head}_{rate}" for name in sets for head in heads for rate in rates]
 
 
 class ValidationReport(Callback):
@@ -64,7 +63,11 @@ class ValidationReport(Callback):
             for head, score in scorer.result().items():
                 wer, cer = score.words.rate, score.characters.rate
                 values |= {f"val/{name}/{head}_wer": wer, f"val/{name}/{head}_cer": cer}
-                rates.append(f"{head} WER {wer:.2%}, CER {cer:.2%}")
+                text = f"{head} WER {wer:.2%}, CER {cer:.2%}"
+                if scorer.normalizer:
+                    values[f"val/{name}/{head}_wer_raw"] = raw = scorer.raw[head].words.rate
+                    text += f" normalised (raw WER {raw:.2%})"
+                rates.append(text)
             log.info(
                 "\n".join([f"{title}, {name}: {'; '.join(rates)}", *self.examples.get(name, [])])
             )
@@ -90,7 +93,7 @@ class ValidationReport(Callback):
             )
 
     def is_blank(self, head: str) -> bool:
-        score = sum((scorer.scores[head] for scorer in self.module.scorers.values()), Score())
+        score = sum((scorer.raw[head] for scorer in self.module.scorers.values()), Score())
         # A stray letter here and there is no sign of life.
         return score.characters.deletions > 0.98 * score.characters.reference_length
 

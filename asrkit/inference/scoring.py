@@ -1,0 +1,46 @@
+"""The `scoring` keys, which `evaluate`, `train` and `finetune` share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from asrkit.data.readers.fields import clean_text
+from asrkit.data.readers.lines import text_lines
+from asrkit.errors import UserError
+from asrkit.text.normalization import Name, Normalizer, as_names
+
+# Where case or punctuation plainly differ. Unlike `english`, it suits any language.
+AUTOMATIC = Normalizer(["case", "punctuation"], {})
+ENGLISH_HINT = "For English, scoring.normalize=[english] also evens out numbers and spellings."
+
+
+@dataclass(frozen=True)
+class ScoringConfig:
+    normalize: Literal["auto"] | Name | list[Name]
+    substitutions: str | None
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the user has left it to asrkit to normalise or not."""
+        return self.normalize == "auto" and self.substitutions is None
+
+    def normalizer(self) -> Normalizer | None:
+        """The one that the keys ask for."""
+        names = [] if self.normalize == "auto" else as_names(self.normalize)
+        table = {} if self.substitutions is None else read_substitutions(self.substitutions)
+        return Normalizer(names, table) if names or table else None
+
+
+def read_substitutions(path: str) -> dict[str, str]:
+    table = {}
+    for line, text in text_lines(str(Path(path).expanduser()), strip=False):
+        old, separator, new = text.partition("=>" if "=>" in text else "\t")
+        if not (separator and old.strip()):
+            raise UserError(
+                f"{path}:{line}: this is not a substitution. Write it as `mr => mister`, or with "
+                "a tab between the two; `uh =>` removes a word."
+            )
+        table[clean_text(old)] = clean_text(new)
+    if not table:
+        raise UserError(f"{path}: the file is empty. Write `mr => mister` and the like.")
+    return table

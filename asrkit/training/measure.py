@@ -1,0 +1,70 @@
+"""The WER by which a run validates and picks its best model: raw, or normalised."""
+
+import hashlib
+import logging
+
+from asrkit.inference.scoring import AUTOMATIC, ENGLISH_HINT, ScoringConfig
+from asrkit.text.normalization import Normalizer
+from asrkit.text.style import Style, mismatch
+
+log = logging.getLogger(__name__)
+
+
+class Measure:
+    """All the models in one ranking are scored alike, so it is chosen before the first is."""
+
+    def __init__(self, config: ScoringConfig) -> None:
+        self.config = config
+        self.asked = config.normalizer()
+        self.normalizes_unasked = False  # a checkpoint stores it
+
+    @property
+    def normalizer(self) -> Normalizer | None:
+        return AUTOMATIC if self.normalizes_unasked else self.asked
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the substitutions, whose file may be edited between two starts of a run."""
+        if not (self.asked and self.config.substitutions):
+            return {}
+        table = repr(sorted(self.asked.substitutions.items()))
+        return {"scoring.substitutions": hashlib.sha256(table.encode()).hexdigest()}
+
+    def choose(
+        self, targets: Style, references: dict[str, Style], hypotheses: dict[str, Style]
+    ) -> None:
+        """The last two are by validation set. A model that starts from scratch has no hypotheses.
+
+        The targets count too, since the model will come to write as they do.
+        """
+        reasons = [
+            f"In {name}, {reason}"
+            for side, styles in (
+                ("model's hypotheses", hypotheses),
+                ("training targets", dict.fromkeys(references, targets)),
+            )
+            for name, style in styles.items()
+            if (reason := mismatch(references[name], style, side))
+        ]
+        self.normalizes_unasked = self.config.is_automatic and bool(reasons)
+        if self.normalizes_unasked:
+            log.warning(
+                f"{reasons[0]}. So validation ignores case and punctuation, and the best model is "
+                "picked by that normalised WER; scoring.normalize=[] picks by the raw one. "
+                f"{ENGLISH_HINT}"
+            )
+
+
+def warn_of_lost_style(targets: Style, hypotheses: Style) -> None:
+    """`hypotheses` are those of the model that is about to be fine-tuned."""
+    lost = []
+    if hypotheses.is_punctuated_unlike(targets):
+        lost.append("punctuation")
+    if hypotheses.case == "mixed" and hypotheses.differs_in_case(targets):
+        lost.append("capitalisation")
+    if lost:
+        log.warning(
+            f"The model writes {' and '.join(lost)}, and the training targets do not, so they "
+            f"will teach it to drop its {' and '.join(lost)}. To prevent that, train on "
+            "transcripts that are written as the model writes."
+        )
