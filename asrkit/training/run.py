@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -210,7 +211,7 @@ class Run:
                 raise lack_of_memory(too_large, self.data, self.trials)
         saving.save_checkpoint(trainer)
         if self.ranks.is_first:
-            write_model_file(module.kept, self.folder.last_model)
+            write_model_file(replace(module.kept, step=trainer.global_step), self.folder.last_model)
         log_end(trainer.global_step, self.validations, self.folder, self.measure)
 
     def train_until_done_or_full(self) -> Shape | None:
