@@ -1,6 +1,6 @@
 """The WER of exported models in onnx-asr and sherpa-onnx, beside asrkit's own.
 
-    python -m benchmarks.runtimes DATA MODEL... [--noise LEVEL...]
+    python -m benchmarks.runtimes DATA MODEL... [--noise LEVEL...] [--int8]
 
 All three get the same samples at 16 kHz. --noise adds white noise of that deviation to them, which
 fills the bands that telephone speech leaves empty.
@@ -10,11 +10,14 @@ import argparse
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jiwer
 import numpy as np
 import onnx_asr
+import onnxruntime
 import sherpa_onnx
+import torch
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
@@ -35,12 +38,20 @@ def clips_of(data: str, noise: float) -> tuple[list[np.ndarray], list[str]]:
     return clips, [utterance.text for utterance in corpus]
 
 
-def in_sherpa(folder: Path, head: str, mels: int) -> Callable[[np.ndarray], str]:
+def in_onnx_asr(folder: Path, kind: str, quantization: str | None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnx_asr.load_model(kind, folder, quantization=quantization, sess_options=options)
+
+
+def in_sherpa(folder: Path, head: str, mels: int, suffix: str) -> Callable[[np.ndarray], str]:
     common = {"tokens": str(folder / "tokens.txt"), "feature_dim": mels}
     if head == "ctc":
-        runtime = sherpa_onnx.OfflineRecognizer.from_nemo_ctc(str(folder / "model.onnx"), **common)
+        runtime = sherpa_onnx.OfflineRecognizer.from_nemo_ctc(
+            str(folder / f"model{suffix}"), **common
+        )
     else:
-        files = {part: str(folder / f"{part}.onnx") for part in ("encoder", "decoder", "joiner")}
+        files = {part: str(folder / f"{part}{suffix}") for part in ("encoder", "decoder", "joiner")}
         runtime = sherpa_onnx.OfflineRecognizer.from_transducer(
             **files, **common, model_type="nemo_transducer"
         )
@@ -60,13 +71,16 @@ def word_error_rates(
     own = asrkit.load(model, device="cpu", head=head, window=300)
     config = onnx_asr_config(own.bundle)
     kind = "nemo-conformer-ctc" if head == "ctc" else config["model_type"]
-    heard = {
+    quantization = "int8" if any(folder.glob("*.int8.onnx")) else None
+    suffix = ".int8.onnx" if quantization else ".onnx"
+    hypotheses = {
         "asrkit": [result.text for result in own.transcribe(clips, sample_rate=RATE)],
-        "sherpa-onnx": [*map(in_sherpa(folder, head, config["features_size"]), clips)],
+        "sherpa-onnx": [*map(in_sherpa(folder, head, config["features_size"], suffix), clips)],
     }
     if (folder / "config.json").exists():
-        heard["onnx-asr"] = [*map(onnx_asr.load_model(kind, folder).recognize, clips)]
-    return {runtime: jiwer.wer(texts, found) for runtime, found in heard.items()}
+        runtime = in_onnx_asr(folder, kind, quantization)
+        hypotheses["onnx-asr"] = [*map(runtime.recognize, clips)]
+    return {runtime: jiwer.wer(texts, found) for runtime, found in hypotheses.items()}
 
 
 def main() -> None:
@@ -76,12 +90,14 @@ def main() -> None:
     parser.add_argument("data", metavar="DATA")
     parser.add_argument("models", metavar="MODEL", nargs="+")
     parser.add_argument("--noise", type=float, nargs="+", default=[0.0])
+    parser.add_argument("--int8", action="store_true")
     options = parser.parse_args()
     rows = [["model", "head", "noise", "asrkit", *RUNTIMES]]
     for model in options.models:
         with tempfile.TemporaryDirectory() as scratch:
             bundle, folder = load_bundle(model), Path(scratch)
-            export(bundle, folder, [name for name in RUNTIMES if not obstacles(bundle, name)])
+            runtimes = [name for name in RUNTIMES if not obstacles(bundle, name)]
+            export(bundle, folder, runtimes, int8=options.int8)
             for head in bundle.model.heads:
                 for noise in options.noise:
                     rates = word_error_rates(model, folder, head, *clips_of(options.data, noise))

@@ -9,8 +9,11 @@ from safetensors import SafetensorError
 from asrkit.checkpoint.hub import Repository
 from asrkit.checkpoint.model_file import HEADER_KEY, ModelBundle, read_model_file
 from asrkit.checkpoint.nemo.archive import read_nemo
+from asrkit.checkpoint.nemo.export import IN_A_FOLDER, write_nemo
+from asrkit.checkpoint.nemo.export_config import nemo_obstacles
 from asrkit.checkpoint.run_checkpoint import read_run_checkpoint
 from asrkit.checkpoint.tensor_file import read_metadata
+from asrkit.checkpoint.transformers.export import transformers_obstacles, write_transformers
 from asrkit.checkpoint.transformers.folder import CONFIG, WEIGHTS, Files, read_transformers
 from asrkit.errors import UserError
 
@@ -29,10 +32,27 @@ class ModelFormat(Protocol):
     def load(self, path: Path, *, trust_code: bool) -> ModelBundle: ...
 
 
+class ExportFormat(Protocol):
+    """The saving side of a format, where that is offered."""
+
+    @property
+    def most_heads(self) -> int: ...
+
+    def obstacles(self, bundle: ModelBundle) -> list[str]:
+        """All that keeps the format from holding the model, each in a few words."""
+
+    def save(self, bundle: ModelBundle, path: Path) -> None:
+        """Write a model that has no obstacles. Nothing appears at `path` unless it is whole."""
+
+
 class Nemo:
+    most_heads = 2
+
     def recognizes(self, path: Path) -> bool:
+        if path.is_dir():
+            return (path / IN_A_FOLDER).is_file() and not is_run_folder(path)
         is_named = path.name.endswith((".nemo", ".tgz", ".tar.gz"))
-        return not path.is_dir() and (is_named or first_bytes(path)[257:262] == b"ustar")
+        return is_named or first_bytes(path)[257:262] == b"ustar"
 
     def fetch(self, repository: Repository) -> Path | None:
         namesake = f"{repository.name.partition('/')[2]}.nemo"
@@ -47,13 +67,20 @@ class Nemo:
         return repository.fetch(found[0]) if found else None
 
     def load(self, path: Path, *, trust_code: bool) -> ModelBundle:
-        return read_nemo(path)
+        return read_nemo(path / IN_A_FOLDER if path.is_dir() else path)
+
+    def obstacles(self, bundle: ModelBundle) -> list[str]:
+        return nemo_obstacles(bundle)
+
+    def save(self, bundle: ModelBundle, path: Path) -> None:
+        write_nemo(bundle, path)
 
 
 class Transformers:
+    most_heads = 1
+
     def recognizes(self, path: Path) -> bool:
-        is_run = any((path / name).exists() for name in (BEST_MODEL, LAST_MODEL, LAST_CHECKPOINT))
-        return (path / CONFIG).is_file() and not is_run
+        return (path / CONFIG).is_file() and not is_run_folder(path)
 
     def fetch(self, repository: Repository) -> Path | None:
         if CONFIG not in repository.files or repository.files & {BEST_MODEL, LAST_MODEL}:
@@ -68,6 +95,12 @@ class Transformers:
 
     def load(self, path: Path, *, trust_code: bool) -> ModelBundle:
         return read_transformers(path)
+
+    def obstacles(self, bundle: ModelBundle) -> list[str]:
+        return transformers_obstacles(bundle)
+
+    def save(self, bundle: ModelBundle, path: Path) -> None:
+        write_transformers(bundle, path)
 
 
 class Checkpoint:
@@ -105,6 +138,10 @@ class Asrkit:
 
 # In order of precedence. A .nemo file can hold two heads, where its Transformers copy has one.
 FORMATS: tuple[ModelFormat, ...] = (Nemo(), Transformers(), Checkpoint(), Asrkit())
+
+
+def is_run_folder(path: Path) -> bool:
+    return any((path / name).exists() for name in (BEST_MODEL, LAST_MODEL, LAST_CHECKPOINT))
 
 
 def first_bytes(path: Path) -> bytes:

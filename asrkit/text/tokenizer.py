@@ -176,6 +176,8 @@ class Tokenizer:
 
     def attaching_punctuation(self) -> Self:
         """One that writes no space before punctuation, as NeMo's do."""
+        if self.attaches_punctuation:
+            return self
         proto = self.proto()
         proto.trainer_spec.accept_language.append(ATTACHES_PUNCTUATION)
         return type(self)(proto.SerializeToString())

@@ -6,7 +6,7 @@ import tarfile
 import torch
 import yaml
 
-from asrkit.checkpoint.nemo.weights import nemo_name
+from asrkit.checkpoint.nemo.weights import nemo_name, stored_weights
 
 
 class NemoFile:
@@ -26,13 +26,7 @@ class NemoFile:
         return self
 
     def take_weights_of(self, model, config):
-        self.weights = {}
-        for name, tensor in model.state_dict().items():
-            theirs = nemo_name(name, config)
-            if "{}" in theirs:
-                self.weights |= dict(zip(map(theirs.format, "qkv"), tensor.chunk(3), strict=True))
-            else:
-                self.weights[theirs] = tensor.T[None] if name == "features.filters" else tensor
+        self.weights = stored_weights(model.state_dict(), config, nemo_name)
 
     def write(self, path, mode="w"):
         torch.save(self.weights, weights := io.BytesIO())

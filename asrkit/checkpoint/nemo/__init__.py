@@ -1,1 +1,1 @@
-"""NeMo's `.nemo` files, read into asrkit's own modules without NeMo."""
+"""NeMo's `.nemo` files, read and written without NeMo."""

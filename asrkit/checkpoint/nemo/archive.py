@@ -16,12 +16,23 @@ import torch
 import yaml
 from torch import Tensor
 
-from asrkit.checkpoint.model_file import ModelBundle, model_with_weights, refuse_hollow_tensors
-from asrkit.checkpoint.nemo.config import Section, characters_of, tokenizer_member, translate
+from asrkit.checkpoint.model_file import (
+    BaseModel,
+    ModelBundle,
+    model_with_weights,
+    refuse_hollow_tensors,
+)
+from asrkit.checkpoint.nemo.config import (
+    OWN_SECTION,
+    Section,
+    characters_of,
+    tokenizer_member,
+    translate,
+)
 from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
 from asrkit.errors import UserError, first_line
 from asrkit.limits import MAX_TOKENS_A_FRAME
-from asrkit.settings import flatten
+from asrkit.settings import construct, flatten
 from asrkit.text.tokenizer import LARGEST_FILE, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -72,9 +83,12 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
             f"{path}: decoding.greedy.max_symbols is {limit}, but asrkit's search allows "
             f"{MAX_TOKENS_A_FRAME} tokens a frame, so its text may differ from NeMo's."
         )
-    tokenizer = tokenizer.attaching_punctuation()
+    own = Section(nemo.get(OWN_SECTION) or {}, f"{OWN_SECTION}.")
+    if own.get("attaches_punctuation", True, bool):
+        tokenizer = tokenizer.attaching_punctuation()
+    base = construct(BaseModel, own.get("base"), f"{OWN_SECTION}.base") if own.get("base") else None
     return ModelBundle(
-        model.eval(), tokenizer, config, _longest_utterance(nemo), dropped, path=path
+        model.eval(), tokenizer, config, _longest_utterance(nemo), dropped, base=base, path=path
     )
 
 

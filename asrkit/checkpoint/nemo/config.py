@@ -16,6 +16,7 @@ MODELS = (
     *("EncDecHybridRNNTCTCModel", "EncDecHybridRNNTCTCBPEModel"),
 )
 FIRST_WITH_SILENT_EDGES = (2, 5)
+OWN_SECTION = "asrkit"  # in an export: what NeMo has no key for. It keeps the section on saving.
 OWN_LOSS_OPTIONS = {
     "ctc_loss_weight": 0.3,
     "fastemit_lambda": 0,

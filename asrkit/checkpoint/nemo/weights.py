@@ -1,4 +1,4 @@
-"""NeMo's tensors under asrkit's names. Each must have a place, and each place a tensor."""
+"""NeMo's tensors under asrkit's names, and back. Each has a place, and each place a tensor."""
 
 import re
 from collections.abc import Callable
@@ -40,13 +40,16 @@ ELSEWHERE = {
     "transducer.joint.project_encoder": "joint.enc",
     "transducer.joint.project_predictor": "joint.pred",
 }
+# Linear layers here, and convolutions of kernel one in NeMo.
+POINTWISE = ("convolution.expand.weight", "convolution.output.weight", "ctc.output.weight")
+StoredName = Callable[[str, dict[str, Any]], str | None]
 
 
 def translate_weights(
     nemo: dict[str, Tensor],
     config: dict[str, Any],
     vocabulary_size: int,
-    stored_name: Callable[[str, dict[str, Any]], str | None],
+    stored_name: StoredName,
 ) -> dict[str, Tensor]:
     """It empties `nemo` as it goes. A ValueError speaks in the stored names.
 
@@ -58,7 +61,7 @@ def translate_weights(
         if (theirs := stored_name(name, config)) is None:
             weights[name] = like
             continue
-        parts = [theirs.format(part) for part in "qkv"] if "{}" in theirs else [theirs]
+        parts = parts_of(theirs)
         shape = (len(like) // len(parts), *like.shape[1:])
         if name == "features.filters":
             weights[name] = take(nemo, theirs, shape[::-1]).T
@@ -71,6 +74,31 @@ def translate_weights(
             f"nothing takes tensor {extra[0]}" + f" or {len(extra) - 1} more" * (len(extra) > 1)
         )
     return weights
+
+
+def stored_weights(
+    weights: dict[str, Tensor], config: dict[str, Any], stored_name: StoredName
+) -> dict[str, Tensor]:
+    """The reverse of `translate_weights`, as views that take no memory of their own."""
+    stored = {}
+    for name, tensor in weights.items():
+        if (theirs := stored_name(name, config)) is None:
+            continue
+        if name == "features.filters":
+            tensor = tensor.T[None]
+        elif name.endswith(POINTWISE):
+            tensor = tensor[..., None]
+        elif name.endswith("convolution.depthwise.weight"):
+            tensor = tensor.squeeze(2)
+        elif name.endswith(".running_mean"):
+            stored[theirs.replace("running_mean", "num_batches_tracked")] = torch.tensor(0)
+        parts = parts_of(theirs)
+        stored.update(zip(parts, tensor.chunk(len(parts)), strict=True))
+    return stored
+
+
+def parts_of(stored_name: str) -> list[str]:
+    return [stored_name.format(part) for part in "qkv"] if "{}" in stored_name else [stored_name]
 
 
 def nemo_name(name: str, config: dict[str, Any]) -> str:

@@ -1,1 +1,1 @@
-"""Parakeet models as Transformers stores them, read into asrkit's own modules without it."""
+"""Parakeet models as Transformers stores them, read and written without it."""

@@ -1,6 +1,7 @@
 """`tokenizer.json` as the SentencePiece model that it was converted from."""
 
 import base64
+import re
 from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
@@ -10,6 +11,7 @@ from asrkit.errors import UserError
 from asrkit.text.tokenizer import WORD_START, Tokenizer
 
 Piece = ModelProto.SentencePiece
+ATTACH_PUNCTUATION = {"type": "Replace", "pattern": {"Regex": r" (?=\p{P})"}, "content": ""}
 
 
 def translate_tokenizer(stored: Section, size: int) -> Tokenizer:
@@ -20,11 +22,12 @@ def translate_tokenizer(stored: Section, size: int) -> Tokenizer:
         # Ids are in the order of the merges, which is all that BPE's scores say.
         pieces = {number: (piece, -number) for piece, number in model.get("vocab").items()}
         unknown = model.get("unk_token", kind=str)
-        proto.trainer_spec.model_type = proto.trainer_spec.BPE
+        kind = "CHAR" if model.get("merges") == [] else "BPE"
     else:
         pieces = dict(enumerate(model.get("vocab")))
         unknown = pieces[model.get("unk_id", kind=int)][0]
-        proto.trainer_spec.model_type = proto.trainer_spec.UNIGRAM
+        kind = "UNIGRAM"
+    proto.trainer_spec.model_type = getattr(proto.trainer_spec, kind)
     added = {token["id"]: token for token in stored.get("added_tokens", [])}
     pieces |= {number: (token["content"], 0) for number, token in added.items()}
     count = len(pieces.keys() - {size})
@@ -42,7 +45,10 @@ def translate_tokenizer(stored: Section, size: int) -> Tokenizer:
     proto.trainer_spec.unk_id = [piece.piece for piece in proto.pieces].index(unknown)
     proto.trainer_spec.bos_id = proto.trainer_spec.eos_id = -1
     set_normalizer(proto.normalizer_spec, stored)
-    return Tokenizer(proto.SerializeToString())
+    set_pre_tokenizer(proto, stored.section("pre_tokenizer"))
+    tokenizer = Tokenizer(proto.SerializeToString())
+    attaches = ATTACH_PUNCTUATION in (stored.get("decoder") or {}).get("decoders", [])
+    return tokenizer.attaching_punctuation() if attaches else tokenizer
 
 
 def type_of(piece: str, unknown: str, added: dict[str, Any] | None) -> int:
@@ -53,10 +59,23 @@ def type_of(piece: str, unknown: str, added: dict[str, Any] | None) -> int:
     return Piece.CONTROL if added["special"] else Piece.USER_DEFINED  # a control has no text
 
 
-def set_normalizer(spec: Any, stored: Section) -> None:
-    spaces = stored.section("pre_tokenizer")
+def set_pre_tokenizer(proto: Any, stored: Section) -> None:
+    """Metaspace, and in asrkit's exports a Split that sets the user-defined pieces apart."""
+    steps = stored.get("pretokenizers") or [stored.values]
+    spaces, *splits = (Section(values, stored.name) for values in steps)
     spaces.only(type=("Metaspace",), replacement=(WORD_START,))
-    spec.add_dummy_prefix = spaces.one_of("prepend_scheme", "always", "first", "never") != "never"
+    scheme = spaces.one_of("prepend_scheme", "always", "first", "never")
+    proto.normalizer_spec.add_dummy_prefix = scheme != "never"
+    for split in splits:
+        split.only(type=("Split",), behavior=("Isolated",), invert=(False,))
+        by_pattern = {re.escape(piece.piece): piece for piece in proto.pieces}
+        for choice in re.findall(r"(?:\\.|[^|\\])+", split.get("pattern")["Regex"], re.DOTALL):
+            if choice not in by_pattern:
+                split.refuse("pattern", "a choice of the vocabulary's pieces")
+            by_pattern[choice].type = Piece.USER_DEFINED
+
+
+def set_normalizer(spec: Any, stored: Section) -> None:
     spec.name = "identity"
     normalizer = stored.get("normalizer") or {"normalizers": []}
     for values in normalizer.get("normalizers", [normalizer]):

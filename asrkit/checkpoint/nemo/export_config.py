@@ -1,0 +1,214 @@
+"""asrkit's config as NeMo's: the reverse of `config.py`."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from asrkit.checkpoint.build import TARGET, with_defaults
+from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.checkpoint.nemo.config import OWN_LOSS_OPTIONS, OWN_SECTION, Config
+from asrkit.checkpoint.obstacles import uncommon_classes
+from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.nn import LogMel
+
+MODULES = "nemo.collections.asr.modules"
+MODELS = {
+    ("ctc",): "ctc_bpe_models.EncDecCTCModelBPE",
+    ("transducer",): "rnnt_bpe_models.EncDecRNNTBPEModel",
+    ("transducer", "ctc"): "hybrid_rnnt_ctc_bpe_models.EncDecHybridRNNTCTCBPEModel",
+}
+TOKENIZER_FILES = {
+    "model_path": "tokenizer.model",
+    "vocab_path": "vocab.txt",
+    "spe_tokenizer_vocab": "tokenizer.vocab",
+}
+# A file's version is all that tells whether its model was trained on mirrored edges.
+VERSION, LAST_WITH_MIRRORED_EDGES = "3.0.0", "2.4.1"
+
+
+def nemo_obstacles(bundle: ModelBundle) -> list[str]:
+    if found := uncommon_classes(bundle.config):
+        return found
+    config = with_defaults(bundle.config)
+    if config["features"]["normalize"] == "fixed":
+        found.append("features.normalize is fixed, not true or false")
+    if config["encoder"]["global_tokens"] and not is_local_attention(config["encoder"]):
+        found.append(
+            "encoder.global_tokens needs to be 1, with one context that sees as far each way"
+        )
+    # NeMo puts the pieces into its config, where OmegaConf gives these a meaning.
+    if odd := [piece for piece in bundle.tokenizer.pieces if "${" in piece or piece == "???"]:
+        found.append(f"a config cannot list its piece {odd[0]!r}")
+    return found
+
+
+def is_local_attention(own: Config) -> bool:
+    [[left, right], *others] = own["contexts"]
+    return own["global_tokens"] == 1 and left == right > 0 and not (others or own["chunked"])
+
+
+def nemo_config(bundle: ModelBundle) -> Config:
+    """No list is in it twice, since YAML would write an alias."""
+    model, own, pieces = bundle.model, with_defaults(bundle.config), bundle.tokenizer.pieces
+    files = {key: f"nemo:{name}" for key, name in TOKENIZER_FILES.items()}
+    config = {
+        "target": f"nemo.collections.asr.models.{MODELS[tuple(model.heads)]}",
+        "nemo_version": LAST_WITH_MIRRORED_EDGES if model.features.reflect else VERSION,
+        OWN_SECTION: {
+            "attaches_punctuation": bundle.tokenizer.attaches_punctuation,
+            "base": bundle.base and asdict(bundle.base),
+        },
+        "sample_rate": model.sample_rate,
+        "tokenizer": {"dir": ".", "type": "bpe", **files},
+        "preprocessor": preprocessor(model.features),
+        "encoder": encoder(own["encoder"], model.features.output_dim),
+        **training(bundle, own),
+    }
+    ctc = {
+        "decoder": {
+            TARGET: f"{MODULES}.ConvASRDecoder",
+            "feat_in": model.width,
+            "num_classes": len(pieces),
+            "vocabulary": [*pieces],
+        },
+        "decoding": {"strategy": "greedy_batch"},
+    }
+    if model.transducer is None:
+        return config | ctc
+    config |= transducer(own["transducer"], model.width, pieces)
+    if model.ctc is not None:
+        config["aux_ctc"] = {"ctc_loss_weight": OWN_LOSS_OPTIONS["ctc_loss_weight"], **ctc}
+    return config
+
+
+def preprocessor(features: LogMel) -> Config:
+    def seconds(samples: int) -> float:
+        """NeMo multiplies by the rate and rounds down."""
+        exact = samples / features.sample_rate
+        return exact if int(exact * features.sample_rate) == samples else math.nextafter(exact, 1e9)
+
+    return {
+        TARGET: f"{MODULES}.AudioToMelSpectrogramPreprocessor",
+        "sample_rate": features.sample_rate,
+        "features": features.output_dim,
+        "window": "hann",
+        "window_size": seconds(len(features.window)),
+        "window_stride": seconds(features.hop),
+        "n_fft": features.fft_size,
+        "preemph": features.preemphasis,
+        "dither": features.dither,
+        "normalize": "per_feature" if features.normalize else "NA",
+        "pad_to": 0,
+    }
+
+
+def encoder(own: Config, mels: int) -> Config:
+    lookahead = own["convolution_lookahead"]
+    sides = None if lookahead is None else [own["kernel"] - 1 - lookahead, lookahead]
+    return {
+        TARGET: f"{MODULES}.ConformerEncoder",
+        "feat_in": mels,
+        "d_model": own["dim"],
+        "n_layers": own["layers"],
+        "n_heads": own["heads"],
+        "ff_expansion_factor": own["feed_forward_factor"],
+        "subsampling": "dw_striding" if own["separable_subsampling"] else "striding",
+        "subsampling_factor": own["subsampling"],
+        "subsampling_conv_channels": own["subsampling_channels"] or -1,
+        "causal_downsampling": own["causal_subsampling"],
+        "conv_kernel_size": own["kernel"],
+        "conv_context_size": "causal" if lookahead == 0 else sides,
+        "conv_norm_type": f"{own['convolution_norm']}_norm",
+        "xscaling": own["scale_input"],
+        "use_bias": own["bias"],
+        "dropout": own["dropout"],
+        "dropout_pre_encoder": own["dropout"],
+        "dropout_emb": 0.0,
+        "dropout_att": own["attention_dropout"],
+        "stochastic_depth_drop_prob": own["stochastic_depth"],
+        **attention(own),
+    }
+
+
+def attention(own: Config) -> Config:
+    contexts = own["contexts"] or [[-1, -1]]
+    chunked = own["chunked"] and any(right >= 0 for _, right in contexts)
+    if chunked:  # a frame sees whole chunks, and NeMo wants the context to say so
+        contexts = [
+            [left - left % (right + 1) if min(left, right) >= 0 else left, right]
+            for left, right in contexts
+        ]
+    return {
+        "self_attention_model": "rel_pos_local_attn" if own["global_tokens"] else "rel_pos",
+        "att_context_size": contexts if len(contexts) > 1 else contexts[0],
+        "att_context_style": "chunked_limited" if chunked else "regular",
+        "global_tokens": own["global_tokens"],
+    }
+
+
+def transducer(own: Config, width: int, pieces: list[str]) -> Config:
+    predictor, joint = own["predictor"], own["joint"]
+    durations = joint["durations"] or []
+    config: dict[str, Any] = {
+        "compute_eval_loss": False,
+        "model_defaults": {
+            "enc_hidden": width,
+            "pred_hidden": predictor["dim"],
+            "joint_hidden": joint["dim"],
+        },
+        "decoder": {
+            TARGET: f"{MODULES}.RNNTDecoder",
+            "blank_as_pad": True,
+            "vocab_size": len(pieces),
+            "prednet": {
+                "pred_hidden": predictor["dim"],
+                "pred_rnn_layers": predictor["layers"],
+                "dropout": predictor["dropout"],
+            },
+        },
+        "joint": {
+            TARGET: f"{MODULES}.RNNTJoint",
+            "num_classes": len(pieces),
+            "num_extra_outputs": len(durations),
+            "fuse_loss_wer": True,
+            "fused_batch_size": 4,
+            "jointnet": {
+                "encoder_hidden": width,
+                "pred_hidden": predictor["dim"],
+                "joint_hidden": joint["dim"],
+                "activation": joint["activation"],
+                "dropout": joint["dropout"],
+            },
+            "vocabulary": [*pieces],
+        },
+        "decoding": {"strategy": "greedy_batch", "greedy": {"max_symbols": MAX_TOKENS_A_FRAME}},
+        "loss": {"loss_name": "default"},
+    }
+    if durations:
+        options = {key: OWN_LOSS_OPTIONS[key] for key in ("sigma", "omega")}
+        config["model_defaults"] |= {
+            "tdt_durations": [*durations],
+            "num_tdt_durations": len(durations),
+        }
+        config["decoding"] |= {"model_type": "tdt", "durations": [*durations]}
+        config["loss"] = {"loss_name": "tdt", "tdt_kwargs": {"durations": [*durations], **options}}
+    return config
+
+
+def training(bundle: ModelBundle, own: Config) -> Config:
+    """What fine-tuning in NeMo starts from. Its `transcribe` reads `validation_ds` too."""
+    data = {"manifest_filepath": None, "sample_rate": bundle.model.sample_rate, "batch_size": 16}
+    config = {
+        "train_ds": data | {"shuffle": True, "max_duration": bundle.longest_training_utterance},
+        "validation_ds": data | {"shuffle": False},
+    }
+    masks = own.get("augment") or {}
+    if masks.get(TARGET) == "asrkit.nn.SpecAugment":
+        config["spec_augment"] = {
+            TARGET: f"{MODULES}.SpectrogramAugmentation",
+            "freq_masks": masks["frequency_masks"],
+            "freq_width": masks["frequency_width"],
+            "time_masks": masks["time_masks"],
+            "time_width": float(masks["time_width"]),  # an integer would count frames
+        }
+    return config
