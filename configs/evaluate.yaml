@@ -4,5 +4,7 @@ defaults:
   - _self_
 
 scoring:  # with either, a second set of figures is of both sides normalised
-  normalize: []  # any of [unicode,english,case,punctuation]
+  # Any of [unicode,english,case,punctuation]. auto is [case,punctuation] if hypotheses and
+  # references plainly differ in those.
+  normalize: auto
   substitutions: null  # a file of lines such as `mr => mister`

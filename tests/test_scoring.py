@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.metrics.analysis import Comparison
-from asrkit.text.normalization import Normalizer
+from asrkit.text.normalization import Normalizer, english, normalize_target
+from asrkit.text.style import Style, mismatch
 
 texts = st.text("ab ", max_size=12)
 
@@ -23,6 +24,56 @@ texts = st.text("ab ", max_size=12)
 )
 def test_normalisers(names, text, expected):
     assert Normalizer(names, {})(text) == expected
+
+
+@pytest.fixture(scope="module")
+def whispers_normalizer():
+    """Transformers' copy, which has the leaderboard's rules and is handed the spellings."""
+    from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+    from whisper_normalizer.english import EnglishSpellingNormalizer
+
+    return EnglishTextNormalizer(EnglishSpellingNormalizer().mapping)
+
+
+def test_english_has_whispers_rules_and_no_others(whispers_normalizer):
+    from whisper_normalizer.english import EnglishTextNormalizer
+
+    rules = {**EnglishTextNormalizer().replacers, **whispers_normalizer.replacers}
+    for pattern in rules:
+        text = "He" + pattern.replace(r"\b", " ") + "twenty-one colours (of £3.50)."
+        assert english(text) == whispers_normalizer(text)
+
+
+def test_only_english_leaves_out_a_reference_that_it_empties():
+    assert Normalizer(["english"], {}).pair("Uh, [noise]", "the") is None
+    assert Normalizer(["english"], {}).pair("ignore_time_segment_in_scoring", "the") is None
+    assert Normalizer(["english"], {"Mr": "sir"}).pair("Mister", "uh") == ("sir", "")
+    assert Normalizer(["punctuation"], {}).pair("?", "the") == ("", "the")
+
+
+def test_a_training_target_keeps_its_spelling():
+    assert normalize_target("Die Straße, ΟΔΟΣ!", ["punctuation", "case"]) == "die straße οδος"
+
+
+@pytest.mark.parametrize(
+    ("reference", "hypothesis", "expected"),
+    [
+        ("it is so", "It is so", "references are in lower case and the hypotheses in mixed case"),
+        ("IT IS SO", "It is so", "references are in upper case and the hypotheses in mixed case"),
+        ("IT IS SO", "it is so", "references are in upper case and the hypotheses in lower case"),
+        ("qué es", "¿qué es?", "only the hypotheses are punctuated"),
+        ("你好，世界。", "你好世界", "only the references are punctuated"),
+        ("It is so, Ann.", "It is so Ann.", None),
+        ("l'état des états-unis 3,5 %", "l état des états unis", None),
+        ("it is so", "it ⁇ so", None),
+        ("ഞാൻ പാവമാണ്", "Nan pavam", None),  # a script without case
+        ("It is so.", "", None),  # a model that is still all blank
+        pytest.param("it is so " * 99 + "OK.", "it is so " * 99, None, id="a stray capital"),
+    ],
+)
+def test_what_is_a_plain_difference_in_style(reference, hypothesis, expected):
+    found = mismatch(Style.of([reference]), Style.of([hypothesis]))
+    assert (found and found.removeprefix("the ")) == expected
 
 
 def test_substitutions_are_of_whole_words_longest_first_and_once():

@@ -1,4 +1,6 @@
-"""Score a model on data that has transcripts. Case and punctuation count, unless normalised.
+"""Score a model on data that has transcripts. Case and punctuation count in the raw figures.
+
+Where hypotheses and references plainly differ in those, normalised figures are given too.
 
 example:
   asrkit evaluate runs/digits data/test.jsonl decoding.beam=4 --report errors.html
@@ -17,12 +19,14 @@ from asrkit.files import atomic_write
 from asrkit.settings import construct
 
 if TYPE_CHECKING:
+    from asrkit.inference.evaluation import Evaluation
     from asrkit.inference.recognizer import Recognizer
 
 log = logging.getLogger(__name__)
 
 KEYS_HELP = """
-  scoring.normalize    any of [unicode,english,case,punctuation], for a second set of figures
+  scoring.normalize    any of [unicode,english,case,punctuation], for a second set of figures;
+                       english is the Open ASR Leaderboard's, and [] gives none (auto)
   scoring.substitutions  a file of lines such as `mr => mister`, likewise"""
 
 
@@ -52,22 +56,20 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     from asrkit.inference.report import report_page
     from asrkit.inference.scoring import ScoringConfig
 
-    normalizer = construct(ScoringConfig, options.config["scoring"], "scoring").normalizer()
+    scoring = construct(ScoringConfig, options.config["scoring"], "scoring")
+    normalizer = scoring.normalizer()
     allow_commands, is_first = options.config["data"]["allow_commands"], recognizer.ranks.is_first
     corpora = [open_corpus(path, allow_commands=allow_commands) for path in options.inputs]
     evaluations = []
     # Opened first, so that a report that cannot be written is refused before the work.
     with atomic_write(options.report) if options.report and is_first else nullcontext() as page:
         for corpus in corpora:
-            evaluations.append(evaluation := evaluate(recognizer, corpus, normalizer))
+            evaluation = evaluate(recognizer, corpus, normalizer, automatic=scoring.is_automatic)
+            evaluations.append(evaluation)
             if is_first:
                 for reason in evaluation.unreadable:
                     log.error("Not scored: %s", reason)
-                result = evaluation.summary()
-                print(
-                    json.dumps(result, ensure_ascii=False) if options.json else describe(result),
-                    flush=True,
-                )
+                print(as_json(evaluation) if options.json else describe(evaluation), flush=True)
         if page:
             text = report_page(options.model, evaluations, metrics_beside(options.model))
             page.write(text.encode(errors="replace"))
@@ -86,7 +88,11 @@ def metrics_beside(model: str) -> Path | None:
     return folder / "metrics.csv" if is_run and path.exists() else None
 
 
-def describe(result: dict[str, Any]) -> str:
+def as_json(evaluation: "Evaluation") -> str:
+    return json.dumps(evaluation.summary(), ensure_ascii=False)
+
+
+def describe(evaluation: "Evaluation") -> str:
     def rates(figures: dict[str, Any]) -> str:
         mixed = f", mixed {figures['mer']:.2%}" if "mer" in figures else ""
         return f"WER {figures['wer']:.2%}, CER {figures['cer']:.2%}{mixed}"
@@ -96,16 +102,21 @@ def describe(result: dict[str, Any]) -> str:
             return "too few utterances for a 95% interval"
         return "95% interval of the WER: {:.2%} to {:.2%}".format(*figures["wer_interval"])
 
+    result = evaluation.summary()
+    normalized = result.get("normalized")
+    beside = f"; normalised WER {normalized['wer']:.2%}" if normalized else ""
     lines = [
-        f"{printable(result['data'])}: {rates(result)} with the {result['head']} head",
+        f"{printable(result['data'])}: {rates(result)} with the {result['head']} head{beside}",
         "{substitutions:,} substituted, {deletions:,} deleted and {insertions:,} inserted, of "
         "{words:,} words in {utterances:,} utterances; {rtfx:,.0f} times real time".format(
             **result
         ),
         interval(result),
     ]
-    if normalized := result.get("normalized"):
-        lines.append(f"normalised: {rates(normalized)}; {interval(normalized)}")
+    if normalized:
+        steps = ", ".join(normalized["normalizers"])
+        lines.append(f"normalised: {rates(normalized)} ({steps}); {interval(normalized)}")
     if result["unreadable"]:
         lines.append(f"{result['unreadable']:,} more could not be read")
+    lines += [f"model: {printable(evaluation.describe_model())}", *evaluation.notes()]
     return "\n  ".join(lines)

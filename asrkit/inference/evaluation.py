@@ -4,34 +4,103 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.corpus import Corpus
 from asrkit.errors import UserError
 from asrkit.inference.recognizer import Recognizer
+from asrkit.inference.scoring import AUTOMATIC, ENGLISH_HINT
 from asrkit.inference.transcript import Transcript
 from asrkit.metrics.analysis import Comparison
 from asrkit.text.normalization import Normalizer
+from asrkit.text.style import Style, mismatch
+
+
+@dataclass(frozen=True)
+class Normalized:
+    """A comparison of both sides normalised."""
+
+    normalizer: Normalizer
+    is_automatic: bool  # the user did not ask for it
+    rows: list[int]  # those that were scored
+    comparison: Comparison
+
+    @classmethod
+    def of(
+        cls, raw: Comparison, rows: list[int], normalizer: Normalizer, is_automatic: bool
+    ) -> "Normalized":
+        pairs = map(normalizer.pair, raw.references, raw.transcripts)
+        kept = {row: pair for row, pair in zip(rows, pairs, strict=True) if pair}
+        comparison = Comparison([x[0] for x in kept.values()], [x[1] for x in kept.values()])
+        return cls(normalizer, is_automatic, [*kept], comparison)
+
+    @property
+    def steps(self) -> list[str]:
+        substitutions = ["substitutions"] if self.normalizer.substitutions else []
+        return [*self.normalizer.names, *substitutions]
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    bundle: ModelBundle
     corpus: Corpus
     head: str
     rows: list[int]  # those that were scored
     raw: Comparison
-    normalized: Comparison | None
+    normalized: Normalized | None
+    mismatch: str | None  # how the raw texts plainly differ in case or punctuation
     unreadable: list[str]
     seconds_taken: float
 
     def summary(self) -> dict[str, Any]:
-        return {
+        bundle = self.bundle
+        result = {
             "data": self.corpus.path,
+            "model": str(bundle.path) if bundle.path else None,
+            "step": bundle.step,
+            "base_model": bundle.base.name if bundle.base else None,
             "head": self.head,
             "utterances": len(self.rows),
             **figures(self.raw),
             "rtfx": float(self.corpus.durations[self.rows].sum()) / self.seconds_taken,
             "unreadable": len(self.unreadable),
-            **({"normalized": figures(self.normalized)} if self.normalized else {}),
+            "mismatch": self.mismatch,
         }
+        if normalized := self.normalized:
+            result["normalized"] = {
+                "normalizers": normalized.steps,
+                "automatic": normalized.is_automatic,
+                "utterances": len(normalized.rows),
+                **figures(normalized.comparison),
+            }
+        return result
+
+    def notes(self) -> list[str]:
+        """What a reader must know to take the figures rightly."""
+        notes, normalized = [], self.normalized
+        if self.mismatch and not normalized:
+            notes.append(f"Case and punctuation count as errors, though {self.mismatch}.")
+        if not normalized:
+            return notes
+        if normalized.is_automatic:
+            notes += [f"The raw figures count case and punctuation, but {self.mismatch}."]
+            notes += [ENGLISH_HINT]
+        elif remaining := mismatch_in(normalized.comparison):
+            notes.append(f"Even after normalising, {remaining}. See scoring.normalize.")
+        if skipped := len(self.rows) - len(normalized.rows):
+            notes.append(
+                f"The normalised figures leave out {skipped:,} of the utterances, whose references "
+                "have no words left, as the Open ASR Leaderboard does."
+            )
+        return notes
+
+    def describe_model(self) -> str:
+        """Its file, with its training step and the published model behind it, if it has those."""
+        parts = [str(self.bundle.path or "not saved")]
+        if self.bundle.step is not None:
+            parts.append(f"step {self.bundle.step:,}")
+        if self.bundle.base:
+            parts.append(f"from {self.bundle.base.name}")
+        return ", ".join(parts)
 
 
 def figures(comparison: Comparison) -> dict[str, Any]:
@@ -48,7 +117,18 @@ def figures(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def evaluate(recognizer: Recognizer, corpus: Corpus, normalizer: Normalizer | None) -> Evaluation:
+def mismatch_in(comparison: Comparison) -> str | None:
+    return mismatch(Style.of(comparison.references), Style.of(comparison.transcripts))
+
+
+def evaluate(
+    recognizer: Recognizer,
+    corpus: Corpus,
+    normalizer: Normalizer | None,
+    *,
+    automatic: bool = False,
+) -> Evaluation:
+    """With `automatic`, texts that plainly differ in case or punctuation are also normalised."""
     started = time.perf_counter()
     outcomes = recognizer.transcribe_corpora([corpus])
     taken = time.perf_counter() - started
@@ -56,12 +136,16 @@ def evaluate(recognizer: Recognizer, corpus: Corpus, normalizer: Normalizer | No
     unreadable = [str(outcome) for outcome in outcomes if isinstance(outcome, UserError)]
     if not heard:
         raise nothing_to_score(unreadable)
-    raw, normalized = Comparison([corpus[row].text for row in heard], [*heard.values()]), None
+    rows, raw = [*heard], Comparison([corpus[row].text for row in heard], [*heard.values()])
+    reason, normalized = mismatch_in(raw), None
     if normalizer:
-        normalized = Comparison(
-            [*map(normalizer, raw.references)], [*map(normalizer, raw.transcripts)]
-        )
-    return Evaluation(corpus, recognizer.head, [*heard], raw, normalized, unreadable, taken)
+        normalized = Normalized.of(raw, rows, normalizer, is_automatic=False)
+        if not normalized.rows:
+            raise nothing_left_to_score(corpus.path)
+    elif automatic and reason:
+        normalized = Normalized.of(raw, rows, AUTOMATIC, is_automatic=True)
+    bundle, head = recognizer.bundle, recognizer.head
+    return Evaluation(bundle, corpus, head, rows, raw, normalized, reason, unreadable, taken)
 
 
 def nothing_to_score(reasons: list[str]) -> UserError:

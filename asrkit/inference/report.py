@@ -37,6 +37,7 @@ def report_page(model: str, evaluations: Sequence[Evaluation], metrics: Path | N
             f"<title>Errors of {escape(model)}</title>",
             f"<style>{Path(__file__).with_suffix('.css').read_text()}</style>",
             f"<h1>Errors of {escape(model)}</h1>",
+            f'<p class="note">Model: {escape(evaluations[0].describe_model())}</p>',
             columns(charts),
             *(part for evaluation in evaluations for part in corpus_section(evaluation)),
             "</html>",
@@ -45,15 +46,17 @@ def report_page(model: str, evaluations: Sequence[Evaluation], metrics: Path | N
 
 
 def corpus_section(evaluation: Evaluation) -> Iterator[str]:
-    shown = evaluation.normalized or evaluation.raw
-    utterances = [evaluation.corpus[row] for row in evaluation.rows]
+    normalized = evaluation.normalized
+    shown = normalized.comparison if normalized else evaluation.raw
+    utterances = [evaluation.corpus[row] for row in (normalized or evaluation).rows]
     yield f"<h2>{escape(evaluation.corpus.path)}</h2>"
     yield overview(evaluation)
-    text = "normalised" if evaluation.normalized else "raw"
-    unread = f" {len(evaluation.unreadable):,} could not be read." * bool(evaluation.unreadable)
+    yield from (f"<p>{escape(note)}</p>" for note in evaluation.notes())
+    text = f"normalised text ({', '.join(normalized.steps)})" if normalized else "raw text"
+    unread = f" {len(evaluation.unreadable):,} could not be read." if evaluation.unreadable else ""
     yield (
-        f'<p class="note">{len(utterances):,} utterances, with the {evaluation.head} head.{unread} '
-        f"What follows is of the {text} text.</p>"
+        f'<p class="note">{len(evaluation.rows):,} utterances, with the {evaluation.head} head.'
+        f"{unread} What follows is of the {text}.</p>"
     )
     confusions = [
         (f"{said or '(inserted)'} → {heard or '(deleted)'}", f"{count:,}")
@@ -68,9 +71,11 @@ def corpus_section(evaluation: Evaluation) -> Iterator[str]:
 
 
 def overview(evaluation: Evaluation) -> str:
-    sides = {"raw": evaluation.raw, "normalised": evaluation.normalized}
+    sides = {"raw": figures(evaluation.raw)}
+    if evaluation.normalized:
+        sides["normalised"] = figures(evaluation.normalized.comparison)
     rows = []
-    for name, found in ((name, figures(side)) for name, side in sides.items() if side):
+    for name, found in sides.items():
         ends = [f"{end:.2%}" for end in found["wer_interval"] or ()]
         rates = [f"{found['wer']:.2%}", " to ".join(ends) or "-"]
         rates += [f"{found['cer']:.2%}", f"{found['mer']:.2%}" if "mer" in found else "-"]

@@ -39,6 +39,16 @@ def test_it_is_made_once_away_from_the_corpus_and_holds_the_same(manifest, cache
     assert pickle.loads(pickled)[-1] == cold[-1]
 
 
+def test_normalised_text_has_an_index_of_its_own(manifest, cache):
+    manifest.write_text(manifest.read_text().replace(' 0"', ' O!"'))
+    raw, cold = open_corpus(manifest), open_corpus(manifest, normalize=["case", "punctuation"])
+    manifest.with_name("a.wav").unlink()  # which reading the manifest again would notice
+    warm = open_corpus(manifest, normalize=["case", "punctuation"])
+    assert (open_corpus(manifest)[0].text, warm[0].text) == ("é O!", "é o")
+    assert warm.columns["characters"][0] == 3
+    assert raw.fingerprint != cold.fingerprint == warm.fingerprint
+
+
 def test_an_edit_that_keeps_size_and_time_rebuilds_it_under_a_run_that_goes_on(manifest, cache):
     old, status = open_corpus(manifest), manifest.stat()
     manifest.write_text(manifest.read_text().replace(' 0"', ' x"'))
