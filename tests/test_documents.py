@@ -15,6 +15,7 @@ from asrkit.cli.composition import compose, resolve
 from asrkit.cli.overrides import mend_override
 from asrkit.training.config import RunConfig
 from asrkit.training.objective import Objective
+from tests.checkpoint.transformers_files import write_parakeet
 from tests.helpers import ROOT, read_rows
 
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,6 +39,9 @@ def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     if test_data := os.environ.get("ASRKIT_TEST_DATA"):
         Path("model.nemo").symlink_to(ROOT / test_data / "nemo/fastconformer_hybrid.nemo")
+    for model in re.findall(r"nvidia/[\w.-]+", page.read_text()):
+        if not Path(model).exists():  # a folder of that name stands in for the hub's model
+            write_parakeet(model, "TDT" if "tdt" in model else "CTC", {"num_hidden_layers": 24})
     for name in ("train", "dev", "test"):
         shutil.copy(speech, f"{name}.jsonl")
     shutil.copy(read_rows(speech)[0]["audio_filepath"], "call.wav")

@@ -1,7 +1,8 @@
 """`bf16-true` and `int8`: the encoder's linear layers are converted once, in place."""
 
+from functools import partial
 from importlib import resources
-from typing import Literal
+from typing import Any, Literal
 
 import soundfile
 import torch
@@ -17,7 +18,7 @@ from asrkit.nn.model import SpeechModel
 from asrkit.types import Padded
 
 InferencePrecision = Literal[Precision, "bf16-true", "int8"]
-CALIBRATION_SECONDS = 6
+CALIBRATION_SAMPLES = 96_000  # six seconds
 
 
 def number_types(precision: InferencePrecision, device: torch.device) -> tuple[torch.dtype, ...]:
@@ -46,34 +47,33 @@ def convert_weights(model: SpeechModel, dtype: torch.dtype, device: torch.device
         )
     blocks = model.encoder.blocks
     names = [name for name, part in blocks.named_modules() if type(part) is nn.Linear]
-    inputs = calibration_inputs(model, names) if dtype == torch.int8 else {}
-    for name in names:
-        layer = blocks.get_submodule(name)
-        assert isinstance(layer, nn.Linear)
-        if dtype == torch.int8:
-            blocks.set_submodule(name, Int8Linear(layer, inputs.pop(name), packed=has_int8()))
-        elif device.type == "cpu":
+    if device.type != "cpu":
+        for name in names:
+            blocks.get_submodule(name).to(device, dtype)
+        return
+    if dtype == torch.int8:
+        quantize(model, blocks, names)
+    else:
+        for name in names:
+            layer: Any = blocks.get_submodule(name)
             blocks.set_submodule(name, Bfloat16Linear(layer, packed=has_bfloat16()))
-        else:
-            layer.to(device, dtype)
-    if device.type == "cpu":  # the few that are left would keep all of a mapped file in memory
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.clone()
+    # The few tensors that are left would keep all of a mapped file in memory.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.clone()
 
 
-def calibration_inputs(model: SpeechModel, names: list[str]) -> dict[str, Tensor]:
-    """What each layer meets in the demo's speech. Large channels are alike for any speech."""
+def quantize(model: SpeechModel, blocks: nn.Module, names: list[str]) -> None:
+    """Calibrated on the demo's speech: a layer's large channels are alike for any speech.
+
+    Each layer is replaced as soon as it has run, so that its input and its weights can go.
+    """
+
+    def replace(name: str, layer: nn.Linear, inputs: tuple[Tensor], _: Tensor) -> None:
+        blocks.set_submodule(name, Int8Linear(layer, inputs[0].flatten(0, -2), packed=has_int8()))
+
+    for name in names:
+        blocks.get_submodule(name).register_forward_hook(partial(replace, name))
     with (resources.files("asrkit") / "demo_corpus/dev.opus").open("rb") as file:
-        samples, rate = soundfile.read(file, CALIBRATION_SECONDS * 16000, dtype="float32")
-    audio = torch.from_numpy(prepare_samples(samples[:, None], rate, model.sample_rate))
-    inputs: dict[str, Tensor] = {}
-    layers = {model.encoder.get_submodule(f"blocks.{name}"): name for name in names}
-
-    def record(layer: nn.Module, arguments: tuple[Tensor]) -> None:
-        inputs[layers[layer]] = arguments[0].flatten(0, -2)
-
-    hooks = [layer.register_forward_pre_hook(record) for layer in layers]
+        samples, rate = soundfile.read(file, CALIBRATION_SAMPLES, dtype="float32")
+    audio = torch.from_numpy(prepare_samples(samples, rate, model.sample_rate))
     model.eval().encoder(model.features(Padded.stack([audio])))
-    for hook in hooks:
-        hook.remove()
-    return inputs

@@ -4,6 +4,7 @@ The linear layers see the frames of many utterances as one matrix. Subsampling, 
 convolution see one utterance at a time.
 """
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -36,8 +37,8 @@ def encode_packed(encoder: Any, features: Padded) -> Padded:
     """What `encoder` computes, with zeros in the padding."""
     utterances, threads = features.unbind(), torch.get_num_threads()
     sizes = (features.lengths / encoder.subsampling).tolist()
-    count = -int(-sum(sizes) // MOST_FRAMES)
-    groups = even_groups(sizes, -(-count // threads) * threads)
+    count = math.ceil(sum(sizes) / MOST_FRAMES)
+    groups = even_groups(sizes, math.ceil(count / threads) * threads)
     totals = [sum(sizes[row] for row in group) for group in groups]
     # Threads that each have utterances of their own never wait for one another.
     one_each = min(totals) >= FEWEST_FRAMES and max(totals) * len(groups) <= MOST_UNEVEN * sum(

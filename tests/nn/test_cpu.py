@@ -1,0 +1,116 @@
+"""The fast paths of inference on the CPU, each beside a plain one."""
+
+import pytest
+import torch
+from torch import nn
+
+from asrkit.nn import ConformerEncoder
+from asrkit.nn.cpu import packed, products
+from asrkit.nn.cpu.int8 import Int8Linear, has_int8
+from asrkit.nn.cpu.products import Bfloat16Linear
+from asrkit.types import Padded
+from tests.helpers import micro_model
+
+VARIANTS = {
+    "fastconformer": {},
+    "conformer": {"subsampling": 4, "separable_subsampling": False, "bias": False, "kernel": 31},
+    "local": {"contexts": [[3, 3]], "global_tokens": 1},
+    "streaming": {
+        "contexts": [[6, 2]],
+        "chunked": True,
+        "causal_subsampling": True,
+        "convolution_lookahead": 0,
+        "convolution_norm": "layer",
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+    torch.set_num_threads(threads)
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("threads", "lengths"),
+    [(1, [90, 0, 1, 33]), (2, [57]), (2, [1700, 900, 0, 801]), (1, [1500] * 9)],
+    ids=["ragged", "alone", "a group a thread", "several groups"],
+)
+def test_packed_sequences_encode_as_padded_ones(variant, threads, lengths):
+    encoder = ConformerEncoder(input_dim=8, dim=8, layers=2, heads=2, **VARIANTS[variant]).eval()
+    for parameter in encoder.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    features = Padded.stack([torch.randn(length, 8) for length in lengths])
+    expected = encoder(features).unbind()
+    torch.set_num_threads(threads)
+    actual = packed.encode_packed(encoder, features).unbind()
+    assert torch.get_num_threads() == threads
+    for own, plain, length in zip(actual, expected, lengths, strict=True):
+        torch.testing.assert_close(own, plain if length else plain[:0], atol=1e-4, rtol=0)
+
+
+def test_a_wide_model_packs_only_for_inference():
+    model = micro_model(f"model.encoder.dim={packed.NARROWEST}")
+    audio = Padded.stack([torch.randn(9000), torch.randn(2000)])
+    fast = model(audio)
+    with torch.enable_grad():
+        plain = model(audio)
+    assert plain.values.requires_grad
+    assert plain.values[1, -1].any()
+    assert not fast.values[1, -1].any()
+    torch.testing.assert_close(fast.unbind(), plain.unbind(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("product", [products.by_onednn, products.by_openblas])
+@pytest.mark.parametrize("bias", [True, False])
+def test_each_float32_product_is_a_linear_layer(product, bias):
+    if product is products.by_onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    torch.set_num_threads(1)
+    layer = nn.Linear(40, 24, bias=bias)
+    for x in torch.randn(7, 40), torch.randn(2, 80, 9).mT[..., ::2]:
+        torch.testing.assert_close(product(x, layer.weight, layer.bias), layer(x))
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+def test_bfloat16_differs_by_rounding(is_packed):
+    if is_packed and not products.has_bfloat16():
+        pytest.skip("this CPU has no bfloat16 instructions")
+    layer, x = nn.Linear(64, 48), torch.randn(2, 9, 64)
+    actual = Bfloat16Linear(layer, packed=is_packed)(x)
+    assert actual.dtype == torch.float32
+    assert 0 < relative_error(actual, layer(x)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 18, 5), (300, 4096, 96), (77, 80, 320)]
+)
+def test_packed_int8_equals_the_plain_product_and_never_saturates(rows, inputs, outputs):
+    if not has_int8():
+        pytest.skip("this torch has no int8 product")
+    layer = nn.Linear(inputs, outputs)
+    layer.weight[0], layer.weight[1], layer.weight[2] = 1.0, -1.0, 0.0
+    calibration, x = torch.randn(50, inputs), torch.randn(rows, inputs)
+    x[0], x[0, 0] = 100.0, -100.0  # all but one at the top of the range
+    fast, plain = (Int8Linear(layer, calibration, packed=choice) for choice in (True, False))
+    assert relative_error(fast(x), plain(x)) < 1e-4
+    assert relative_error(fast(x), layer(x)) < 0.02
+
+
+def test_int8_copes_with_large_channels_and_with_its_neighbours():
+    layer, scales = nn.Linear(256, 64), torch.ones(256)
+    scales[:3], layer.weight[:, :3] = 100, layer.weight[:, :3] / 100
+    calibration, x = (torch.randn(2, 40, 256) + 1) * scales
+    calibrated, blind = (Int8Linear(layer, c, packed=has_int8()) for c in (calibration, 0 * x))
+    assert relative_error(calibrated(x), layer(x)) < 0.03 < relative_error(blind(x), layer(x))
+    beside = calibrated(torch.cat([x, 1000 * x, 0 * x]))
+    assert beside.isfinite().all()
+    torch.testing.assert_close(beside[:40], calibrated(x))
