@@ -1,13 +1,17 @@
 """A whole training step of a hybrid model, on batches of shapes that it has and has not met.
 
-    python -m benchmarks.step [--tiny]
+    python -m benchmarks.step [--large] [--type bfloat16] [--optim muon] [--compile] [--profile]
 
 Real batches hardly ever repeat a shape, so a library that prepares kernels for each one can make
-training many times slower than a benchmark of one shape shows. It needs only torch and numpy.
+training many times slower than a benchmark of one shape shows. Each time is the median of five
+shapes, and "audio s/s" is for new ones. The audio is noise, already on the device, with no padding.
+Memory is a step's peak, beyond the weights and the optimiser's state. It needs only torch and
+numpy, but for the `speed` options.
 """
 
 import argparse
 import statistics
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -17,6 +21,7 @@ from asrkit.losses import transducer_loss
 from asrkit.losses.ctc import ctc_loss
 from asrkit.nn.heads import Transducer
 from asrkit.nn.model import SpeechModel
+from asrkit.training.optimizers import build_optimizer
 from benchmarks.measure import peak_bytes, seconds, table
 
 RATE, TOKENS_A_SECOND, VOCABULARY, SHAPES = 16000, 3.5, 1024, 5
@@ -25,7 +30,12 @@ ENCODERS = {
     "FastConformer 17 x 512": {"layers": 17, "dim": 512, "heads": 8, "subsampling_channels": 256},
     "Conformer 16 x 176": {"layers": 16, "dim": 176, "heads": 4, **CONFORMER},
 }
+LARGE = {
+    "FastConformer 24 x 1024": {"layers": 24, "dim": 1024, "heads": 8, "subsampling_channels": 256}
+}
 TINY = {"tiny": {"layers": 1, "dim": 16, "heads": 2}}
+TYPES = ("bfloat16", "float16", "float32")
+OPTIM = {"lr": 1e-5, "betas": [0.9, 0.98], "eps": 1e-8, "weight_decay": 0.01}
 
 
 def head_width(dim: int) -> int:
@@ -72,32 +82,65 @@ def step(
     optimizer.zero_grad()
 
 
-def main() -> None:
+def profile(job: Callable[[], None], device: torch.device) -> str:
+    """The operators that take the most time, each without those that it calls."""
+    with torch.profiler.profile() as profiler:
+        seconds(device, 1, job)
+    key = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
+    events = profiler.key_averages()
+    operators = [x for x in events if x.device_type == torch.autograd.DeviceType.CPU]
+    operators.sort(key=lambda x: -getattr(x, key))
+    rows = [[x.key, str(x.count), f"{getattr(x, key) / 1e3:.1f}"] for x in operators[:25]]
+    total = sum(getattr(x, key) for x in operators)
+    return table([["operator", "calls", f"ms, of {total / 1e3:.0f}"], *rows])
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--tiny", action="store_true", help="try the script, not the model")
-    tiny = parser.parse_args().tiny
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--large", action="store_true", help="an encoder of Parakeet 0.6B's size")
+    size.add_argument("--tiny", action="store_true", help="try the script, not the model")
+    parser.add_argument("--type", choices=TYPES, help="default: all on a GPU, else float32")
+    parser.add_argument("--optim", choices=["adamw", "muon"], default="adamw")
+    parser.add_argument("--compile", action="store_true", help="as speed.compile")
+    parser.add_argument("--activation-checkpointing", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="list one step's operators too")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     on_gpu = device.type == "cuda"
-    count, duration = (2, 1) if tiny else (100, 12) if on_gpu else (8, 8)
-    types = (torch.bfloat16, torch.float16, torch.float32) if on_gpu else (torch.float32,)
+    count, duration = (2, 1) if options.tiny else (100, 12) if on_gpu else (8, 8)
+    types = [options.type] if options.type else TYPES if on_gpu else ["float32"]
     print(f"torch {torch.__version__}, {device}, batches of about {count} x {duration} s\n")
     rows = [["model", "type", "ms, new shape", "ms, met before", "ratio", "audio s/s", "peak MB"]]
-    for name, options in (TINY if tiny else ENCODERS).items():
-        model = hybrid(options).to(device).train()
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-        for dtype in types:
+    for name, sizes in (TINY if options.tiny else LARGE if options.large else ENCODERS).items():
+        model = hybrid(sizes).to(device).train()
+        optimizer = build_optimizer(OPTIM | {"name": options.optim}, model, fused=True)
+        if options.compile or options.activation_checkpointing:
+            from asrkit.training.config import SpeedConfig
+            from asrkit.training.speed import speed_up
+
+            speed_up(model.encoder, SpeedConfig(options.compile, options.activation_checkpointing))
+        for type_name in types:
+            dtype = getattr(torch, type_name)
             first, *others = (
                 partial(step, model, optimizer, dtype, *batch(count, duration - n / 10, device))
                 for n in range(-3, SHAPES - 2)
             )
+            first()  # which makes the optimiser's state, and compiles
             memory = peak_bytes(device, first)
             new, met = (statistics.median(seconds(device, 1, *others)) for _ in range(2))
             figures = (
                 f"{1e3 * new:.0f} {1e3 * met:.0f} {new / met:.2f} {count * duration / new:.0f}"
             )
-            rows.append([name, str(dtype)[6:], *figures.split(), f"{memory / 1e6:.0f}"])
+            rows.append([name, type_name, *figures.split(), f"{memory / 1e6:.0f}"])
+            if options.profile:
+                print(f"{name}, {type_name}\n\n{profile(others[len(others) // 2], device)}\n")
     print(table(rows))
 
 
