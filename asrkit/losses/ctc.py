@@ -16,6 +16,10 @@ def ctc_loss(log_probs: Padded, tokens: Padded) -> Tensor:
     values = log_probs.values.float()
     if values.shape[1] == 0:  # torch refuses a batch with no frames at all
         return values.sum((1, 2))
+    if values.is_cuda and torch.are_deterministic_algorithms_enabled():
+        # torch has no deterministic backward pass for it on a GPU.
+        on_host = log_probs.with_values(values.cpu()), tokens.with_values(tokens.values.cpu())
+        return ctc_loss(*on_host).to(values.device)
     with torch.autocast(values.device.type, enabled=False):
         return functional.ctc_loss(
             values.transpose(0, 1),

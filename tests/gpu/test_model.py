@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 
+from asrkit.losses.ctc import ctc_loss
 from asrkit.nn import SpecAugment
 from asrkit.training.optimizers import build_optimizer
 from asrkit.types import Padded
@@ -41,6 +42,19 @@ def test_the_model_never_waits_for_the_gpu(device):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert total.isfinite()
+
+
+def test_ctc_has_a_deterministic_gradient(device):
+    logits = torch.randn(2, 30, 9, device=device, requires_grad=True)
+    tokens, gradients = Padded.stack([torch.tensor([1, 1, 2]), torch.tensor([3])]).to(device), []
+    for is_deterministic in (True, False):
+        torch.use_deterministic_algorithms(is_deterministic)
+        try:
+            loss = ctc_loss(Padded(logits.log_softmax(-1), torch.tensor([30, 12])), tokens)
+            gradients += torch.autograd.grad(loss.sum(), logits)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
 
 
 def test_muon_steps_as_on_the_cpu_and_never_waits(device):
