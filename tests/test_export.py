@@ -15,7 +15,7 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.errors import UserError
 from asrkit.export.graphs import DecoderJoint, Joiner
-from asrkit.export.tracing import INT8_TOLERANCE, Exported, compare
+from asrkit.export.tracing import Exported, compare
 from asrkit.text.tokenizer import Tokenizer
 from benchmarks.runtimes import clips_of, word_error_rates
 from tests.export_models import BASE
@@ -128,7 +128,7 @@ def test_int8_has_onnxruntimes_weights_and_a_scale_for_each_frame(tmp_path):
 
     graph.joint.output.weight.mul_(-3)
     with pytest.raises(UserError, match="without --int8"):
-        compare(graph, own, INT8_TOLERANCE)
+        compare(graph, own, int8=True)
 
 
 @pytest.mark.parametrize(

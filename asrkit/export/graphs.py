@@ -4,11 +4,13 @@ onnx-asr binds them by name, and sherpa-onnx by position. Time is the last axis.
 """
 
 import math
+from pathlib import Path
 
+import soundfile
 import torch
 from torch import Tensor, nn
 
-from asrkit.nn.features import ENERGY_FLOOR
+from asrkit.nn.features import ENERGY_FLOOR, LogMel
 from asrkit.nn.heads import LstmPredictor, Transducer
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Padded
@@ -23,6 +25,7 @@ DECODER_INPUTS = {
 }
 CTC_OUTPUTS = ("logprobs_by_input_frame", "logprobs")
 DECODER_OUTPUTS = ("outputs", "prednet_lengths", "output_states_1", "output_states_2")
+SPEECH, SPEECH_SAMPLES = Path(__file__).parents[1] / "demo_corpus/dev.opus", 160_000
 
 
 class Graph(nn.Module):
@@ -31,6 +34,10 @@ class Graph(nn.Module):
 
     def example(self, batch: int, frames: int) -> tuple[Tensor, ...]:
         raise NotImplementedError
+
+    def realistic(self) -> tuple[Tensor, ...]:
+        """Inputs on which to judge what quantisation loses."""
+        return self.example(32, 1)
 
 
 class Encoder(Graph):
@@ -64,6 +71,15 @@ class Encoder(Graph):
     def example(self, batch: int, frames: int) -> tuple[Tensor, ...]:
         lengths = torch.linspace(frames, frames // 2, batch).long()
         return torch.randn(batch, self.model.features.output_dim, frames), lengths
+
+    def realistic(self) -> tuple[Tensor, ...]:
+        """Speech. On noise, the least rounding can change a trained encoder's states entirely."""
+        features = self.model.features
+        runtimes = LogMel(mels=features.output_dim, normalize=features.normalize is True).eval()
+        samples, rate = soundfile.read(SPEECH, SPEECH_SAMPLES, dtype="float32")
+        assert rate == runtimes.sample_rate
+        speech = runtimes(Padded(torch.from_numpy(samples)[None], torch.tensor([len(samples)])))
+        return speech.values.mT, speech.lengths
 
 
 class Decoder(Graph):

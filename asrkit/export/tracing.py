@@ -61,8 +61,9 @@ class Exported:
             quantize(part.graph)
             NameFixPass()(part)
             self.save(part, path)
-            error = compare(self.graph, path, INT8_TOLERANCE)
-            log.info(f"{path.name} is within {error:.1%} of float32, on random inputs")
+            error = compare(self.graph, path, int8=True)
+            limit = f"the limit is {INT8_TOLERANCE:.0%}"
+            log.info(f"The outputs of {path.name} differ from float32's by {error:.1%}; {limit}")
 
     def save(self, part: ir.Model, path: Path) -> None:
         """torch puts the weights of a model that nears protobuf's 2 GB into a .data file."""
@@ -72,32 +73,28 @@ class Exported:
         torch.onnx.ONNXProgram(part, None).save(path)
 
 
-def compare(graph: Graph, path: Path, tolerance: float = TOLERANCE) -> float:
-    """The largest error of an output, relative to its spread."""
+def compare(graph: Graph, path: Path, *, int8: bool = False) -> float:
+    """The largest relative error of an output. One beyond the tolerance is refused."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()  # or it takes every core of the node
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    largest = 0.0
-    for sizes in CHECKED:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # a model either always passes or never does
-            inputs = graph.example(*sizes)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # so that a model always passes or never does
+        examples = [graph.realistic()] if int8 else [graph.example(*sizes) for sizes in CHECKED]
+    errors = []
+    for inputs in examples:
         expected = dict(zip(graph.outputs, graph(*inputs), strict=True))
         try:
             found = session.run(
                 None, {k: x.numpy() for k, x in zip(graph.inputs, inputs, strict=True)}
             )
         except Exception as error:  # its errors have no base of their own
-            raise differs(path, first_line(error), tolerance) from error
+            raise differs(path, first_line(error), int8) from error
         for output, actual in zip(session.get_outputs(), found, strict=True):
-            distance = relative_error(actual, expected[output.name].numpy())
-            if not distance <= tolerance:
-                cause = (
-                    f"its {output.name} differ by {distance:.1%} for {sizes[0]} x {sizes[1]} frames"
-                )
-                raise differs(path, cause, tolerance)
-            largest = max(largest, distance)
-    return largest
+            errors.append(relative_error(actual, expected[output.name].numpy()))
+            if not errors[-1] <= (INT8_TOLERANCE if int8 else TOLERANCE):
+                raise differs(path, f"its {output.name} differ by {errors[-1]:.1%}", int8)
+    return max(errors)
 
 
 def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
@@ -108,10 +105,10 @@ def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
     return float(np.linalg.norm(actual - wanted) / spread)
 
 
-def differs(path: Path, cause: str, tolerance: float) -> UserError:
+def differs(path: Path, cause: str, int8: bool) -> UserError:
     remedy = (
         "Upgrade torch, onnxscript and onnxruntime, or run the model with asrkit itself"
-        if tolerance == TOLERANCE
+        if not int8
         else "Export it without --int8"
     )
     return UserError(

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import tarfile
+import unicodedata
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,7 +22,7 @@ from asrkit.checkpoint.nemo.weights import nemo_name, stored_weights
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder, atomic_write, make_folder
 from asrkit.nn.lora import merged_weights
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.tokenizer import WORD_START, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +49,25 @@ def write_nemo(bundle: ModelBundle, path: Path) -> None:
         make_folder(path.parent)
         with atomic_write(path) as target:
             write_archive(bundle, card, target)
+    warn_of_other_text(bundle)
+
+
+def warn_of_other_text(bundle: ModelBundle) -> None:
     if bundle.model.features.reflect:
         log.warning(
             "This model mirrors the audio at its edges, as NeMo did before 2.5. Later versions "
             "add silence there, so their text may differ a little."
+        )
+    tokenizer = bundle.tokenizer
+    marks = [
+        piece[1:]
+        for piece in tokenizer.pieces
+        if piece[0] == WORD_START and len(piece) > 1 and unicodedata.category(piece[1])[0] == "P"
+    ]
+    if marks and not tokenizer.attaches_punctuation:
+        log.warning(
+            f"This model can start a word with punctuation ({' '.join(marks[:5])}). NeMo drops the "
+            "space before it, so its text will differ there."
         )
 
 
