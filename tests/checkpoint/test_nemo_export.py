@@ -30,7 +30,9 @@ def test_a_file_of_nemos_comes_back_as_it_was(cli, test_data, tmp_path, name):
     shared = [key for key in before.keys() & after.keys() if key.startswith(modules)]
     assert len(shared) > 30
     assert {key: after[key] for key in shared} == {key: before[key] for key in shared}
-    assert load_bundle(target).tokenizer.serialized == load_bundle(source).tokenizer.serialized
+    again = load_bundle(target)
+    assert again.tokenizer.serialized == load_bundle(source).tokenizer.serialized
+    assert again.base.name == name
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,8 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
     own = Section(nemo.get(OWN_SECTION) or {}, f"{OWN_SECTION}.")
     if own.get("attaches_punctuation", True, bool):
         tokenizer = tokenizer.attaching_punctuation()
-    base = construct(BaseModel, own.get("base"), f"{OWN_SECTION}.base") if own.get("base") else None
+    stored = own.get("base", {"name": path.stem})  # NeMo's own files name no licence
+    base = construct(BaseModel, stored, f"{OWN_SECTION}.base") if stored else None
     return ModelBundle(
         model.eval(), tokenizer, config, _longest_utterance(nemo), dropped, base=base, path=path
     )
