@@ -4,7 +4,7 @@ import base64
 import re
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from asrkit.checkpoint.foreign_config import Section
 from asrkit.errors import UserError
