@@ -22,9 +22,7 @@ AUDIO_SUFFIXES = (
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` once the block has ended without an error."""
-    target = Path(os.path.realpath(path))  # a link stays a link
-    # Beside the target, because a rename is atomic only within one filesystem.
-    partial = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    target, partial = target_and_partial(path)
     try:
         if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
             with path.open("wb") as file:
@@ -42,6 +40,31 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def link_file(source: Path, path: Path) -> None:
+    """Make `path` a hard link to `source`, atomically, or a copy on a filesystem that has none.
+
+    `atomic_write` replaces a name and never changes a file, so each can later be written alone.
+    """
+    target, partial = target_and_partial(path)
+    try:
+        partial.hardlink_to(source.resolve())
+        partial.replace(target)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()  # or opening it to write would empty `source`
+        with atomic_write(path) as copy, source.open("rb") as original:
+            shutil.copyfileobj(original, copy)
+    finally:
+        with suppress(OSError):
+            partial.unlink()  # a rename does nothing if both names are of one file
+
+
+def target_and_partial(path: Path) -> tuple[Path, Path]:
+    target = Path(os.path.realpath(path))  # a symbolic link stays one
+    # Beside the target, because a rename is atomic only within one filesystem.
+    return target, target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
 
 
 @contextmanager

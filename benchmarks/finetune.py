@@ -1,10 +1,12 @@
-"""Fine-tuning, with the test data's digits model (see docs/architecture.md).
+"""Fine-tuning, on the test data (see docs/architecture.md).
 
     python -m benchmarks.finetune DATA_FOLDER [load] [frozen] [an4] [--epochs N] [--only RUN...]
+    python -m benchmarks.finetune DATA_FOLDER lora [--model MODEL] [--keys KEY=VALUE...]
 
 load    peak memory and time to open a .nemo file of 115M parameters, plain and gzipped
 frozen  a step with the encoder frozen, beside an ordinary one
-an4     the dev WER on AN4 and on digits after each way of fine-tuning, and from scratch
+an4     the dev WER on AN4 and on digits after each way of fine-tuning a digits model
+lora    memory and disk for three LoRA steps of a published model, which it downloads
 """
 
 import argparse
@@ -22,7 +24,7 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.nemo.config import Section, translate
 from asrkit.training.freezing import set_modes
 from benchmarks.measure import peak_bytes, seconds, table
-from benchmarks.processes import asrkit
+from benchmarks.processes import asrkit, cost_of
 from benchmarks.step import ENCODERS, batch, hybrid, step
 from tests.checkpoint.nemo_files import NemoFile
 
@@ -105,6 +107,21 @@ def an4(data: Path, scratch: Path, folder: Path, epochs: int, runs: list[str]) -
     return table(rows)
 
 
+def lora(data: Path, run_dir: Path, model: str, keys: list[str]) -> str:
+    """Default keys, so batches of 120 s. One batch of 120 s is validated, before and after."""
+    size = sum(tensor.nbytes for tensor in load_bundle(model).model.state_dict().values())
+    places = f"data.train={data / 'librispeech/speakers-a.jsonl'}", f"run_dir={run_dir}"
+    validation = f"data.val={data / 'librispeech/speakers-b.jsonl'}", "trainer.limit_val_batches=1"
+    short = "finetune.lora_rank=8", "trainer.max_steps=3"
+    cost = cost_of("finetune", model, *places, *validation, *short, *keys)
+    files = [path.stat() for path in run_dir.rglob("*") if path.is_file()]
+    on_disk = sum({file.st_ino: file.st_size for file in files}.values())
+    amounts = {"peak memory": cost.peak_bytes, "left on disk": on_disk}
+    amounts |= {"written": cost.written_bytes, "the model": size}
+    rows = [[name, f"{count / 1e9:.2f}", f"{count / size:.2f}"] for name, count in amounts.items()]
+    return f"{table([['', 'GB', 'times the model'], *rows])}\n{cost.cpu_seconds:.0f} CPU seconds"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -114,6 +131,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=32)
     parser.add_argument("--only", nargs="+", choices=list(RUNS), default=list(RUNS))
     parser.add_argument("--runs", type=Path, help="keeps the runs in this folder")
+    parser.add_argument("--model", default="nvidia/parakeet-tdt-0.6b-v3", help="for lora")
+    parser.add_argument("--keys", nargs="+", default=[], help="for lora")
     options = parser.parse_args()
     data = options.data.absolute()
     with tempfile.TemporaryDirectory() as folder:
@@ -122,6 +141,9 @@ def main() -> None:
             "frozen": lambda: frozen(data),
             "an4": lambda: an4(
                 data, Path(folder), options.runs or Path(folder), options.epochs, options.only
+            ),
+            "lora": lambda: lora(
+                data, (options.runs or Path(folder)) / "lora", options.model, options.keys
             ),
         }
         if unknown := set(options.parts) - parts.keys():

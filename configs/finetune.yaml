@@ -20,11 +20,13 @@ finetune:
   lora_rank: null  # with one, the encoder learns through LoRA alone
   lora_alpha: null  # null is twice the rank
   lora_layers: [encoder.blocks]  # which of its linear layers
+  # At the end, the last model is mixed with MODEL at each of these weights, and may become the best.
+  interpolate: auto  # [0.75,0.5,0.25] if data.val names several sets; [] for none
 
 model:  # its architecture is MODEL's, and so is each of these that is null
   features:
     dither: null
-  augment:  # model.augment=null turns masking off
+  augment:  # model.augment=null turns masking off; a Transformers model gets NeMo's usual masks
     frequency_masks: null
     frequency_width: null
     time_masks: null
@@ -54,7 +56,10 @@ loss:
   omega: null  # null is 0.1 for a TDT
 
 optim:
-  lr: auto  # for AdamW, 0.12 over the encoder's width: 0.00023 at 512
+  lr: auto  # for AdamW at a width of 1024, 3e-5; or 1.2e-4 with LoRA, a new vocabulary or new parts
+
+speed:
+  activation_checkpointing: auto  # true with LoRA
 
 trainer:
   max_epochs: 20
@@ -67,10 +72,11 @@ hydra:
       usage: asrkit finetune MODEL data.train=DATA data.val=DATA run_dir=DIR [KEY=VALUE...]
 
       Go on training a model on your own speech. The same command again continues the run.
-      MODEL is a .nemo, .safetensors or .ckpt file, a run folder, or a Hugging Face id.
+      MODEL is a Hugging Face id, a Transformers folder, a run folder, or a .nemo, .safetensors or
+      .ckpt file.
 
       example:
-        asrkit finetune model.nemo data.train=train.jsonl data.val=dev.jsonl run_dir=runs/tuned
+        asrkit finetune nvidia/parakeet-ctc-0.6b data.train=train.jsonl data.val=dev.jsonl run_dir=runs/tuned
 
       groups:
       optim: adamw, muon, novograd

@@ -11,7 +11,10 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.types import Padded
 from tests.training.test_train import metrics
 
-FOLDERS = sorted(Path(__file__).with_name("stored").iterdir())
+STORED = Path(__file__).with_name("stored")
+# Each was stopped at step 3 of 6. `resumed` in its outputs is of the same run, unbroken.
+LORA_RUNS = sorted(STORED.glob("*-lora"))
+FOLDERS = sorted(set(STORED.iterdir()) - set(LORA_RUNS))
 
 
 def outputs(path):
@@ -39,3 +42,21 @@ def test_a_run_continues_under_the_settings_that_started_it(folder, train, speec
     result = train("optim=adamw", "model.augment.time_masks=10", "trainer.max_steps=6")
     assert "Continuing from step 3." in result.stderr, result.stderr
     assert [row["step"] for row in metrics(run)] == ["1", "3", "4", "6"]
+
+
+@pytest.mark.parametrize("folder", LORA_RUNS, ids=lambda folder: folder.name)
+def test_a_lora_run_opens_and_resumes_to_the_same_end(folder, cli, speech, tmp_path):
+    expected = json.loads((folder / "outputs.json").read_text())
+    for name in ("best.safetensors", "last.ckpt"):
+        assert outputs(folder / name) == pytest.approx(expected[name], abs=1e-3)
+    run, base = shutil.copytree(folder, tmp_path / "run"), tmp_path / "base.safetensors"
+    config = (run / "config.yaml").read_text().replace("/tmp/stored/corpus", str(speech.parent))
+    (run / "config.yaml").write_text(config.replace("/tmp/stored/base.safetensors", str(base)))
+    result = cli(
+        *("finetune", base, f"data.train={speech}", f"data.val={speech.parent / 'copy/dev.jsonl'}"),
+        *(f"run_dir={run}", "data.batch_duration=12", "data.num_workers=0", "loss.backend=torch"),
+        *("trainer.accelerator=cpu", "trainer.max_steps=6", "trainer.val_check_interval=3"),
+        *("trainer.log_every_n_steps=1", "finetune.lora_rank=2", "ema.decay=0.5"),
+    )
+    assert "Continuing from step 3." in result.stderr, result.stderr
+    assert outputs(run / "last.safetensors") == pytest.approx(expected["resumed"], abs=1e-3)

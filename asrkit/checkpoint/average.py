@@ -1,14 +1,16 @@
 """The mean of several models' weights, which is often a little better than the best of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import torch
+from torch import Tensor
 
 from asrkit.checkpoint.build import only_affects_training, with_defaults
 from asrkit.checkpoint.load import LAST_CHECKPOINT, TOP, load_bundle, top_file
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.run_checkpoint import read_run_checkpoint
+from asrkit.checkpoint.vocabulary import weights_for
 from asrkit.errors import UserError
 from asrkit.settings import flatten
 
@@ -39,29 +41,45 @@ def best_of_run(run_dir: Path, count: int | None, *, trust_code: bool) -> list[P
     return files[:count]
 
 
-def average(models: Sequence[str | Path], *, trust_code: bool) -> ModelBundle:
-    """It holds two models and the sums at a time, however many there are."""
-    first = load_bundle(models[0], trust_code=trust_code)
-    own = first.model.state_dict()
-    sums = {
-        name: x.to(torch.float64, copy=True) for name, x in own.items() if x.is_floating_point()
-    }
-    for model in models[1:]:
+def average(
+    models: Sequence[str | Path], *, trust_code: bool, weights: Sequence[float] | None = None
+) -> ModelBundle:
+    """A running mean in the first model's own tensors, so it holds two models at a time.
+
+    `weights` are above 0, one for each model. Only their ratios matter.
+    """
+    weights = weights or [1.0] * len(models)
+    mean, total = load_bundle(models[0], trust_code=trust_code), weights[0]
+    for model, weight in zip(models[1:], weights[1:], strict=True):
         other = load_bundle(model, trust_code=trust_code)
-        if cause := difference(first, other):
+        total += weight
+        fraction = weight / total
+        if len(other.tokenizer) > len(mean.tokenizer):  # the larger vocabulary is the result's
+            mean, other, fraction = other, mean, 1 - fraction
+        if cause := difference(mean, other, may_extend=True):
             raise UserError(
                 f"{models[0]} and {model} cannot be averaged: they differ in {cause}. Give models "
                 "of one run, or fine-tuned from one model."
             )
-        weights = other.model.state_dict()
-        for name, total in sums.items():
-            total += weights[name]
-    first.model.load_state_dict(own | {name: total / len(models) for name, total in sums.items()})
-    return first
+        move_towards(mean.model.state_dict(), weights_for(other, mean.tokenizer), fraction)
+        longest = [x.longest_training_utterance or 0 for x in (mean, other)]
+        base = mean.base or other.base
+        mean = replace(mean, longest_training_utterance=max(longest) or None, base=base)
+        del other
+    return replace(mean, step=None, interpolation=None, path=None)
 
 
-def difference(first: ModelBundle, second: ModelBundle) -> str | None:
-    if first.tokenizer.pieces != second.tokenizer.pieces:
+def move_towards(state: Mapping[str, Tensor], other: Mapping[str, Tensor], fraction: float) -> None:
+    """In place. Counters, and tensors that `other` lacks, stay as they are."""
+    for name, tensor in state.items():
+        if tensor.is_floating_point() and name in other:
+            tensor.lerp_(other[name].to(tensor.device), fraction)
+
+
+def difference(first: ModelBundle, second: ModelBundle, *, may_extend: bool = False) -> str | None:
+    """With `may_extend`, the first's vocabulary may be the second's and then more pieces."""
+    pieces = first.tokenizer.pieces[: len(second.tokenizer) if may_extend else None]
+    if pieces != second.tokenizer.pieces:
         return "their tokenizers"
     one, other = (flatten(with_defaults(bundle.config)) for bundle in (first, second))
     keys = sorted(key for key in one | other if one.get(key) != other.get(key))

@@ -20,9 +20,9 @@ from asrkit.checkpoint.build import (
 from asrkit.checkpoint.tensor_file import read_metadata, read_tensors, write_tensors
 from asrkit.errors import UserError, first_line
 from asrkit.files import atomic_write
-from asrkit.nn.lora import merged_weights
+from asrkit.nn.lora import adapters, base_weights, merged
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import CountOrZero, check_value, construct
+from asrkit.settings import CountOrZero, Share, check_value, construct
 from asrkit.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -52,9 +52,13 @@ class ModelBundle:
     step: int | None = None  # of the run that saved it
     base: BaseModel | None = None
     path: Path | None = None  # from which it was read; never stored
+    interpolation: float | None = None  # the weight of `step`'s model, if mixed with its base
 
     def pack(self) -> tuple[str, dict[str, Tensor]]:
-        """The JSON header and the tensors that a model file, or a run's checkpoint, stores."""
+        """The JSON header and the tensors that a model file, or a run's checkpoint, stores.
+
+        Nothing is copied. A LoRA layer's weight is its base, without the adapter.
+        """
         header = {
             "format_version": FORMAT_VERSION,
             "asrkit_version": __version__,
@@ -62,10 +66,10 @@ class ModelBundle:
             "longest_training_utterance": self.longest_training_utterance,
             "step": self.step,
             "base": self.base and asdict(self.base),
+            "interpolation": self.interpolation,
         }
-        weights = {name: x.cpu().contiguous() for name, x in merged_weights(self.model).items()}
         tokenizer = torch.frombuffer(bytearray(self.tokenizer.serialized), dtype=torch.uint8)
-        return json.dumps(header), {**weights, TOKENIZER_KEY: tokenizer}
+        return json.dumps(header), {**base_weights(self.model), TOKENIZER_KEY: tokenizer}
 
     @classmethod
     def unpack(
@@ -82,6 +86,7 @@ class ModelBundle:
             )
             longest = header["longest_training_utterance"]
             check_value("step", step := header.get("step"), CountOrZero | None)
+            check_value("interpolation", weight := header.get("interpolation"), Share | None)
             base = construct(BaseModel, header["base"], "base") if header.get("base") else None
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
@@ -89,13 +94,27 @@ class ModelBundle:
             raise damaged(path, f"it has no {error}") from error
         except (ValueError, TypeError, AttributeError, RuntimeError) as error:
             raise damaged(path, first_line(error)) from error
-        return cls(model.eval(), tokenizer, header["model"], longest, (), step, base, path)
+        return cls(model.eval(), tokenizer, header["model"], longest, (), step, base, path, weight)
 
 
 def write_model_file(bundle: ModelBundle, path: Path) -> None:
+    """The file holds a plain model. LoRA's adapters are merged into it one at a time."""
     header, tensors = bundle.pack()
+    by_weight = {f"{name}.weight": adapter for name, adapter in adapters(bundle.model).items()}
+
+    def plain(name: str) -> Tensor:
+        return merged(tensors[name], **by_weight[name]) if name in by_weight else tensors[name]
+
     with atomic_write(path) as file:
-        write_tensors(file, tensors, {HEADER_KEY: header})
+        write_tensors(file, tensors, {HEADER_KEY: header}, plain)
+
+
+def stored_step(path: Path) -> int | None:
+    """The step in a model file's header. None if it has none, or is no such file."""
+    try:
+        return json.loads(read_metadata(path)[HEADER_KEY]).get("step")
+    except (OSError, safetensors.SafetensorError, KeyError, ValueError):
+        return None
 
 
 def read_model_file(path: Path, *, trust_code: bool) -> ModelBundle:

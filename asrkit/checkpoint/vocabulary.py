@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.text.tokenizer import Tokenizer
 
 # Each has a row for each token, then blank's, and for a TDT then its durations'.
@@ -16,6 +17,14 @@ BY_TOKEN = (
 )
 # A mean of logits is at most the best of them. Less this, an untrained piece never wins.
 HANDICAP = 1.0
+
+
+def weights_for(source: ModelBundle, tokenizer: Tokenizer) -> dict[str, Tensor]:
+    """The model's own tensors, not copies, but for those that another tokenizer changes."""
+    weights = source.model.state_dict()
+    if tokenizer.pieces == source.tokenizer.pieces:
+        return weights
+    return with_vocabulary(weights, source.tokenizer, tokenizer)
 
 
 def with_vocabulary(

@@ -1,18 +1,41 @@
-"""LoRA: a frozen linear layer learns through a product of two thin matrices (Hu et al., 2021)."""
+"""Frozen linear layers, and LoRA, by which they learn through thin matrices (Hu et al., 2021)."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 
-class LoraLinear(nn.Module):
-    """It starts out computing what `layer` does, and holds its parameters under the same names."""
+class FrozenLinear(nn.Module):
+    """It computes what `layer` does, and holds its parameters under the same names."""
 
-    def __init__(self, layer: nn.Linear, rank: int, alpha: float) -> None:
+    def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
+        self.float32_weight: Tensor | None = None  # not a buffer, so it never goes to a GPU
+
+    def cast_weight(self, dtype: torch.dtype) -> None:
+        """Round the weight once, as autocast would at every call. `state_dict` stays unrounded."""
+        self.float32_weight = self.weight.detach().cpu()
+        self.weight = nn.Parameter(self.weight.detach().to(dtype), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_cast = torch.is_autocast_enabled(x.device.type)
+        return functional.linear(x, self.weight if is_cast else self.weight.to(x.dtype), self.bias)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.float32_weight is not None:
+            destination[f"{prefix}weight"] = self.float32_weight
+
+
+class LoraLinear(FrozenLinear):
+    """Its weight acts as `weight + scale * up @ down`, where `up` starts at zero."""
+
+    def __init__(self, layer: nn.Linear, rank: int, alpha: float) -> None:
+        super().__init__(layer)
         self.scale = alpha / rank
         bound = 1 / math.sqrt(layer.in_features)
         self.down = nn.Parameter(torch.empty(rank, layer.in_features).uniform_(-bound, bound))
@@ -20,18 +43,37 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         change = functional.linear(functional.linear(x, self.down), self.up)
-        return functional.linear(x, self.weight, self.bias).add(change, alpha=self.scale)
+        return super().forward(x).add(change, alpha=self.scale)
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:
     return {name: part for name, part in model.named_modules() if isinstance(part, LoraLinear)}
 
 
-@torch.no_grad()
-def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state of the plain model that computes the same."""
+def adapters(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """By the name of a LoRA layer, the keyword arguments of `merged`."""
+    return {
+        name: {"up": layer.up.detach(), "down": layer.down.detach(), "scale": layer.scale}
+        for name, layer in lora_layers(model).items()
+    }
+
+
+def base_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state without LoRA's matrices, which has the names and shapes of the plain model's."""
     weights = model.state_dict()
-    for name, layer in lora_layers(model).items():
-        up, down = weights.pop(f"{name}.up"), weights.pop(f"{name}.down")
-        weights[f"{name}.weight"] = layer.weight.addmm(up, down, alpha=layer.scale)
+    for name in lora_layers(model):
+        del weights[f"{name}.up"], weights[f"{name}.down"]
+    return weights
+
+
+def merged(weight: Tensor, *, up: Tensor, down: Tensor, scale: float) -> Tensor:
+    """On the CPU, so that a model file and a checkpoint of one step give the same numbers."""
+    return weight.cpu().addmm(up.cpu(), down.cpu(), alpha=scale)
+
+
+def merged_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state of the plain model that computes the same, all in memory at once."""
+    weights = base_weights(model)
+    for name, adapter in adapters(model).items():
+        weights[f"{name}.weight"] = merged(weights[f"{name}.weight"], **adapter)
     return weights

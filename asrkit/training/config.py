@@ -20,6 +20,7 @@ from asrkit.settings import (
     check_section,
     check_value,
     construct,
+    flatten,
 )
 from asrkit.text.normalization import Name
 from asrkit.text.tokenizer import Kind
@@ -29,6 +30,7 @@ Limit = Annotated[
     int, Range("a whole number, 0 or more", lambda n: n >= -1)
 ]  # -1: Lightning's none
 Portion = Annotated[float, Range("a share above 0, up to 1.0", lambda x: 0 < x <= 1)]
+Weight = Annotated[float, Range("a number above 0 and below 1", lambda x: 0 < x < 1)]
 Utterable = Annotated[
     float,
     Range(
@@ -171,6 +173,7 @@ class FinetuneConfig:
     lora_rank: Count | None
     lora_alpha: Positive | None
     lora_layers: str | list[str]
+    interpolate: list[Weight] | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         if self.unfreeze_at_step and not self.freeze:
@@ -209,6 +212,7 @@ class RunConfig:
         check_value("seed", config["seed"], Seed)
         if not config["run_dir"]:
             raise UserError("run_dir is empty. Set it to the folder in which the run is to live.")
+        config = with_checkpointing_settled(config)
         sections = {name: construct(kind, config[name], name) for name, kind in SECTIONS.items()}
         if "finetune" in config:
             check_value("vocabulary", config.get("vocabulary"), Vocabulary)
@@ -216,6 +220,31 @@ class RunConfig:
         elif "vocabulary" in config:
             raise UserError("vocabulary is a key of `asrkit finetune`. Here, see tokenizer.*.")
         return cls(**{**config, **sections})
+
+    @property
+    def interpolation_weights(self) -> list[float]:
+        """One validation set cannot show forgetting, so `auto` then tries none."""
+        if self.finetune is None:
+            return []
+        if self.finetune.interpolate == "auto":
+            return [0.75, 0.5, 0.25] if len(as_list(self.data.val)) > 1 else []
+        return sorted(set(self.finetune.interpolate), reverse=True)
+
+    @property
+    def only_adjusts_weights(self) -> bool:
+        """Whether it fine-tunes without LoRA, and with no new piece, head or random part."""
+        if self.finetune is None or self.vocabulary != "keep":
+            return False
+        return not (self.finetune.lora_rank or self.finetune.add_head or self.finetune.reset)
+
+
+def with_checkpointing_settled(config: dict[str, Any]) -> dict[str, Any]:
+    """`auto` is true with LoRA, where activations would be most of what a step holds."""
+    keys = flatten(config)
+    if keys.get("speed.activation_checkpointing") != "auto":
+        return config
+    has_lora = bool(keys.get("finetune.lora_rank"))
+    return config | {"speed": config["speed"] | {"activation_checkpointing": has_lora}}
 
 
 SECTIONS = {

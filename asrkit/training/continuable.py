@@ -23,6 +23,7 @@ CONTINUABLE_KEYS = {
     "monitor.train_wer_every_n_steps",
     "speed.compile",
     "speed.activation_checkpointing",
+    "finetune.interpolate",
 }
 # Keys that a stored config may lack, each with the value that its absence means.
 LATER_KEYS: dict[str, Any] = {

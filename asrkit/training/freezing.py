@@ -7,7 +7,7 @@ from pytorch_lightning import Callback, Trainer
 from torch import nn
 
 from asrkit.errors import UserError
-from asrkit.nn.lora import LoraLinear, lora_layers
+from asrkit.nn.lora import FrozenLinear, LoraLinear, lora_layers
 from asrkit.nn.model import SpeechModel
 from asrkit.training.config import FinetuneConfig
 from asrkit.training.patterns import matching
@@ -65,8 +65,31 @@ def set_modes(model: SpeechModel) -> None:
 
 
 def add_lora(model: SpeechModel, config: FinetuneConfig, rank: int) -> None:
-    parts = model.encoder.named_modules(prefix="encoder")
-    layers = {name: part for name, part in parts if type(part) is nn.Linear}
+    layers = linear_layers(model)
     for name in sorted(matching(config.lora_layers, layers, "finetune.lora_layers")):
         adapted = LoraLinear(layers[name], rank, config.lora_alpha or 2 * rank)
         model.set_submodule(name, adapted.to(model.device))
+
+
+def cast_frozen_weights(model: SpeechModel, dtype: torch.dtype) -> None:
+    """Hold the encoder's frozen matrices in autocast's type, which changes no result."""
+    if dtype == torch.float32:
+        return
+    for name, layer in linear_layers(model).items():
+        if not layer.weight.requires_grad:
+            model.set_submodule(name, FrozenLinear(layer))
+    for part in model.modules():
+        if isinstance(part, FrozenLinear):
+            part.cast_weight(dtype)
+
+
+def linear_layers(model: SpeechModel) -> dict[str, nn.Linear]:
+    parts = model.encoder.named_modules(prefix="encoder")
+    return {name: part for name, part in parts if type(part) is nn.Linear}
+
+
+def changing_names(model: nn.Module) -> list[str]:
+    """Of the tensors in its state that training may change. Call it before the first step."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+    return [name for name in model.state_dict() if name not in frozen]

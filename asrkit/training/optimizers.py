@@ -60,14 +60,28 @@ def novograd(
 OPTIMIZERS = {"adamw": adamw, "muon": muon, "novograd": novograd}
 # Over the encoder's width, these are optim.lr=auto: a wider model needs smaller steps.
 FINETUNING_RATES = {"adamw": 0.12, "muon": 0.12, "novograd": 0.6}
+# A wider model has more to forget. At 1024 this gives the 3e-5 from which NVIDIA adapts its own.
+WIDEST_AT_FULL_RATE = 256
+
+
+def automatic_rate(section: Any, width: int, *, gentle: bool = False) -> float:
+    """`gentle` is for a run that only adjusts weights which are all trained already."""
+    rate = FINETUNING_RATES.get(str(section.get("name")), 1) / width
+    if gentle:
+        rate *= min(1, WIDEST_AT_FULL_RATE / width)
+    return float(f"{rate:.2g}")
 
 
 def build_optimizer(
-    section: Any, model: SpeechModel, *, fused: bool, encoder_lr_factor: float = 1.0
+    section: Any,
+    model: SpeechModel,
+    *,
+    fused: bool,
+    encoder_lr_factor: float = 1.0,
+    gentle: bool = False,
 ) -> Optimizer:
     if isinstance(section, dict) and section.get("lr") == "auto":
-        rate = FINETUNING_RATES.get(str(section.get("name")), 1) / model.width
-        section = section | {"lr": float(f"{rate:.2g}")}
+        section = section | {"lr": automatic_rate(section, model.width, gentle=gentle)}
     groups = parameter_groups(model, encoder_lr_factor)
     return construct_named(
         OPTIMIZERS, section, "optim", groups=groups, encoder=model.encoder, fused=fused

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from pytorch_lightning import Callback, Trainer
 
 from asrkit.checkpoint.build import names_foreign_class
 from asrkit.checkpoint.load import load_bundle
-from asrkit.checkpoint.model_file import ModelBundle, write_model_file
+from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.run_checkpoint import RunCheckpoint, read_run_checkpoint
 from asrkit.cluster.ranks import Ranks
 from asrkit.errors import Preempted, UserError
@@ -26,7 +25,8 @@ from asrkit.training.continuable import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later
 from asrkit.training.corpora import Corpora
 from asrkit.training.data import TrainingData, ranks_in
 from asrkit.training.fitting import Shape, Trials, is_out_of_memory
-from asrkit.training.freezing import Freezing
+from asrkit.training.freezing import Freezing, cast_frozen_weights, changing_names
+from asrkit.training.interpolation import try_interpolations
 from asrkit.training.left_out import LeftOut
 from asrkit.training.log_file import capture_log
 from asrkit.training.measure import Measure
@@ -37,7 +37,7 @@ from asrkit.training.objective import Objective
 from asrkit.training.optimizers import build_optimizer
 from asrkit.training.progress import Progress, training_metric_names
 from asrkit.training.run_folder import RunFolder
-from asrkit.training.saving import Saving, Validations
+from asrkit.training.saving import Saving, Validations, position_of
 from asrkit.training.schedules import SCHEDULES
 from asrkit.training.scorer import Scorer
 from asrkit.training.speed import speed_up
@@ -87,24 +87,27 @@ class Run:
         refuse_other_views(ranks, {"run_dir": self.is_new, **self.fingerprints})
         saved = None if self.is_new else self.read_checkpoint()
         bundle = saved.bundle if saved else self.first_bundle(corpora)
-        model = bundle.model.to(self.device)
+        model, precision = bundle.model, autocast_type(config.trainer.precision)
         objective = Objective.for_model(config.loss, model)
-        self.prepare_model(bundle, saved)
+        self.prepare_model(bundle, saved, precision)
         self.data = TrainingData(
             corpora, bundle.tokenizer, config, model.sample_rate, ranks, self.measure
         )
         self.trainer: Trainer = build_trainer(config.trainer, self.device, ranks)
-        precision = autocast_type(config.trainer.precision)
+        # A resumed run keeps its rate. One that recorded none began before `auto` could be gentle.
+        recorded_lr = saved.training.get("peak_lr") if saved else None
         self.optimizer = build_optimizer(
-            config.optim,
+            config.optim | {"lr": recorded_lr} if recorded_lr else config.optim,
             model,
             fused=precision != torch.float16,  # or it would unscale too late for clipping
             encoder_lr_factor=config.finetune.encoder_lr_factor if config.finetune else 1.0,
+            gentle=self.is_new and config.only_adjusts_weights,
         )
         on_node = ranks.world.size // ranks.world.nodes
         self.trials = Trials(model, objective, self.optimizer, precision, on_node)
         settle_batch_size(self.data, self.trials, saved)
         self.validations = Validations()
+        self.saved_position = position_of(saved.training) if saved else None
         total_steps = (
             self.restore(saved, flatten(raw_config)) if saved else self.data.count_steps(0)
         )
@@ -127,20 +130,30 @@ class Run:
         finetune = self.config.finetune
         # Outside fine-tuning, a foreign class is one that the user's own config names.
         trusted = finetune.trust_code if finetune else names_foreign_class(self.config.model)
-        return read_run_checkpoint(self.folder.checkpoint, trust_code=trusted)
+        return read_run_checkpoint(self.folder.checkpoint, trust_code=trusted, to_resume=True)
 
     def first_bundle(self, corpora: Corpora) -> ModelBundle:
         if self.untouched:
             return adapted_bundle(self.untouched, self.config, corpora, self.ranks)
         return fresh_bundle(self.config, corpora, self.ranks)
 
-    def prepare_model(self, bundle: ModelBundle, saved: RunCheckpoint | None) -> None:
-        """In this order, so that the moving average copies LoRA's weights but not `speed`."""
+    def prepare_model(
+        self, bundle: ModelBundle, saved: RunCheckpoint | None, precision: torch.dtype
+    ) -> None:
+        """In this order, so that the moving average copies LoRA's weights but not `speed`.
+
+        Frozen weights are cast before the move, so that their float32 values stay on the host.
+        """
         config, model = self.config, bundle.model
         self.freezing = [Freezing(model, config.finetune, config.seed)] if config.finetune else []
         if saved:
             for name, layer in lora_layers(model).items():
-                layer.load_state_dict(saved.training["lora"][name])
+                adapter = saved.training["lora"][name]
+                layer.load_state_dict({key: adapter[key] for key in ("up", "down")}, strict=False)
+        if config.finetune:
+            cast_frozen_weights(model, precision)
+        model.to(self.device)
+        self.changing = changing_names(model)
         self.average = [MovingAverage(bundle, decay)] if (decay := config.ema.decay) else []
         speed_up(model.encoder, config.speed)
 
@@ -171,7 +184,8 @@ class Run:
             self.validations = Validations(**state["validations"])
         self.data.load_state_dict(state["data"])
         if self.average:
-            saved.bundle.model.load_state_dict(state["unaveraged"])
+            trained = {name: state["unaveraged"][name] for name in self.changing}
+            saved.bundle.model.load_state_dict(trained, strict=False)
         self.optimizer.load_state_dict(state["optimizer"])
         self.trainer.precision_plugin.load_state_dict(state["precision"])
         place_trainer(self.trainer, state["step"], self.data)
@@ -186,14 +200,23 @@ class Run:
     def fit(self) -> None:
         trainer, module = self.trainer, self.module
         saving = Saving(
-            module, self.folder, self.config.checkpoint, self.fingerprints, self.validations
+            module,
+            self.folder,
+            self.config.checkpoint,
+            self.fingerprints,
+            self.validations,
+            self.changing,
+            self.saved_position,
         )
+        first_step = trainer.global_step
         if self.is_new:
             saving.save_checkpoint(trainer)  # so that a folder with results can always continue
         scorers = self.choose_measure() if self.validations.last_step is None else None
         reporters = self.reporters()
+        report = next((x for x in reporters if isinstance(x, ValidationReport)), None)
+        saving.load_interpolations()
         if scorers:
-            self.rank_untouched(scorers, saving, reporters)
+            self.rank_untouched(scorers, saving, report)
         self.untouched = scorers = None
         trainer.callbacks += [  # type: ignore[attr-defined]
             module.tally,
@@ -210,9 +233,10 @@ class Run:
             with self.ranks.taking_time():
                 raise lack_of_memory(too_large, self.data, self.trials)
         saving.save_checkpoint(trainer)
-        if self.ranks.is_first:
-            write_model_file(replace(module.kept, step=trainer.global_step), self.folder.last_model)
-        log_end(trainer.global_step, self.validations, self.folder, self.measure)
+        step = trainer.global_step
+        saving.save_last_model(step, has_trained=step > first_step)
+        try_interpolations(step, self.config, saving, report, self.device)
+        log_end(step, saving, self.measure)
 
     def train_until_done_or_full(self) -> Shape | None:
         """Return any batch for which memory ran out. An error would keep its tensors alive."""
@@ -243,18 +267,24 @@ class Run:
             self.measure.choose(targets, self.corpora.reference_styles(), {})
             return None
         untouched = self.untouched or self.load_untouched()
-        return validate_and_choose_measure(untouched, self.data, self.device, targets)
+        if self.is_new and not self.config.finetune.reset:
+            # No step has changed it yet, and a GPU would otherwise hold it twice.
+            untouched.model.encoder = self.module.model.encoder
+        scorers = validate_and_choose_measure(untouched, self.data, self.device, targets)
+        self.module.model.train()
+        return scorers
 
     def rank_untouched(
-        self, scorers: dict[str, Scorer], saving: Saving, reporters: list[Callback]
+        self, scorers: dict[str, Scorer], saving: Saving, report: ValidationReport | None
     ) -> None:
         """As it came, with its own vocabulary and heads. It competes for best as step 0."""
-        for reporter in reporters:
-            if isinstance(reporter, ValidationReport):
-                reporter.report(scorers, "Untouched", None if self.trainer.global_step else 0)
+        step = self.trainer.global_step
+        if report:
+            report.report(scorers, "Untouched", None if step else 0)
         saving.save_if_among_best(0, scorers)
         self.validations.untouched_wer = self.validations.last_wer
-        saving.save_checkpoint(self.trainer)
+        if step:  # at step 0, scoring again after a crash costs less than a second checkpoint
+            saving.save_checkpoint(self.trainer)
 
     def reporters(self) -> list[Callback]:
         module, heads = self.module, self.module.model.heads

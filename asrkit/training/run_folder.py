@@ -8,7 +8,8 @@ from typing import Any
 import filelock
 import yaml
 
-from asrkit.checkpoint.load import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL, TOP
+from asrkit.checkpoint.formats import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL
+from asrkit.checkpoint.load import TOP
 from asrkit.errors import UserError
 from asrkit.files import PARTIAL_SUFFIX, write_text
 from asrkit.settings import flatten
@@ -29,12 +30,13 @@ class RunFolder:
         self.best_model = path / BEST_MODEL
         self.last_model = path / LAST_MODEL
         self.top = path / TOP
+        self.interpolations = path / "interpolations.json"
 
     def changes(self, config: Mapping[str, Any]) -> dict[str, str]:
         """How `config` differs from the run that is here, if it may continue it. Writes nothing."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path}: this is a file, not a folder. {ELSEWHERE}")
-        results = [self.best_model, self.last_model, self.top, self.metrics]
+        results = [self.best_model, self.last_model, self.top, self.metrics, self.interpolations]
         if not self.config.exists():
             self.refuse_any([*results, self.checkpoint], f"no {self.config.name} says whose it is")
             return {}

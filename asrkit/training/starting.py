@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from asrkit.checkpoint.build import build_model, only_affects_training
+from asrkit.checkpoint.build import (
+    build_hollow_model,
+    build_model,
+    names_foreign_class,
+    only_affects_training,
+)
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.checkpoint.vocabulary import BY_TOKEN, with_vocabulary
+from asrkit.checkpoint.vocabulary import BY_TOKEN, weights_for
 from asrkit.cluster.ranks import Ranks
 from asrkit.errors import UserError
 from asrkit.settings import flatten
@@ -25,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MOST_CHARACTERS_SHOWN = 30
 WIDEST_NEW_TRANSDUCER = 640
+SPEC_AUGMENT = {"_target_": "asrkit.nn.SpecAugment"}  # whose defaults are NeMo's FastConformer's
 
 
 def fresh_bundle(config: RunConfig, corpora: Corpora, ranks: Ranks) -> ModelBundle:
@@ -44,7 +51,7 @@ def new_tokenizer(config: RunConfig, corpora: Corpora) -> Tokenizer:
 def adapted_bundle(
     source: ModelBundle, config: RunConfig, corpora: Corpora, ranks: Ranks
 ) -> ModelBundle:
-    """A copy of `source` with the run's vocabulary, heads and regularisers."""
+    """`source` with the run's vocabulary, heads and regularisers. The two share their memory."""
     finetune = config.finetune
     assert finetune is not None
     tokenizer = Tokenizer(
@@ -57,10 +64,12 @@ def adapted_bundle(
         )
     model_config = with_overrides(with_head(source, finetune), config.model)
     torch.manual_seed(config.seed)
-    model = build_model(model_config, len(tokenizer), trust_code=finetune.trust_code)
-    weights = source.model.state_dict()
-    if tokenizer.pieces != source.tokenizer.pieces:
-        weights = with_vocabulary(weights, source.tokenizer, tokenizer)
+    # Other people's classes may hold tensors that are not stored, so they need a real model.
+    if is_foreign := names_foreign_class(model_config):
+        model = build_model(model_config, len(tokenizer), trust_code=finetune.trust_code)
+    else:
+        model = build_hollow_model(model_config, len(tokenizer))
+    weights = weights_for(source, tokenizer)
     fresh = model.state_dict()
     for name in matching(finetune.reset, fresh, "finetune.reset"):
         weights.pop(name, None)
@@ -69,9 +78,19 @@ def adapted_bundle(
             f"asrkit cannot give {name} another vocabulary; it knows {', '.join(BY_TOKEN)}. "
             "Add it to finetune.reset, or use vocabulary=keep."
         )
-    model.load_state_dict(fresh | weights)
+    if not is_foreign and (missing := fresh.keys() - weights.keys()):
+        fresh = random_weights(model_config, len(tokenizer), missing)
+    model.load_state_dict(fresh | weights, assign=True)
     longest = max(corpora.longest, source.longest_training_utterance or 0)
     return ModelBundle(model, tokenizer, model_config, longest, base=source.base)
+
+
+def random_weights(config: dict[str, Any], size: int, names: set[str]) -> dict[str, Tensor]:
+    """The named tensors of a new model, for which no more blocks are built than hold them."""
+    blocks = [int(name.split(".")[2]) for name in names if name.startswith("encoder.blocks.")]
+    encoder = config["encoder"] | {"layers": max(blocks, default=0) + 1}
+    state = build_model(config | {"encoder": encoder}, size, trust_code=False).state_dict()
+    return {name: state[name] for name in names}
 
 
 def adapted_tokenizer(old: Tokenizer, config: RunConfig, corpora: Corpora) -> Tokenizer:
@@ -148,6 +167,7 @@ def with_head(source: ModelBundle, finetune: FinetuneConfig) -> dict[str, Any]:
 def with_overrides(config: dict[str, Any], overrides: Any) -> dict[str, Any]:
     if not isinstance(overrides, dict):
         raise UserError("model is a group of keys here. Give MODEL straight after `finetune`.")
+    config.setdefault("augment", dict(SPEC_AUGMENT))  # Transformers' format does not store it
     if overrides.get("augment", {}) is None:
         config["augment"] = None
     for key, value in flatten(overrides).items():
@@ -157,11 +177,7 @@ def with_overrides(config: dict[str, Any], overrides: Any) -> dict[str, Any]:
         if not path or not only_affects_training(key):
             raise UserError(f"model.{key} cannot be set: the architecture comes from MODEL.")
         if path == ["augment"] and not config.get("augment"):
-            config["augment"] = {
-                "_target_": "asrkit.nn.SpecAugment",
-                "frequency_masks": 0,
-                "time_masks": 0,
-            }
+            config["augment"] = SPEC_AUGMENT | {"frequency_masks": 0, "time_masks": 0}
         section: Any = config
         for part in path:
             if not isinstance(section := section.get(part), dict):

@@ -11,8 +11,7 @@ from asrkit.training.config import RunConfig
 from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.measure import Measure
 from asrkit.training.module import SpeechTraining
-from asrkit.training.run_folder import RunFolder
-from asrkit.training.saving import Validations
+from asrkit.training.saving import Saving
 
 log = logging.getLogger(__name__)
 
@@ -113,13 +112,16 @@ def warn_of_unknown_characters(corpora: Corpora, tokenizer: Tokenizer) -> None:
         )
 
 
-def log_end(step: int, validations: Validations, folder: RunFolder, measure: Measure) -> None:
+def log_end(step: int, saving: Saving, measure: Measure) -> None:
+    validations, folder = saving.validations, saving.folder
     name = "normalised WER" if measure.normalizer else "WER"
     log.info(f"Ended at step {step:,}: {folder.last_model}")
-    for best in validations.ranking[:1]:
+    interpolation = saving.best_interpolation()
+    if best := interpolation or next(iter(validations.ranking), None):
         rates = ", ".join(f"{head} {name} {wer:.2%}" for head, wer in best["wer"].items())
-        log.info(f"Best at step {best['step']:,} ({rates}): {folder.best_model}")
-    if not (validations.untouched_wer and validations.last_wer and step):
+        mix = f", interpolated at weight {best['weight']:g}" if interpolation else ""
+        log.info(f"Best at step {best['step']:,}{mix} ({rates}): {folder.best_model}")
+    if interpolation or not (validations.untouched_wer and validations.last_wer and step):
         return
     head, before = next(iter(validations.untouched_wer.items()))
     is_untouched = validations.ranking[0]["step"] == 0

@@ -3,6 +3,7 @@
 import torch
 
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.inference.hardware import autocast_type
 from asrkit.inference.scoring import AUTOMATIC
 from asrkit.text.normalization import Normalizer
 from asrkit.text.style import Style
@@ -37,10 +38,12 @@ def _score(
     bundle: ModelBundle, data: TrainingData, device: torch.device, normalizer: Normalizer | None
 ) -> dict[str, Scorer]:
     bundle.model.to(device).eval()
+    precision = autocast_type(data.limits.precision)  # as in the validations that it competes with
     scorers = {name: Scorer(bundle, bundle.model.heads, normalizer) for name in data.val}
     for scorer, loader in zip(scorers.values(), data.val_dataloader(), strict=True):
         for batch in loader:
             data.ranks.watchdog.progress("a validation batch")
-            scorer.add(batch.to(device))
+            with torch.autocast(device.type, precision, enabled=precision != torch.float32):
+                scorer.add(batch.to(device))
         scorer.join(data.ranks)
     return scorers

@@ -86,7 +86,7 @@ def test_other_peoples_files_are_refused_and_run_nothing(cli, speech, tmp_path):
     for path in list(tmp_path.iterdir()):
         assert_refused(cli("transcribe", path, speech), path, "not written by asrkit")
     assert not (tmp_path / "made").exists()
-    torch.save({"asrkit_checkpoint_version": 2}, tmp_path / "newer.ckpt")
+    torch.save({"asrkit_checkpoint_version": 3}, tmp_path / "newer.ckpt")
     assert_refused(cli("transcribe", tmp_path / "newer.ckpt", speech), "Upgrade asrkit")
     assert_refused(cli("transcribe", speech, speech), "not asrkit's")
     assert_refused(cli("transcribe", tmp_path, speech), "holds no best.safetensors")

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asrkit
+from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.checkpoint.vocabulary import spelling
@@ -15,7 +16,6 @@ from tests.helpers import (
     MICRO,
     MICRO_TRANSDUCER,
     assert_refused,
-    micro_model,
     model_config,
     read_rows,
     write_rows,
@@ -23,38 +23,6 @@ from tests.helpers import (
 from tests.processes import Launched
 from tests.training.test_continuing import saved_state
 from tests.training.test_train import metrics
-
-
-@pytest.fixture(scope="module")
-def pretrained(speech, tmp_path_factory):
-    tokenizer = Tokenizer.train([row["text"] for row in read_rows(speech)], kind="bpe", size=40)
-    config = model_config(*MICRO, *MICRO_TRANSDUCER)
-    path = tmp_path_factory.mktemp("pretrained") / "modèle (1).safetensors"
-    write_model_file(ModelBundle(micro_model(vocabulary_size=40), tokenizer, config), path)
-    return path
-
-
-@pytest.fixture
-def arguments(pretrained, speech, tmp_path):
-    def make(*keys, model=pretrained, data=speech):
-        places = f"data.train={data}", f"data.val={speech}", f"run_dir={tmp_path / 'run'}"
-        small = "data.batch_duration=12", "data.num_workers=0", "trainer.accelerator=cpu"
-        backend = (
-            [] if "ctc" in model.name and "add_head" not in str(keys) else ["loss.backend=torch"]
-        )
-        return ["finetune", model, *places, *small, *backend, "trainer.max_steps=4", *keys]
-
-    return make
-
-
-@pytest.fixture
-def finetune(cli, arguments, tmp_path):
-    def run(*keys, **options):
-        result = cli(*arguments(*keys, **options))
-        assert result.returncode == 0, result.stderr
-        return load_bundle(tmp_path / "run/last.safetensors")
-
-    return run
 
 
 def changed(before, after):
@@ -284,3 +252,78 @@ def test_freezing_holds_under_lora(finetune, pretrained):
     moved = changed(pretrained, finetune("finetune.lora_rank=2", "finetune.freeze=[*.attention]"))
     assert any("feed_forward" in name for name in moved)
     assert not any("attention" in name for name in moved)
+
+
+def test_averaging_with_weights_and_an_extended_vocabulary(
+    cli, finetune, pretrained, new_letter, tmp_path
+):
+    tuned = finetune(*new_letter, "optim.lr=0.05", "trainer.max_steps=1")
+    finetune(*new_letter, "trainer.max_steps=0", f"run_dir={tmp_path / 'start'}")
+    start = load_bundle(tmp_path / "start/last.safetensors").model.state_dict()
+    assert len(tuned.tokenizer) > len(load_bundle(pretrained).tokenizer)
+    output = tmp_path / "mean.safetensors"
+    for *models, weights in ([pretrained, tuned.path, "0.3,0.7"], [tuned.path, pretrained, "7,3"]):
+        result = cli("average", *models, "--weights", weights, "-o", output)
+        assert f"{pretrained} (0.3)" in result.stderr
+        mean = load_bundle(output)
+        assert (mean.step, mean.base.name) == (None, "someone/micro")
+        for name, tensor in tuned.model.state_dict().items():
+            expected = 0.3 * start[name] + 0.7 * tensor
+            torch.testing.assert_close(mean.model.state_dict()[name], expected)
+    for weights in ("1", "1,2,3"):
+        assert_refused(cli("average", *models, "--weights", weights, "-o", output), "one for each")
+    for weights in ("1,0", "1,nan", "inf,1", "a,b", ""):
+        assert_refused(cli("average", *models, "--weights", weights, "-o", output), "above 0")
+
+
+@pytest.fixture
+def wide(pretrained, tmp_path):
+    """Of width 512, and as a Transformers folder gives it: with no word on masking."""
+    keys = *MICRO, *MICRO_TRANSDUCER, "model.encoder.dim=512", "model.encoder.feed_forward_factor=1"
+    config = {name: part for name, part in model_config(*keys).items() if name != "augment"}
+    model = build_model(config, 40, trust_code=False)
+    path = tmp_path / "wide.safetensors"
+    write_model_file(ModelBundle(model, load_bundle(pretrained).tokenizer, config), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("key", "rate"),
+    [("seed=0", 1.2e-4), ("finetune.lora_rank=2", 2.3e-4), ("vocabulary=extend", 2.3e-4)],
+)
+def test_a_wide_model_gets_a_gentle_rate_if_all_of_it_is_trained(
+    finetune, wide, tmp_path, key, rate
+):
+    finetune(key, "trainer.max_steps=0", "trainer.limit_val_batches=0", model=wide)
+    assert saved_state(tmp_path / "run")["peak_lr"] == rate
+
+
+def test_a_run_that_recorded_no_rate_keeps_the_released_one(cli, arguments, wide, tmp_path):
+    command = arguments("trainer.max_steps=0", "trainer.limit_val_batches=0", model=wide)
+    for _ in range(2):
+        assert "peak lr 0.00012" in cli(*command).stderr
+    content = torch.load(tmp_path / "run/last.ckpt", weights_only=True)
+    del content["training"]["peak_lr"]
+    torch.save(content, tmp_path / "run/last.ckpt")
+    for steps in (1, 2):
+        assert "peak lr 0.00023" in cli(*command, f"trainer.max_steps={steps}").stderr
+
+
+@pytest.mark.parametrize(
+    ("key", "masks"),
+    [("seed=0", (2, 10)), ("model.augment.time_masks=3", (2, 3)), ("model.augment=null", None)],
+)
+def test_a_model_that_stores_no_masking_gets_the_usual(finetune, wide, key, masks):
+    keys = "trainer.max_steps=0", "trainer.limit_val_batches=0"
+    augment = finetune(key, *keys, model=wide).model.augment
+    assert (augment and (augment.frequency_masks, augment.time_masks)) == masks
+
+
+def test_a_reset_block_and_head_start_as_new_ones_do(train, finetune, tmp_path):
+    train("model.encoder.layers=2", f"run_dir={tmp_path / 'deep'}", "trainer.max_steps=0")
+    deep = tmp_path / "deep/last.safetensors"
+    keys = "finetune.reset=[encoder.blocks.1.attention.output,ctc]", "trainer.max_steps=0", "seed=1"
+    tuned = finetune(*keys, model=deep)
+    parts = {name.rpartition(".")[0] for name in changed(deep, tuned)}
+    assert parts == {"encoder.blocks.1.attention.output", "ctc.output"}
+    assert tuned.model.ctc.output.bias.argmax() == len(tuned.tokenizer)  # blank
