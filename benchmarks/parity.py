@@ -9,6 +9,7 @@ import argparse
 import sys
 
 from asrkit.checkpoint.load import load_bundle
+from asrkit.metrics.error_counts import Score
 from benchmarks.recognizers import in_asrkit, in_transformers, read_speech
 
 
@@ -23,11 +24,13 @@ def main() -> int:
     theirs = in_transformers(load_bundle(options.model).path.parent)
     differences = 0
     for data in options.data:
-        clips, _ = read_speech(data)
+        clips, references = read_speech(data)
         expected = [theirs([clip])[0] for clip in clips]
         for way, texts in ("batched", own(clips)), ("alone", [own([clip])[0] for clip in clips]):
             others = [(a, b) for a, b in zip(texts, expected, strict=True) if a != b]
-            print(f"{data}, {way}: {len(clips) - len(others)} of {len(clips)} equal", flush=True)
+            equal = f"{len(clips) - len(others)} of {len(clips)} equal"
+            wer = Score.between(references, texts).words.rate
+            print(f"{data}, {way}: {equal}; raw WER {wer:.2%}", flush=True)
             for text, other in others:
                 print(f"  asrkit:       {text}\n  Transformers: {other}", flush=True)
             differences += len(others)

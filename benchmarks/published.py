@@ -1,6 +1,6 @@
 """How fast a published model transcribes on the CPU, beside Transformers and onnx-asr.
 
-    python -m benchmarks.published MODEL DATA [--onnx DIR DIR_INT8]
+    python -m benchmarks.published MODEL DATA [--onnx DIR DIR_INT8] [--texts FILE]
 
 From waveforms in memory to greedy text. onnx-asr runs asrkit's own exports, which are made first
 unless --onnx names them. Each peer gets clips sorted by length, in the batches that a trial shows
@@ -12,6 +12,7 @@ asrkit's products reaches on one thread, times the threads.
 """
 
 import argparse
+import json
 import sys
 import tempfile
 import time
@@ -102,7 +103,7 @@ def systems(model: str, folder: Path, exports: list[Path]) -> dict[str, Transcri
     return found
 
 
-def compare(model: str, data: str, exports: list[Path]) -> None:
+def compare(model: str, data: str, exports: list[Path], output: Path | None) -> None:
     clips, references = read_speech(data)
     ends = np.cumsum([*map(len, clips)])
     part_of = (ends - 1) * PARTS // ends[-1]
@@ -122,6 +123,8 @@ def compare(model: str, data: str, exports: list[Path]) -> None:
             times[name] += time.perf_counter() - started
         print({name: round(taken, 1) for name, taken in times.items()}, file=sys.stderr)
 
+    if output:
+        output.write_text(json.dumps(texts, ensure_ascii=False, indent=0))
     layers = bundle.model.encoder.blocks.named_modules()
     linear = [x for name, x in layers if type(x) is nn.Linear and not name.endswith("position")]
     frames = ends[-1] / RATE / bundle.model.frame_seconds
@@ -152,13 +155,14 @@ def main() -> None:
     parser.add_argument("model", help="a hub id or a Transformers folder")
     parser.add_argument("data")
     parser.add_argument("--onnx", nargs=2, type=Path, help="its float32 and its int8 export")
+    parser.add_argument("--texts", type=Path, help="write each system's texts there, as JSON")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         exports = options.onnx or [Path(scratch, "float32"), Path(scratch, "int8")]
         if not options.onnx:
             asrkit("export", options.model, exports[0], "--runtime", "onnx-asr")
             asrkit("export", options.model, exports[1], "--runtime", "onnx-asr", "--int8")
-        compare(options.model, options.data, exports)
+        compare(options.model, options.data, exports, options.texts)
 
 
 if __name__ == "__main__":
