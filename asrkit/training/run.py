@@ -26,6 +26,7 @@ from asrkit.training.corpora import Corpora
 from asrkit.training.data import TrainingData, ranks_in
 from asrkit.training.fitting import Shape, Trials, is_out_of_memory
 from asrkit.training.freezing import Freezing, cast_frozen_weights, changing_names
+from asrkit.training.heap import return_freed_tensors
 from asrkit.training.interpolation import try_interpolations
 from asrkit.training.left_out import LeftOut
 from asrkit.training.log_file import capture_log
@@ -156,6 +157,8 @@ class Run:
         self.changing = changing_names(model)
         self.average = [MovingAverage(bundle, decay)] if (decay := config.ema.decay) else []
         speed_up(model.encoder, config.speed)
+        if config.speed.activation_checkpointing and self.device.type == "cpu":
+            return_freed_tensors(model.width)
 
     def log_continuing(self, saved: RunCheckpoint, changes: list[str], total_steps: int) -> None:
         if (before := ranks_in(saved.training["data"])) != len(self.ranks):

@@ -12,6 +12,7 @@ from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.checkpoint.vocabulary import spelling
 from asrkit.text.extension import extend
 from asrkit.text.tokenizer import Tokenizer
+from tests.checkpoint.transformers_files import write_parakeet
 from tests.helpers import (
     MICRO,
     MICRO_TRANSDUCER,
@@ -274,6 +275,21 @@ def test_averaging_with_weights_and_an_extended_vocabulary(
         assert_refused(cli("average", *models, "--weights", weights, "-o", output), "one for each")
     for weights in ("1,0", "1,nan", "inf,1", "a,b", ""):
         assert_refused(cli("average", *models, "--weights", weights, "-o", output), "above 0")
+
+
+def test_a_transformers_folder_is_tuned_and_averaged_as_a_model(cli, finetune, tmp_path):
+    write_parakeet(folder := tmp_path / "parakeet-ctc", "ctc")
+    tuned = finetune("finetune.max_unknown_share=1", "trainer.max_steps=1", model=folder)
+    assert tuned.model.augment.time_masks == 10
+    output = tmp_path / "mean.safetensors"
+    assert cli("average", folder, "-o", output).returncode == 0
+    assert not changed(folder, load_bundle(output))
+    assert cli("average", folder, tuned.path, "--weights", "3,1", "-o", output).returncode == 0
+    name = "ctc.output.weight"
+    moved = changed(folder, load_bundle(output))[name] / changed(folder, tuned)[name]
+    assert moved == pytest.approx(0.25, rel=0.01)
+    assert_refused(cli("average", folder, "--best", 1, "-o", output), "one run folder")
+    assert_refused(cli("average", folder, "-o", folder / "model.safetensors"), "another name")
 
 
 @pytest.fixture
