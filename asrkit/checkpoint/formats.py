@@ -14,7 +14,13 @@ from asrkit.checkpoint.nemo.export_config import nemo_obstacles
 from asrkit.checkpoint.run_checkpoint import read_run_checkpoint
 from asrkit.checkpoint.tensor_file import read_metadata
 from asrkit.checkpoint.transformers.export import transformers_obstacles, write_transformers
-from asrkit.checkpoint.transformers.folder import CONFIG, WEIGHTS, Files, read_transformers
+from asrkit.checkpoint.transformers.folder import (
+    CONFIG,
+    TOKENIZER,
+    WEIGHTS,
+    Files,
+    read_transformers,
+)
 from asrkit.errors import UserError
 
 BEST_MODEL = "best.safetensors"
@@ -88,8 +94,12 @@ class Transformers:
         files = Files(repository.files, repository.fetch)
         if files.json(CONFIG, "its config").get("model_type") is None:
             return None
-        *_, shards = files.describe()
-        for shard in shards:
+        if repository.snapshot:  # nothing will be downloaded, and `load` checks the rest
+            files.feature_extractor()
+            files.require(TOKENIZER, "its tokenizer")
+        else:
+            files.describe()
+        for shard in files.shards():
             repository.fetch(shard)
         return repository.fetch(CONFIG).parent
 

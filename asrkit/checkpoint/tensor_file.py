@@ -1,6 +1,10 @@
 """Read and write safetensors files without holding their tensors twice."""
 
+import ctypes
 import json
+import mmap
+import sys
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -33,9 +37,32 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Those of a large file are views of a copy-on-write map, so writing to them is safe."""
-    backend = "mmap" if path.stat().st_size >= SMALLEST_MAPPED else "pread"
-    with safetensors.safe_open(path, "pt", backend=backend) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    is_mapped = path.stat().st_size >= SMALLEST_MAPPED
+    with safetensors.safe_open(path, "pt", backend="mmap" if is_mapped else "pread") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if is_mapped and sys.platform == "linux":
+        return {name: with_own_pages(tensor) for name, tensor in tensors.items()}
+    return tensors
+
+
+def with_own_pages(tensor: Tensor) -> Tensor:
+    """A view that releases its pages of the map when it is freed, as after quantising it.
+
+    The map itself lasts as long as any tensor of its file, and would keep them all resident.
+    """
+    if tensor.nbytes < 2 * mmap.PAGESIZE:
+        return tensor
+    owner = tensor.view(-1).view(torch.uint8).numpy()
+    weakref.finalize(owner, release_pages, tensor).atexit = False
+    return torch.from_numpy(owner).view(tensor.dtype).view(tensor.shape)
+
+
+def release_pages(tensor: Tensor) -> None:
+    """But for the first and the last, which it may share with its neighbours."""
+    start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    size = ctypes.c_size_t(end - start)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
 
 
 def write_tensors(

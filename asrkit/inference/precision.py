@@ -57,9 +57,6 @@ def convert_weights(model: SpeechModel, dtype: torch.dtype, device: torch.device
         for name in names:
             layer: Any = blocks.get_submodule(name)
             blocks.set_submodule(name, Bfloat16Linear(layer, packed=has_bfloat16()))
-    # The few tensors that are left would keep all of a mapped file in memory.
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.clone()
 
 
 def quantize(model: SpeechModel, blocks: nn.Module, names: list[str]) -> None:

@@ -1,5 +1,7 @@
 import io
+import sys
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -28,3 +30,19 @@ def test_tensors_can_be_trained_and_outlive_a_replaced_file(tmp_path, monkeypatc
     assert read_tensors(tmp_path / "file")["a"].sum() == 9999
     (tmp_path / "file").unlink()
     assert (tensors["a"] + tensors["b"]).sum() == 3 * 9999
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are pages released")
+def test_a_freed_tensor_leaves_memory_and_its_neighbours_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_file, "SMALLEST_MAPPED", 0)
+    count, path = 2_000_003, tmp_path / "file"
+    safetensors.torch.save_file({name: torch.ones(count) for name in "abc"}, path)
+    tensors = read_tensors(path)
+    for name in tensors:
+        tensors[name] += 1
+    view = tensors.pop("a")[1:]
+    del tensors["b"]
+    maps = psutil.Process().memory_maps()
+    assert sum(x.rss for x in maps if x.path == str(path)) == pytest.approx(8 * count, rel=0.01)
+    assert view.eq(2).all()
+    assert tensors["c"].eq(2).all()
