@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-REPEATS = 3
+REPEATS = 5
 SIDES = {"Transformers": None, "asrkit": "32", "asrkit, int8": "int8"}
 
 
@@ -50,7 +50,9 @@ def main() -> None:
         return
     from asrkit.checkpoint.load import load_bundle
     from benchmarks.measure import table
+    from benchmarks.recognizers import fetch_for_transformers
 
+    fetch_for_transformers(options.model)
     size = sum(x.nbytes for x in load_bundle(options.model).model.state_dict().values())
     results = {side: [] for side in SIDES}
     for _ in range(REPEATS):

@@ -8,9 +8,8 @@ Transformers decodes each utterance alone. It exits with 1 if any text differs.
 import argparse
 import sys
 
-from asrkit.checkpoint.load import load_bundle
 from asrkit.metrics.error_counts import Score
-from benchmarks.recognizers import in_asrkit, in_transformers, read_speech
+from benchmarks.recognizers import fetch_for_transformers, in_asrkit, in_transformers, read_speech
 
 
 def main() -> int:
@@ -20,8 +19,8 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("data", nargs="+")
     options = parser.parse_args()
-    own = in_asrkit(options.model)
-    theirs = in_transformers(load_bundle(options.model).path.parent)
+    fetch_for_transformers(options.model)
+    own, theirs = in_asrkit(options.model), in_transformers(options.model)
     differences = 0
     for data in options.data:
         clips, references = read_speech(data)

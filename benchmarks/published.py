@@ -4,8 +4,8 @@
 
 From waveforms in memory to greedy text. onnx-asr runs asrkit's own exports, which are made first
 unless --onnx names them. Each peer gets clips sorted by length, in the batches that a trial shows
-to be its fastest; asrkit keeps its defaults. The systems take turns over parts of DATA, so that a
-busy moment costs them alike. bfloat16 is left out on a CPU without instructions for it.
+to be its fastest; asrkit keeps its defaults. The systems take turns over asrkit's own batches, so
+that a busy moment costs them alike. bfloat16 is left out on a CPU without instructions for it.
 
 The floor is the time of the encoder's linear layers, without padding, at the best rate that any of
 asrkit's products reaches on one thread, times the threads.
@@ -26,6 +26,7 @@ from torch.nn import functional
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.data.plan import plan_in_length_order
+from asrkit.inference.recognizer import Recognizer
 from asrkit.metrics.error_counts import Score
 from asrkit.nn.cpu import int8, products
 from asrkit.text.normalization import Normalizer
@@ -34,13 +35,13 @@ from benchmarks.processes import asrkit
 from benchmarks.recognizers import (
     RATE,
     Transcribe,
+    fetch_for_transformers,
     in_asrkit,
     in_onnx_asr,
     in_transformers,
     read_speech,
 )
 
-PARTS = 4
 BATCH_DURATIONS = (0, 30, 60)  # padded seconds; 0 is each clip alone
 Clips = list[np.ndarray]
 
@@ -88,28 +89,30 @@ def product_rates() -> dict[str, float]:
     return {kind: 2 * len(x) ** 3 / time for kind, time in times.items()}
 
 
-def systems(model: str, folder: Path, exports: list[Path]) -> dict[str, Transcribe]:
+def systems(model: str, exports: list[Path]) -> dict[str, Transcribe]:
+    fetch_for_transformers(model)
     threads = torch.get_num_threads()
     found = {
-        "Transformers, float32": in_transformers(folder),
+        "Transformers, float32": in_transformers(model),
         "onnx-asr, float32": in_onnx_asr(exports[0], None, threads),
         "asrkit, float32": in_asrkit(model),
         "onnx-asr, int8": in_onnx_asr(exports[1], "int8", threads),
         "asrkit, int8": in_asrkit(model, "int8"),
     }
     if products.has_bfloat16():
-        found["Transformers, bf16"] = in_transformers(folder, "bfloat16")
+        found["Transformers, bf16"] = in_transformers(model, "bfloat16")
         found["asrkit, bf16"] = in_asrkit(model, "bf16-true")
     return found
 
 
 def compare(model: str, data: str, exports: list[Path], output: Path | None) -> None:
     clips, references = read_speech(data)
-    ends = np.cumsum([*map(len, clips)])
-    part_of = (ends - 1) * PARTS // ends[-1]
-    parts = [[clips[row] for row in np.flatnonzero(part_of == n)] for n in np.unique(part_of)]
+    duration = sum(map(len, clips)) / RATE
+    places = sorted(sorted(rows.tolist()) for rows in batches(clips, Recognizer.batch_duration))
+    parts = [[clips[row] for row in rows] for rows in places]
+    references = [references[row] for rows in places for row in rows]
     bundle, batching = load_bundle(model), {}
-    runs = systems(model, bundle.path.parent, exports)
+    runs = systems(model, exports)
     for name, transcribe in runs.items():
         transcribe(clips[:1])
         if not name.startswith("asrkit"):
@@ -127,7 +130,7 @@ def compare(model: str, data: str, exports: list[Path], output: Path | None) -> 
         output.write_text(json.dumps(texts, ensure_ascii=False, indent=0))
     layers = bundle.model.encoder.blocks.named_modules()
     linear = [x for name, x in layers if type(x) is nn.Linear and not name.endswith("position")]
-    frames = ends[-1] / RATE / bundle.model.frame_seconds
+    frames = duration / bundle.model.frame_seconds
     operations = 2 * frames * sum(layer.weight.numel() for layer in linear)
     rates, english, first = product_rates(), Normalizer(["english"], {}), next(iter(runs))
     rows = [["", "batch, s", "RTFx", "x Transformers", "x floor", "WER", "its texts"]]
@@ -135,7 +138,7 @@ def compare(model: str, data: str, exports: list[Path], output: Path | None) -> 
         floor = operations / (rates[name.split()[-1]] * torch.get_num_threads())
         score = Score.between([*map(english, references)], [*map(english, texts[name])])
         figures = (
-            ends[-1] / RATE / taken,
+            duration / taken,
             times[first] / taken,
             taken / floor,
             100 * score.words.rate,

@@ -20,6 +20,14 @@ def in_asrkit(model: str | Path, precision: str = "32") -> Transcribe:
     return lambda clips: [x.text for x in recognizer.transcribe(clips, sample_rate=RATE)]
 
 
+def fetch_for_transformers(model: str) -> None:
+    """asrkit fetches the weights, but not all the configs that Transformers reads."""
+    from huggingface_hub import snapshot_download
+
+    if not Path(model).is_dir():
+        snapshot_download(model, allow_patterns=["*.json"])
+
+
 def in_transformers(model: str | Path, dtype: str = "float32") -> Transcribe:
     """From the cache alone, which spares it the look-ups that asrkit does not make."""
     import torch

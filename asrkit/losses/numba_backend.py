@@ -13,7 +13,7 @@ from asrkit.losses import numba_kernels as kernels
 from asrkit.losses.cells import Cells, Lattices
 from asrkit.losses.numba_lattice import sum_paths, sum_tdt_paths
 from asrkit.losses.primitives import ACTIVATIONS, NUM_FLOWS, Backend, Joint, Result
-from asrkit.losses.threads import available_threads, map_on_threads
+from asrkit.threads import available_threads, map_on_threads
 
 
 class NumbaBackend(Backend):

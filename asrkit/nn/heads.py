@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from asrkit.nn.cpu.products import has_faster_product, linear, product
 from asrkit.nn.dropout import Dropout
 from asrkit.settings import BelowOne, Count, Layers, Range
 from asrkit.types import Padded
@@ -59,10 +60,21 @@ class LstmPredictor(nn.Module):
         """What `lstm` computes, which would first copy its weights into another layout."""
         states = []
         for hidden, cell, weights in zip(*state, self.lstm.all_weights, strict=True):
-            states.append(torch.lstm_cell(x, (hidden, cell), *weights))
+            states.append(lstm_cell(x, hidden, cell, *weights))
             x = states[-1][0]
         hiddens, cells = zip(*states, strict=True)
         return x[:, None], (torch.stack(hiddens), torch.stack(cells))
+
+
+def lstm_cell(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> LstmState:
+    """`torch.lstm_cell`, which for a wide predictor on a CPU has too slow a product."""
+    of_input, of_hidden, input_bias, hidden_bias = weights
+    if not has_faster_product(x, of_input):
+        return torch.lstm_cell(x, (hidden, cell), *weights)
+    gates = product(x, of_input, input_bias) + product(hidden, of_hidden, hidden_bias)
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=-1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
 class StatelessPredictor(nn.Module):
@@ -123,7 +135,7 @@ class Joint(nn.Module):
     def forward(self, encoded: Tensor, predicted: Tensor) -> Tensor:
         """Logits of the tokens, blank and any durations, from two sides of shape (..., dim)."""
         hidden = getattr(torch, self.activation)(encoded + predicted)
-        return self.output(functional.dropout(hidden, self.dropout, self.training))
+        return linear(self.output, functional.dropout(hidden, self.dropout, self.training))
 
 
 class Transducer(nn.Module):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from asrkit.nn.convolution import Depthwise
+from asrkit.nn.cpu.products import linear, product
 from asrkit.nn.first_stages import first_stages
 from asrkit.nn.paths import is_eager_on_cpu
 from asrkit.types import Padded
@@ -59,7 +60,7 @@ class Subsampling(nn.Module):
         return Padded(self.to_frames(image), lengths)
 
     def to_frames(self, image: Tensor) -> Tensor:
-        return self.project(image.transpose(1, 2).flatten(2))
+        return linear(self.project, image.transpose(1, 2).flatten(2))
 
     def can_fuse(self, features: Tensor) -> bool:
         is_plain = not (self.causal or features.requires_grad or torch.is_autocast_enabled("cpu"))
@@ -73,7 +74,7 @@ class Pointwise(nn.Conv2d):
         super().__init__(channels, channels, 1)
 
     def forward(self, image: Tensor) -> Tensor:
-        pixels = functional.linear(image.permute(0, 2, 3, 1), self.weight.flatten(1), self.bias)
+        pixels = product(image.permute(0, 2, 3, 1), self.weight.flatten(1), self.bias)
         return pixels.permute(0, 3, 1, 2)
 
 

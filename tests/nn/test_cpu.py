@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from asrkit.nn import ConformerEncoder
+from asrkit.nn import ConformerEncoder, LstmPredictor
 from asrkit.nn.cpu import packed, products
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
 from asrkit.nn.cpu.products import Bfloat16Linear
@@ -41,8 +41,8 @@ def relative_error(actual, expected):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(
     ("threads", "lengths"),
-    [(1, [90, 0, 1, 33]), (2, [57]), (2, [1700, 900, 0, 801]), (1, [1500] * 9)],
-    ids=["ragged", "alone", "a group a thread", "several groups"],
+    [(1, [90, 0, 1, 33]), (2, [57]), (2, [9000, 900, 0, 13001]), (1, [1500] * 9)],
+    ids=["ragged", "alone", "on threads", "several chunks"],
 )
 def test_packed_sequences_encode_as_padded_ones(variant, threads, lengths):
     encoder = ConformerEncoder(input_dim=8, dim=8, layers=2, heads=2, **VARIANTS[variant]).eval()
@@ -80,6 +80,15 @@ def test_each_float32_product_is_a_linear_layer(product, bias):
         torch.testing.assert_close(product(x, layer.weight, layer.bias), layer(x))
 
 
+def test_a_wide_predictor_steps_as_its_lstm_does():
+    predictor = LstmPredictor(vocabulary_size=9, dim=128, layers=2).eval()
+    tokens = torch.randint(9, (3, 4))
+    assert products.has_faster_product(torch.ones(1), predictor.lstm.weight_ih_l0)
+    expected, expected_state = predictor(tokens)
+    actual, state = predictor(tokens[:, 3:], predictor(tokens[:, :3])[1])
+    torch.testing.assert_close((actual, state), (expected[:, 3:], expected_state))
+
+
 @pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
 def test_bfloat16_differs_by_rounding(is_packed):
     if is_packed and not products.has_bfloat16():
@@ -101,7 +110,10 @@ def test_packed_int8_equals_the_plain_product_and_never_saturates(rows, inputs, 
     calibration, x = torch.randn(50, inputs), torch.randn(rows, inputs)
     x[0], x[0, 0] = 100.0, -100.0  # all but one at the top of the range
     fast, plain = (Int8Linear(layer, calibration, packed=choice) for choice in (True, False))
-    assert relative_error(fast(x), plain(x)) < 1e-4
+    assert relative_error(fast.plain(x), plain(x)) < 1e-4
+    # Row by row, since the first would hide the others. A rounding may fall the other way.
+    for frames in x, -x.abs(), x.T.contiguous().T:
+        assert max(map(relative_error, fast.fused(frames), plain(frames))) < 2e-3
     assert relative_error(fast(x), layer(x)) < 0.02
 
 

@@ -16,6 +16,7 @@ TINY = 1e-20  # in place of a scale of zero
 CHANNELS_AT_ONCE = 64  # so that the copies made while quantising stay in the cache
 # Input channels above this quantile of all are outliers, whose excess is raised to that power.
 OUTLIER_QUANTILE, SMOOTHING = 0.75, 0.6
+MOST_FUSED_THREADS = 4
 
 
 class Int8Linear(nn.Module):
@@ -42,12 +43,28 @@ class Int8Linear(nn.Module):
             self.weight = pack(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = torch.addcmul(self.shift, x.flatten(0, -2), self.gain)
+        # The kernels are serial, so they lose to torch's passes where those have many threads.
+        is_fused = self.weight.is_mkldnn and torch.get_num_threads() <= MOST_FUSED_THREADS
+        y = (self.fused if is_fused else self.plain)(x.flatten(0, -2))
+        return y.unflatten(0, x.shape[:-1])
+
+    def plain(self, x: Tensor) -> Tensor:
+        rows = torch.addcmul(self.shift, x, self.gain)
         low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
         step = ((high - low) / 255).clamp_(min=TINY)
         steps = rows.sub_(low).mul_(1 / step).add_(0.5).to(torch.uint8)  # the cast rounds down
         y = product(steps, self.weight, self.scales).mul_(step)
-        return y.addcmul_(low, self.sums).add_(self.bias).unflatten(0, x.shape[:-1])
+        return y.addcmul_(low, self.sums).add_(self.bias)
+
+    def fused(self, x: Tensor) -> Tensor:
+        from asrkit.nn.cpu import int8_kernels as kernels  # numba is slow to import
+
+        steps, ranges = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(len(x), 2).numpy()
+        inputs = x.contiguous().numpy(), self.gain.numpy(), self.shift.numpy()
+        kernels.quantize(*inputs, TINY, steps.numpy(), ranges)
+        y = product(steps, self.weight, self.scales)
+        kernels.dequantize(y.numpy(), ranges, self.sums.numpy(), self.bias.numpy())
+        return y
 
 
 def quantized(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:

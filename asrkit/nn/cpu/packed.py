@@ -1,13 +1,14 @@
 """Run a conformer on packed sequences, so that no matrix product is spent on padding.
 
-The linear layers see the frames of many utterances as one matrix. Subsampling, attention and
-convolution see one utterance at a time.
+The linear layers see the frames of all utterances as the rows of one matrix. Subsampling,
+attention and convolution see one utterance at a time.
 """
 
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,86 +17,94 @@ from torch.nn import functional
 
 from asrkit.nn.attention import Frames
 from asrkit.nn.conformer import ConformerEncoder
-from asrkit.nn.cpu.products import float32_product, openblas
+from asrkit.nn.cpu.products import linear, openblas
+from asrkit.nn.paths import is_float32_inference_on_cpu
+from asrkit.threads import available_threads, map_on_threads
 from asrkit.types import Padded
 
 NARROWEST = 512  # a narrower encoder would spend more on the loops than it saves
-# Encoder frames in a group: enough to hide the reading of the weights, and no more than keeps the
-# feed-forward layer's activations on the heap, since larger ones are mapped afresh each time.
-FEWEST_FRAMES, MOST_FRAMES = 200, 1600
-MOST_UNEVEN = 1.1  # the largest group over the mean, for threads that take one each
+# Frames in a chunk. With fewer, the products wait for their weights, and with more the activations
+# leave the cache. Float32 weights are packed anew for each product, which takes more to hide.
+FEWEST_FRAMES, MOST_FRAMES, MOST_FLOAT32_FRAMES = 150, 300, 1400
+
+ForEach = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 
 def can_pack(encoder: nn.Module, features: Padded) -> bool:
-    is_inference = not (encoder.training or torch.is_grad_enabled())
-    is_float32_on_cpu = features.values.is_cpu and not torch.is_autocast_enabled("cpu")
+    is_inference = is_float32_inference_on_cpu(features.values) and not encoder.training
     is_wide = type(encoder) is ConformerEncoder and encoder.output_dim >= NARROWEST
-    return is_inference and is_float32_on_cpu and is_wide and bool(features.lengths.any())
+    return is_inference and is_wide and bool(features.lengths.any())
 
 
 def encode_packed(encoder: Any, features: Padded) -> Padded:
     """What `encoder` computes, with zeros in the padding."""
-    utterances, threads = features.unbind(), torch.get_num_threads()
-    sizes = (features.lengths / encoder.subsampling).tolist()
-    count = math.ceil(sum(sizes) / MOST_FRAMES)
-    groups = even_groups(sizes, math.ceil(count / threads) * threads)
-    totals = [sum(sizes[row] for row in group) for group in groups]
-    # Threads that each have utterances of their own never wait for one another.
-    one_each = min(totals) >= FEWEST_FRAMES and max(totals) * len(groups) <= MOST_UNEVEN * sum(
-        sizes
-    )
-    if not one_each:
-        groups = [group for group in even_groups(sizes, count) if group]
-    inputs = [[utterances[row] for row in group] for group in groups]
-    work = partial(encode_group, encoder)
-    outputs = on_own_threads(work, inputs) if one_each and threads > 1 else map(work, inputs)
-    encoded = [features.values.new_zeros(0, encoder.output_dim)] * len(utterances)
-    for group, states in zip(groups, outputs, strict=True):
-        for row, own in zip(group, states, strict=True):
-            encoded[row] = own
-    return Padded.stack(encoded)
+
+    def subsample(own: Tensor) -> Tensor:
+        if not len(own):
+            return own.new_zeros(0, encoder.output_dim)
+        return encoder.subsample(Padded.stack([own])).values[0]
+
+    # Threads that take whole jobs wait less for one another than torch's do in every operator.
+    threads, frames = available_threads(), int(features.lengths.sum()) / encoder.subsampling
+    workers = threads if min(len(features), frames / FEWEST_FRAMES) >= threads else 1
+    for_each = map_on_own_threads if workers > 1 else map_in_turn
+    subsampled = for_each(subsample, features.unbind())
+    lengths, x = [*map(len, subsampled)], torch.cat(subsampled) * encoder.input_scale
+    utterances = [
+        (slice(end - count, end), encoder.describe(torch.ones(1, count, dtype=torch.bool)))
+        for count, end in sorted(zip(lengths, accumulate(lengths), strict=True), reverse=True)
+        if count
+    ]
+    is_float32 = type(encoder.blocks[0].first_feed_forward.expand) is nn.Linear
+    most = (MOST_FLOAT32_FRAMES if is_float32 else MOST_FRAMES) * torch.get_num_threads()
+    size = math.ceil(len(x) / (workers * math.ceil(len(x) / most)))
+    chunks = [slice(start, start + size) for start in range(0, len(x), size)]
+    run_blocks(encoder.blocks, x, chunks, utterances, for_each)
+    return Padded.stack(x.split(lengths))
 
 
-def even_groups(sizes: list[float], count: int) -> list[list[int]]:
-    """The rows that are not empty, each in turn, longest first, joining the smallest group."""
-    groups: list[list[int]] = [[] for _ in range(count)]
-    totals = [0.0] * count
-    for row in sorted(range(len(sizes)), key=lambda row: -sizes[row]):
-        if sizes[row]:
-            smallest = totals.index(min(totals))
-            groups[smallest].append(row)
-            totals[smallest] += sizes[row]
-    return groups
+def run_blocks(
+    blocks: Any,
+    x: Tensor,
+    chunks: list[slice],
+    utterances: list[tuple[slice, Frames]],
+    for_each: ForEach,
+) -> None:
+    """In place on `x`. The longest utterance is the first, so that the threads end together."""
+    projected, mixed = x.new_empty(len(x), 3 * x.shape[1]), torch.empty_like(x)
+    expanded = projected[:, : 2 * x.shape[1]]
 
+    def before_attention(block: Any, rows: slice) -> None:
+        x[rows].add_(feed_forward(block.first_feed_forward, x[rows]), alpha=0.5)
+        projected[rows] = linear(block.attention.query_key_value, block.attention.norm(x[rows]))
 
-def on_own_threads(work: Callable[[Any], list[Tensor]], inputs: list[Any]) -> list[list[Tensor]]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        # OpenBLAS's limit is the whole process's, so no thread may be the one to lift it.
-        with openblas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-            return [*pool.map(work, inputs)]
-    finally:
-        torch.set_num_threads(threads)
+    def attend(block: Any, positions: Tensor, utterance: tuple[slice, Frames]) -> None:
+        # The offsets within a shorter utterance are the middle of those within the longest.
+        (rows, frames), middle = utterance, len(positions) // 2
+        own = positions[middle - frames.valid.numel() : middle + frames.valid.numel()]
+        mixed[rows] = block.attention.mix(projected[None, rows], own, frames)[0]
 
+    def before_convolution(block: Any, rows: slice) -> None:
+        x[rows].add_(linear(block.attention.output, mixed[rows]))
+        expanded[rows] = linear(block.convolution.expand, block.convolution.norm(x[rows]))
 
-@torch.no_grad()
-def encode_group(encoder: Any, utterances: list[Tensor]) -> list[Tensor]:
-    subsampled = [encoder.subsample(Padded.stack([own])).values[0] for own in utterances]
-    lengths = [len(own) for own in subsampled]
-    frames = [encoder.describe(torch.ones(1, count, dtype=torch.bool)) for count in lengths]
-    x = torch.cat(subsampled) * encoder.input_scale
-    for block in encoder.blocks:
-        x.add_(feed_forward(block.first_feed_forward, x), alpha=0.5)
-        x.add_(attention(block.attention, x, lengths, frames))
-        x.add_(convolution(block.convolution, x, lengths, frames))
-        x.add_(feed_forward(block.last_feed_forward, x), alpha=0.5)
-        x = block.norm(x)
-    return [*x.split(lengths)]
+    def convolve(block: Any, utterance: tuple[slice, Frames]) -> None:
+        rows, frames = utterance
+        mixed[rows] = block.convolution.mix(expanded[None, rows], frames.valid)[0]
 
+    def after_convolution(block: Any, rows: slice) -> None:
+        x[rows].add_(linear(block.convolution.output, mixed[rows]))
+        x[rows].add_(feed_forward(block.last_feed_forward, x[rows]), alpha=0.5)
+        x[rows] = block.norm(x[rows])
 
-def linear(layer: nn.Module, x: Tensor) -> Tensor:
-    return float32_product()(x, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(x)
+    for block in blocks:
+        jobs = [partial(before_attention, block, rows) for rows in chunks]
+        project = partial(linear, block.attention.position, utterances[0][1].sinusoids)
+        positions, *_ = for_each(operator.call, [project, *jobs])
+        for_each(partial(attend, block, positions), utterances)
+        for_each(partial(before_convolution, block), chunks)
+        for_each(partial(convolve, block), utterances)
+        for_each(partial(after_convolution, block), chunks)
 
 
 def feed_forward(module: Any, x: Tensor) -> Tensor:
@@ -103,22 +112,11 @@ def feed_forward(module: Any, x: Tensor) -> Tensor:
     return linear(module.output, functional.silu(wide, inplace=True))
 
 
-def attention(module: Any, x: Tensor, lengths: list[int], frames: list[Frames]) -> Tensor:
-    # The offsets within a shorter utterance are the middle of those within the longest.
-    longest = max(lengths)
-    positions = linear(module.position, frames[lengths.index(longest)].sinusoids)
-    projected = linear(module.query_key_value, module.norm(x)).split(lengths)
-    mixed = [
-        module.mix(own[None], positions[longest - count : longest + count], described)[0]
-        for own, count, described in zip(projected, lengths, frames, strict=True)
-    ]
-    return linear(module.output, torch.cat(mixed))
+def map_in_turn(work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
+    return [*map(work, jobs)]
 
 
-def convolution(module: Any, x: Tensor, lengths: list[int], frames: list[Frames]) -> Tensor:
-    expanded = linear(module.expand, module.norm(x)).split(lengths)
-    mixed = [
-        module.mix(own[None], described.valid)[0]
-        for own, described in zip(expanded, frames, strict=True)
-    ]
-    return linear(module.output, torch.cat(mixed))
+def map_on_own_threads(work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
+    # OpenBLAS's limit is the whole process's, so no thread may be the one to lift it.
+    with openblas().limit(limits=1):
+        return map_on_threads(work, jobs)

@@ -8,8 +8,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from asrkit.nn.paths import is_float32_inference_on_cpu
+
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 TYPICAL_ROWS = 1024  # oneDNN chooses the layout of packed weights by it
+FEWEST_WEIGHTS = 2**16  # with fewer, a call to another library costs more than it saves
+
+
+def linear(layer: nn.Module, x: Tensor) -> Tensor:
+    """`layer(x)`, through the fastest product if it is a plain linear layer."""
+    return product(x, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(x)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    chosen = float32_product() if has_faster_product(x, weight) else functional.linear
+    return chosen(x, weight, bias)
+
+
+def has_faster_product(x: Tensor, weight: Tensor) -> bool:
+    return is_float32_inference_on_cpu(x) and weight.numel() >= FEWEST_WEIGHTS
 
 
 @cache

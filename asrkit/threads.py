@@ -37,7 +37,7 @@ def _pool(size: int) -> ThreadPoolExecutor:
         torch.set_num_threads(1)
         everyone.wait()
 
-    pool = ThreadPoolExecutor(size, thread_name_prefix="asrkit-loss")
+    pool = ThreadPoolExecutor(size, thread_name_prefix="asrkit")
     list(pool.map(become_serial, range(size)))
     torch.set_num_threads(size)  # the count set last is the one that new threads start with
     return pool
