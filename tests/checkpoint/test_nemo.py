@@ -1,8 +1,4 @@
-import hashlib
-import json
 import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -10,6 +6,7 @@ import torch
 import asrkit
 from asrkit.checkpoint.load import load_bundle
 from asrkit.text.tokenizer import Tokenizer
+from tests.checkpoint.hub_server import serve
 from tests.checkpoint.nemo_files import NemoFile
 from tests.helpers import assert_refused, run_process
 
@@ -155,41 +152,9 @@ def test_a_vocabulary_of_characters(test_data, tmp_path):
 
 @pytest.fixture
 def hub(original, tmp_path):
-    """A stand-in for Hugging Face with one repository, and the variables that lead to it."""
     files = {"other.nemo": original.read_bytes(), "model.safetensors": b"another library's"}
-    commit, asked = "1" * 40, []
-
-    class Hub(BaseHTTPRequestHandler):
-        def answer(self):
-            path = self.path.partition("?")[0]
-            asked.append(path)
-            name = path.rpartition("/")[2]
-            listing = [
-                {"type": "file", "path": n, "rfilename": n, "size": len(x), "oid": "2" * 40}
-                for n, x in files.items()
-            ]
-            about = {"id": "acme/digits", "sha": commit, "siblings": listing}
-            body = files.get(name) or json.dumps(listing if "/tree/" in path else about).encode()
-            self.send_response(200 if "acme/digits" in path else 404)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-            self.send_header("X-Repo-Commit", commit)
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
-
-        do_GET = do_HEAD = answer
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever).start()
-        variables = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "NO_PROXY": "127.0.0.1",
-        }
-        yield variables | {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}, asked
-        server.shutdown()
+    with serve({"acme/digits": files}, tmp_path / "hf") as served:
+        yield served
 
 
 @pytest.mark.slow
@@ -197,9 +162,9 @@ def test_a_hugging_face_id(hub, test_data, tmp_path):
     variables, asked = hub
     data = test_data / "digits/dev"
     for more in ({}, {"HF_HUB_OFFLINE": "1"}):
-        result = run_process("evaluate", "acme/digits", data, **variables, **more)
+        result = run_process("evaluate", "acme/digits", data, **variables | more)
         assert "WER 1.67%" in result.stdout, result.stderr
-    assert not any(path.endswith("model.safetensors") for path in asked)
+    assert not any(path.endswith("model.safetensors") for _, path in asked)
     assert_refused(run_process("evaluate", "acme/absent", data, **variables), "Hugging Face")
     (tmp_path / "runs").mkdir()
     asked.clear()

@@ -111,9 +111,10 @@ def test_packed_int8_equals_the_plain_product_and_never_saturates(rows, inputs, 
     x[0], x[0, 0] = 100.0, -100.0  # all but one at the top of the range
     fast, plain = (Int8Linear(layer, calibration, packed=choice) for choice in (True, False))
     assert relative_error(fast.plain(x), plain(x)) < 1e-4
-    # Row by row, since the first would hide the others. A rounding may fall the other way.
     for frames in x, -x.abs(), x.T.contiguous().T:
-        assert max(map(relative_error, fast.fused(frames), plain(frames))) < 2e-3
+        errors = torch.tensor([*map(relative_error, fast.fused(frames), plain(frames))])
+        assert errors.quantile(0.8) < 1e-4
+        assert errors.max() < 0.02  # in a few frames, a rounding falls the other way
     assert relative_error(fast(x), layer(x)) < 0.02
 
 
