@@ -9,7 +9,6 @@ utterances at -40 dB. Both are taken from all over DATA, and scored with the eng
 """
 
 import argparse
-import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +21,7 @@ from asrkit.data.index import open_corpus
 from asrkit.data.records import Utterance
 from asrkit.text.normalization import Normalizer
 from benchmarks.measure import table
-from benchmarks.runtimes import RATE, in_onnx_asr
+from benchmarks.recognizers import RATE, in_onnx_asr
 
 KINDS = {"30 s": (27.0, 1.0), "-40 dB": (0.0, 0.01)}  # the least seconds, and the gain
 
@@ -48,10 +47,9 @@ def recognize(
     folder: Path, quantization: str | None, clips: list[np.ndarray]
 ) -> tuple[list[str], float]:
     """The hypotheses, and the CPU seconds that they took."""
-    kind = json.loads((folder / "config.json").read_text())["model_type"]
-    runtime = in_onnx_asr(folder, kind, quantization)
+    transcribe = in_onnx_asr(folder, quantization)
     started = time.process_time()
-    return [*map(runtime.recognize, clips)], time.process_time() - started
+    return [transcribe([clip])[0] for clip in clips], time.process_time() - started
 
 
 def main() -> None:

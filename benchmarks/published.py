@@ -91,12 +91,11 @@ def product_rates() -> dict[str, float]:
 
 def systems(model: str, exports: list[Path]) -> dict[str, Transcribe]:
     fetch_for_transformers(model)
-    threads = torch.get_num_threads()
     found = {
         "Transformers, float32": in_transformers(model),
-        "onnx-asr, float32": in_onnx_asr(exports[0], None, threads),
+        "onnx-asr, float32": in_onnx_asr(exports[0], None),
         "asrkit, float32": in_asrkit(model),
-        "onnx-asr, int8": in_onnx_asr(exports[1], "int8", threads),
+        "onnx-asr, int8": in_onnx_asr(exports[1], "int8"),
         "asrkit, int8": in_asrkit(model, "int8"),
     }
     if products.has_bfloat16():

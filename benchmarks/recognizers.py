@@ -48,18 +48,20 @@ def in_transformers(model: str | Path, dtype: str = "float32") -> Transcribe:
     return transcribe
 
 
-def in_onnx_asr(folder: Path, quantization: str | None, threads: int) -> Transcribe:
+def in_onnx_asr(folder: Path, quantization: str | None, kind: str | None = None) -> Transcribe:
+    """On as many threads as torch has. `kind` chooses a hybrid's other head."""
     import json
 
     import onnx_asr
     import onnxruntime
+    import torch
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = torch.get_num_threads()
     # Or the idle threads of one of its sessions would take the cores from the next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    kind = kind or json.loads((folder / "config.json").read_text())["model_type"]
     model = onnx_asr.load_model(
         kind,
         folder,

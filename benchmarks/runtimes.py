@@ -10,14 +10,10 @@ import argparse
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jiwer
 import numpy as np
-import onnx_asr
-import onnxruntime
 import sherpa_onnx
-import torch
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
@@ -27,8 +23,7 @@ from asrkit.export import RUNTIMES
 from asrkit.export.files import export, onnx_asr_config
 from asrkit.export.runtimes import obstacles
 from benchmarks.measure import table
-
-RATE = 16000
+from benchmarks.recognizers import RATE, in_onnx_asr
 
 
 def clips_of(data: str, noise: float) -> tuple[list[np.ndarray], list[str]]:
@@ -36,12 +31,6 @@ def clips_of(data: str, noise: float) -> tuple[list[np.ndarray], list[str]]:
     clips = [load_audio(utterance, RATE) for utterance in corpus]
     clips = [clip + noise * random.standard_normal(len(clip), np.float32) for clip in clips]
     return clips, [utterance.text for utterance in corpus]
-
-
-def in_onnx_asr(folder: Path, kind: str, quantization: str | None) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    return onnx_asr.load_model(kind, folder, quantization=quantization, sess_options=options)
 
 
 def in_sherpa(folder: Path, head: str, mels: int, suffix: str) -> Callable[[np.ndarray], str]:
@@ -78,8 +67,8 @@ def word_error_rates(
         "sherpa-onnx": [*map(in_sherpa(folder, head, config["features_size"], suffix), clips)],
     }
     if (folder / "config.json").exists():
-        runtime = in_onnx_asr(folder, kind, quantization)
-        hypotheses["onnx-asr"] = [*map(runtime.recognize, clips)]
+        transcribe = in_onnx_asr(folder, quantization, kind)
+        hypotheses["onnx-asr"] = [transcribe([clip])[0] for clip in clips]
     return {runtime: jiwer.wer(texts, found) for runtime, found in hypotheses.items()}
 
 

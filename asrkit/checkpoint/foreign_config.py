@@ -49,8 +49,9 @@ class Section:
             self.refuse(min(others, key=str), "models without it")
 
     def refuse(self, key: str, implemented: str) -> NoReturn:
-        value = self.values.get(key)
-        shown = value[:200] if isinstance(value, str) else reprlib.repr(value)
+        value: Any = self.values.get(key)
+        is_word = isinstance(value, str) and value[:1].isalpha()  # "32" must not look like 32
+        shown = value[:200] if is_word else reprlib.repr(value)
         raise UserError(
             f"{self.name}{key} is {shown if key in self.values else 'missing'}, and asrkit "
             f"implements only {implemented}. Use another model."

@@ -15,7 +15,7 @@ import asrkit
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import BaseModel
 from asrkit.types import Padded
-from benchmarks.recognizers import in_transformers, read_speech
+from benchmarks.recognizers import fetch_for_transformers, in_transformers, read_speech
 from tests.checkpoint.transformers_files import TEXT, write_parakeet
 from tests.helpers import assert_refused, read_rows
 
@@ -141,7 +141,8 @@ def test_a_published_model_transcribes_natural_speech(test_data):
     recognizer = asrkit.load(name, device="cpu")
     assert recognizer.bundle.base == BaseModel(name, "cc-by-4.0")
     texts = [result.text for result in recognizer.transcribe(clips, sample_rate=16000)]
-    assert texts == in_transformers(recognizer.bundle.path.parent)(clips)
+    fetch_for_transformers(name)
+    assert texts == in_transformers(name)(clips)
     quantized = asrkit.load(name, device="cpu", precision="int8")
     for found in texts, [x.text for x in quantized.transcribe(clips, sample_rate=16000)]:
         words = ["".join(c for c in text.lower() if c not in ",.?!") for text in found]
