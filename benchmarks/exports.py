@@ -32,7 +32,7 @@ from benchmarks.measure import table
 
 
 def in_asrkit(bundle: ModelBundle, head: str | None, clips: list[np.ndarray]) -> list[str]:
-    recognizer = Recognizer(bundle, torch.device("cpu"), Decoding(head=head, window=300))
+    recognizer = Recognizer(bundle, torch.device("cpu"), Decoding(head=head))
     results = recognizer.transcribe(clips, sample_rate=bundle.model.sample_rate)
     return [result.text for result in results]
 

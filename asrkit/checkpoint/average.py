@@ -8,7 +8,7 @@ from torch import Tensor
 
 from asrkit.checkpoint.build import only_affects_training, with_defaults
 from asrkit.checkpoint.load import LAST_CHECKPOINT, TOP, load_bundle, top_file
-from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.checkpoint.model_file import ModelBundle, longest_of
 from asrkit.checkpoint.run_checkpoint import read_run_checkpoint
 from asrkit.checkpoint.vocabulary import weights_for
 from asrkit.errors import UserError
@@ -62,9 +62,8 @@ def average(
                 "of one run, or fine-tuned from one model."
             )
         move_towards(mean.model.state_dict(), weights_for(other, mean.tokenizer), fraction)
-        longest = [x.longest_training_utterance or 0 for x in (mean, other)]
-        base = mean.base or other.base
-        mean = replace(mean, longest_training_utterance=max(longest) or None, base=base)
+        longest = longest_of(mean.longest_training_utterance, other.longest_training_utterance)
+        mean = replace(mean, longest_training_utterance=longest, base=mean.base or other.base)
         del other
     return replace(mean, step=None, interpolation=None, path=None)
 

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import yaml
 
+from asrkit.checkpoint.hub import TRIED_MODELS
 from asrkit.checkpoint.model_file import BaseModel
 from asrkit.checkpoint.nemo.archive import LOADER
 
 CARD = "README.md"
 _METADATA = re.compile(r"\A\s*---\s*\n(.*?)\n---", re.DOTALL)
+_IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
 
 
 def card_field(card: Path, key: str) -> str | None:
@@ -25,6 +27,12 @@ def card_field(card: Path, key: str) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def base_in_folder(folder: Path) -> BaseModel:
-    name = card_field(folder / CARD, "base_model") or folder.resolve().name
-    return BaseModel(name, card_field(folder / CARD, "license"))
+def base_in_folder(folder: Path) -> BaseModel | None:
+    """None for asrkit's export of a model that was trained from scratch."""
+    card, folder = folder / CARD, folder.resolve()
+    if cached := _IN_HUB_CACHE.search(folder.as_posix()):
+        name: str | None = "/".join(cached.groups())
+    else:
+        is_export = card_field(card, "tags") == "asrkit"
+        name = card_field(card, "base_model") or (None if is_export else folder.name)
+    return BaseModel(name, card_field(card, "license") or TRIED_MODELS.get(name)) if name else None

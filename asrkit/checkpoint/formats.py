@@ -6,7 +6,7 @@ from typing import Protocol
 
 from safetensors import SafetensorError
 
-from asrkit.checkpoint.hub import Repository
+from asrkit.checkpoint.hub import TRIED_MODELS, Repository
 from asrkit.checkpoint.model_file import HEADER_KEY, ModelBundle, read_model_file
 from asrkit.checkpoint.nemo.archive import read_nemo
 from asrkit.checkpoint.nemo.export import IN_A_FOLDER, write_nemo
@@ -61,6 +61,8 @@ class Nemo:
         return is_named or first_bytes(path)[257:262] == b"ustar"
 
     def fetch(self, repository: Repository) -> Path | None:
+        if repository.name in TRIED_MODELS and WEIGHTS in repository.files:
+            return None
         namesake = f"{repository.name.partition('/')[2]}.nemo"
         if namesake in repository.files:
             return repository.fetch(namesake)
@@ -92,7 +94,8 @@ class Transformers:
         if CONFIG not in repository.files or repository.files & {BEST_MODEL, LAST_MODEL}:
             return None
         files = Files(repository.files, repository.fetch)
-        if files.json(CONFIG, "its config").get("model_type") is None:
+        kind = files.json(CONFIG, "its config").get("model_type")
+        if kind is None or str(kind).startswith("nemo-conformer"):  # as an ONNX export has it
             return None
         if repository.snapshot:  # nothing will be downloaded, and `load` checks the rest
             files.feature_extractor()

@@ -1,5 +1,6 @@
 """A Hugging Face repository, as huggingface_hub's cache has it or as the hub does."""
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,10 @@ from asrkit.errors import UserError, first_line
 from asrkit.files import MODEL_SUFFIXES
 
 ANSWER_SECONDS = 20  # the client has no time-out of its own, and many compute nodes no network
+DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR
+# Tried in Transformers' format, which holds all of them. With their licences, for a cache that
+# Transformers filled, which lacks the card.
+TRIED_MODELS = {"nvidia/parakeet-ctc-0.6b": "cc-by-4.0", "nvidia/parakeet-tdt-0.6b-v3": "cc-by-4.0"}
 _ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 
@@ -77,6 +82,11 @@ def _explained() -> Iterator[None]:
             "private model needs `hf auth login`."
         ) from error
     except Exception as error:  # it lets those of its HTTP client through
+        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+            raise UserError(
+                f"the Hugging Face cache cannot be written ({error}). Make room, or set HF_HOME to "
+                "another folder."
+            ) from error
         raise UserError(
             "there is no such file here, it is not in the cache, and it cannot be fetched from "
             f"Hugging Face ({first_line(error)}). Check the name and the network, or run the "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from asrkit.checkpoint.card import CARD, card_field
 from asrkit.checkpoint.formats import BEST_MODEL, FORMATS, LAST_CHECKPOINT, LAST_MODEL
-from asrkit.checkpoint.hub import Repository, is_repository_id
+from asrkit.checkpoint.hub import TRIED_MODELS, Repository, is_repository_id
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle
 from asrkit.errors import UserError
 
@@ -52,9 +52,10 @@ def fetch(model: str) -> tuple[Path, BaseModel]:
 def fetch_from(repository: Repository) -> tuple[Path, BaseModel]:
     # Before the weights, so that a cache which has those has the licence too.
     card = repository.fetch(CARD) if CARD in repository.files else None
+    licence = card_field(card, "license") if card else TRIED_MODELS.get(repository.name)
     for model_format in FORMATS:
         if path := model_format.fetch(repository):
-            return path, BaseModel(repository.name, card_field(card, "license") if card else None)
+            return path, BaseModel(repository.name, licence)
     raise UserError(
         "it holds no .nemo file, Transformers model or model of asrkit's. Give another MODEL."
     )

@@ -47,7 +47,7 @@ class ModelBundle:
     model: SpeechModel
     tokenizer: Tokenizer
     config: dict[str, Any]
-    longest_training_utterance: float | None = None  # seconds
+    longest_training_utterance: float | None = None  # seconds, if it is known
     trained_with: Sequence[str] = ()  # of an imported model: options that asrkit does not take over
     step: int | None = None  # of the run that saved it
     base: BaseModel | None = None
@@ -95,6 +95,12 @@ class ModelBundle:
         except (ValueError, TypeError, AttributeError, RuntimeError) as error:
             raise damaged(path, first_line(error)) from error
         return cls(model.eval(), tokenizer, header["model"], longest, (), step, base, path, weight)
+
+
+def longest_of(*utterances: float | None) -> float | None:
+    """Unknown if any is: tuning on short clips does not make a model forget long ones."""
+    known = [seconds for seconds in utterances if seconds]
+    return max(known) if len(known) == len(utterances) else None
 
 
 def write_model_file(bundle: ModelBundle, path: Path) -> None:

@@ -48,6 +48,11 @@ def export_model(bundle: ModelBundle, path: Path, target: ExportFormat, head: st
             f"decoding.head={heads[1]}."
         )
     target.save(chosen, path)
+    if bundle.base and bundle.base.license is None:
+        log.warning(
+            f"The licence of {bundle.base.name} is not known, so the model card names none. Look "
+            "it up before sharing the export."
+        )
 
 
 def with_heads(bundle: ModelBundle, heads: Sequence[str]) -> ModelBundle:

@@ -57,6 +57,7 @@ class Evaluation:
             "data": self.corpus.path,
             "model": str(bundle.path) if bundle.path else None,
             "step": bundle.step,
+            "interpolation": bundle.interpolation,
             "base_model": bundle.base.name if bundle.base else None,
             "head": self.head,
             "utterances": len(self.rows),
@@ -98,6 +99,8 @@ class Evaluation:
         parts = [str(self.bundle.path or "not saved")]
         if self.bundle.step is not None:
             parts.append(f"step {self.bundle.step:,}")
+        if self.bundle.interpolation is not None:
+            parts.append(f"interpolated at weight {self.bundle.interpolation:g}")
         if self.bundle.base:
             parts.append(f"from {self.bundle.base.name}")
         return ", ".join(parts)

@@ -15,7 +15,7 @@ from asrkit.checkpoint.build import (
     names_foreign_class,
     only_affects_training,
 )
-from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.checkpoint.model_file import ModelBundle, longest_of
 from asrkit.checkpoint.vocabulary import BY_TOKEN, weights_for
 from asrkit.cluster.ranks import Ranks
 from asrkit.errors import UserError
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 MOST_CHARACTERS_SHOWN = 30
 WIDEST_NEW_TRANSDUCER = 640
-SPEC_AUGMENT = {"_target_": "asrkit.nn.SpecAugment"}  # whose defaults are NeMo's FastConformer's
+NO_MASKS = {"_target_": "asrkit.nn.SpecAugment", "frequency_masks": 0, "time_masks": 0}
 
 
 def fresh_bundle(config: RunConfig, corpora: Corpora, ranks: Ranks) -> ModelBundle:
@@ -81,7 +81,7 @@ def adapted_bundle(
     if not is_foreign and (missing := fresh.keys() - weights.keys()):
         fresh = random_weights(model_config, len(tokenizer), missing)
     model.load_state_dict(fresh | weights, assign=True)
-    longest = max(corpora.longest, source.longest_training_utterance or 0)
+    longest = longest_of(corpora.longest, source.longest_training_utterance)
     return ModelBundle(model, tokenizer, model_config, longest, base=source.base)
 
 
@@ -167,7 +167,6 @@ def with_head(source: ModelBundle, finetune: FinetuneConfig) -> dict[str, Any]:
 def with_overrides(config: dict[str, Any], overrides: Any) -> dict[str, Any]:
     if not isinstance(overrides, dict):
         raise UserError("model is a group of keys here. Give MODEL straight after `finetune`.")
-    config.setdefault("augment", dict(SPEC_AUGMENT))  # Transformers' format does not store it
     if overrides.get("augment", {}) is None:
         config["augment"] = None
     for key, value in flatten(overrides).items():
@@ -177,7 +176,7 @@ def with_overrides(config: dict[str, Any], overrides: Any) -> dict[str, Any]:
         if not path or not only_affects_training(key):
             raise UserError(f"model.{key} cannot be set: the architecture comes from MODEL.")
         if path == ["augment"] and not config.get("augment"):
-            config["augment"] = SPEC_AUGMENT | {"frequency_masks": 0, "time_masks": 0}
+            config["augment"] = dict(NO_MASKS)
         section: Any = config
         for part in path:
             if not isinstance(section := section.get(part), dict):

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from asrkit.checkpoint.load import load_bundle
+from asrkit.checkpoint.model_file import write_model_file
 from tests.checkpoint.hub_server import serve
 from tests.checkpoint.transformers_files import write_parakeet
 from tests.helpers import assert_refused, run_process
@@ -27,7 +29,15 @@ def repositories(tmp_path_factory):
     files |= {"README.md": b"---\nlicense: mit\n---\n", "model.onnx": b"another library's"}
     config = json.loads(files["config.json"])
     last_shard = max(name for name in files if name.endswith(".safetensors"))
+    write_parakeet(whole := tmp_path_factory.mktemp("whole"), "CTC")
+    tried = {path.name: path.read_bytes() for path in whole.iterdir()}
+    write_model_file(load_bundle(whole), own := whole / "own")
     return {
+        "nvidia/parakeet-ctc-0.6b": tried | {"parakeet-ctc-0.6b.nemo": b"not taken"},
+        "acme/onnx": {
+            "config.json": b'{"model_type": "nemo-conformer-ctc"}',
+            "model.safetensors": own.read_bytes(),
+        },
         "acme/parakeet": files,
         "acme/gated": files,
         "acme/whisper": {"config.json": b'{"model_type": "whisper"}', "model.safetensors": b"x"},
@@ -55,6 +65,21 @@ def test_ranks_fetch_once_and_a_cached_model_asks_no_server(hub, repositories, s
     requests.clear()
     assert run_process(*arguments, **variables).stdout == first.stdout != ""
     assert not requests
+
+
+def test_the_format_that_is_taken_among_several(hub):
+    code = "import asrkit, sys; print(*(asrkit.load(x).bundle.base for x in sys.argv[1:]))"
+    command = [sys.executable, "-c", code, "nvidia/parakeet-ctc-0.6b", "acme/onnx"]
+    output = subprocess.check_output(command, env=os.environ | hub[0], text=True)
+    assert "'nvidia/parakeet-ctc-0.6b', license='cc-by-4.0'" in output
+    assert "'acme/onnx'" in output
+
+
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(hub, speech, tmp_path):
+    (tmp_path / "file").touch()
+    variables = hub[0] | {"HF_HOME": str(tmp_path / "file")}
+    result = run_process("transcribe", "acme/parakeet", speech, **variables)
+    assert_refused(result, "cache cannot be written", "HF_HOME")
 
 
 def test_each_refusal_is_one_message_and_comes_before_the_weights(hub, speech):

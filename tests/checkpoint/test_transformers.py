@@ -70,6 +70,7 @@ def test_it_opens_without_transformers(sharded):
         ("---\nlicense: mit\n---\n# A model", BaseModel("model", "mit")),
         ("---\r\nbase_model: [a/b]\r\nlicense: mit\r\n---\r\n", BaseModel("a/b", "mit")),
         ("---\nlicense: [\n---\n", BaseModel("model")),
+        ("---\ntags: [asrkit]\n---\n", None),
     ],
 )
 def test_the_card_gives_the_base_model(folder, card, base):
@@ -119,6 +120,17 @@ def test_each_missing_or_truncated_file_is_named(cli, folder, speech):
         path.unlink()
         assert_refused(cli("transcribe", folder, speech), folder, path.name)
         path.write_bytes(content)
+
+
+def test_a_folder_in_the_hubs_cache_is_named_by_its_id(sharded, tmp_path):
+    snapshot = tmp_path / "models--nvidia--parakeet-tdt-0.6b-v3/snapshots/541d1f99"
+    base = load_bundle(shutil.copytree(sharded, snapshot)).base
+    assert base == BaseModel("nvidia/parakeet-tdt-0.6b-v3", "cc-by-4.0")
+
+
+def test_pickled_weights_are_refused_by_name(cli, folder, speech):
+    (folder / "model.safetensors.index.json").rename(folder / "pytorch_model.bin")
+    assert_refused(cli("transcribe", folder, speech), "pytorch_model.bin", "save_pretrained")
 
 
 def test_weights_in_16_bits_are_widened(folder, sharded):

@@ -79,3 +79,5 @@ def test_a_result_names_the_file_and_step(cli, model, prose, tmp_path):
     text = cli("evaluate", run, prose, "--report", tmp_path / "report.html").stdout
     assert f"model: {best}, step 1,200, from acme/digits" in text
     assert "&lt;run&gt;/best.safetensors, step 1,200" in (tmp_path / "report.html").read_text()
+    write_model_file(replace(bundle, interpolation=0.5), best)
+    assert "step 1,200, interpolated at weight 0.5" in cli("evaluate", run, prose).stdout

@@ -10,6 +10,7 @@ from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.checkpoint.vocabulary import spelling
+from asrkit.inference.options import Decoding
 from asrkit.text.extension import extend
 from asrkit.text.tokenizer import Tokenizer
 from tests.checkpoint.transformers_files import write_parakeet
@@ -280,7 +281,7 @@ def test_averaging_with_weights_and_an_extended_vocabulary(
 def test_a_transformers_folder_is_tuned_and_averaged_as_a_model(cli, finetune, tmp_path):
     write_parakeet(folder := tmp_path / "parakeet-ctc", "ctc")
     tuned = finetune("finetune.max_unknown_share=1", "trainer.max_steps=1", model=folder)
-    assert tuned.model.augment.time_masks == 10
+    assert (tuned.model.augment.frequency_masks, tuned.model.augment.time_masks) == (2, 10)
     output = tmp_path / "mean.safetensors"
     assert cli("average", folder, "-o", output).returncode == 0
     assert not changed(folder, load_bundle(output))
@@ -288,13 +289,15 @@ def test_a_transformers_folder_is_tuned_and_averaged_as_a_model(cli, finetune, t
     name = "ctc.output.weight"
     moved = changed(folder, load_bundle(output))[name] / changed(folder, tuned)[name]
     assert moved == pytest.approx(0.25, rel=0.01)
+    for model in tuned, load_bundle(output):  # short clips must not shorten the decoding window
+        assert Decoding().limits(model) == Decoding().limits(load_bundle(folder))
     assert_refused(cli("average", folder, "--best", 1, "-o", output), "one run folder")
     assert_refused(cli("average", folder, "-o", folder / "model.safetensors"), "another name")
 
 
 @pytest.fixture
 def wide(pretrained, tmp_path):
-    """Of width 512, and as a Transformers folder gives it: with no word on masking."""
+    """Of width 512, and with no word on masking."""
     keys = *MICRO, *MICRO_TRANSDUCER, "model.encoder.dim=512", "model.encoder.feed_forward_factor=1"
     config = {name: part for name, part in model_config(*keys).items() if name != "augment"}
     model = build_model(config, 40, trust_code=False)
@@ -327,9 +330,9 @@ def test_a_run_that_recorded_no_rate_keeps_the_released_one(cli, arguments, wide
 
 @pytest.mark.parametrize(
     ("key", "masks"),
-    [("seed=0", (2, 10)), ("model.augment.time_masks=3", (2, 3)), ("model.augment=null", None)],
+    [("seed=0", None), ("model.augment.time_masks=3", (0, 3))],
 )
-def test_a_model_that_stores_no_masking_gets_the_usual(finetune, wide, key, masks):
+def test_a_model_that_stores_no_masking_gets_only_what_is_asked(finetune, wide, key, masks):
     keys = "trainer.max_steps=0", "trainer.limit_val_batches=0"
     augment = finetune(key, *keys, model=wide).model.augment
     assert (augment and (augment.frequency_masks, augment.time_masks)) == masks

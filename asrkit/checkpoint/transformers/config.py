@@ -30,6 +30,8 @@ def translate(model: Section, extractor: Section) -> tuple[Config, int]:
     kind = model_type(model)
     stored = Section(model.get("encoder_config") or {}, "encoder_config.")
     config = {"features": features(extractor), "encoder": encoder(stored)}
+    # The format stores no masking. These defaults are those of NeMo's FastConformer recipes.
+    config["augment"] = {"_target_": "asrkit.nn.SpecAugment"}
     if stored.get("num_mel_bins", 80) != (mels := config["features"]["mels"]):
         stored.refuse("num_mel_bins", f"the feature extractor's feature_size, {mels}")
     stored.finish(*BOOKKEEPING, "layerdrop", "dropout_positions", "max_position_embeddings")

@@ -65,6 +65,12 @@ class Files:
         return self.json(PREPROCESSOR, f"which has its features' settings if {PROCESSOR} does not")
 
     def shards(self) -> list[str]:
+        pickled = sorted(name for name in self.names if name.startswith("pytorch_model"))
+        if pickled and WEIGHTS not in self.names and INDEX not in self.names:
+            raise UserError(
+                f"its weights are in {pickled[0]}, and asrkit reads only {WEIGHTS}. Load the model "
+                "in Transformers, and write it again with save_pretrained."
+            )
         if WEIGHTS in self.names or INDEX not in self.names:
             self.require(WEIGHTS, "its weights")
             return [WEIGHTS]
