@@ -52,7 +52,7 @@ class LabelLoop:
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        self.states = zeros(batch, frames, joint.output.in_features, dtype=torch.float32)
+        self.states = zeros(batch, frames, joint.project_encoder.out_features, dtype=torch.float32)
         self.rows = torch.arange(batch, device=device)[:, None]
         # Where a TDT goes next depends on each frame's own duration.
         self.ahead = torch.arange(1 if joint.durations else FRAMES_AT_ONCE, device=device)

@@ -43,7 +43,7 @@ def search(
     precision: torch.dtype = torch.float32,
     method: Method = GREEDY,
 ) -> dict[str, list[Hypothesis]]:
-    """Decode with each of `heads`. Only the encoder runs in `precision`; searches use float32."""
+    """Decode with each of `heads`. Only the encoder is autocast to `precision`."""
     if not len(audio):
         return {head: [] for head in heads}
     with torch.autocast(audio.values.device.type, enabled=False):

@@ -1,4 +1,4 @@
-"""`bf16-true` and `int8`: the encoder's linear layers are converted once, in place."""
+"""`bf16-true` and `int8`: the large linear layers are converted once, in place."""
 
 from functools import partial
 from importlib import resources
@@ -13,7 +13,8 @@ from asrkit.errors import UserError
 from asrkit.inference.hardware import Precision, autocast_type
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
-from asrkit.nn.cpu.products import Bfloat16Linear, has_bfloat16
+from asrkit.nn.cpu.products import FEWEST_WEIGHTS, Bfloat16Linear, has_bfloat16
+from asrkit.nn.heads import Joint, LstmPredictor
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Padded
 
@@ -53,6 +54,8 @@ def convert_weights(model: SpeechModel, dtype: torch.dtype, device: torch.device
         return
     if dtype == torch.int8:
         quantize(model, blocks, names)
+        if model.transducer is not None and has_int8():
+            quantize_transducer(model.transducer)
     else:
         for name in names:
             layer: Any = blocks.get_submodule(name)
@@ -66,7 +69,8 @@ def quantize(model: SpeechModel, blocks: nn.Module, names: list[str]) -> None:
     """
 
     def replace(name: str, layer: nn.Linear, inputs: tuple[Tensor], _: Tensor) -> None:
-        blocks.set_submodule(name, Int8Linear(layer, inputs[0].flatten(0, -2), packed=has_int8()))
+        frames = inputs[0].flatten(0, -2)
+        blocks.set_submodule(name, Int8Linear(layer.weight, layer.bias, frames, packed=has_int8()))
 
     for name in names:
         blocks.get_submodule(name).register_forward_hook(partial(replace, name))
@@ -74,3 +78,20 @@ def quantize(model: SpeechModel, blocks: nn.Module, names: list[str]) -> None:
         samples, rate = soundfile.read(file, CALIBRATION_SAMPLES, dtype="float32")
     audio = torch.from_numpy(prepare_samples(samples, rate, model.sample_rate))
     model.eval().encoder(model.features(Padded.stack([audio])))
+
+
+def quantize_transducer(transducer: Any) -> None:
+    """A search reads these matrices for each token, and only in int8 do they stay in the cache."""
+
+    def is_worth_it(weight: Tensor) -> bool:
+        return weight.numel() >= FEWEST_WEIGHTS and weight.shape[1] % 2 == 0
+
+    def uncalibrated(weight: Tensor, bias: Tensor) -> nn.Module:
+        return Int8Linear(weight, bias, torch.zeros_like(weight[:1]), packed=True)
+
+    joint, predictor = transducer.joint, transducer.predictor
+    if type(joint) is Joint and is_worth_it(joint.output.weight):
+        joint.add_module("output", uncalibrated(joint.output.weight, joint.output.bias))
+    if type(predictor) is LstmPredictor and is_worth_it(predictor.lstm.weight_ih_l0):
+        layers: Any = predictor.lstm.all_weights  # each: two weights, then their two biases
+        predictor.quantized = [[*map(uncalibrated, own[:2], own[2:])] for own in layers]

@@ -46,6 +46,8 @@ class LstmPredictor(nn.Module):
         self.lstm = nn.LSTM(dim, dim, layers, batch_first=True)
         self.lstm.dropout = dropout if layers > 1 else 0.0  # it acts between layers
         self.dropout = Dropout(dropout)
+        # For `one_step` in int8: each layer's products with its input and with its hidden state.
+        self.quantized: list[list[nn.Module]] = []
 
     def forward(self, tokens: Tensor, state: LstmState | None = None) -> tuple[Tensor, LstmState]:
         """Continue from `state` over tokens (B, U): outputs (B, U, dim), and the new state."""
@@ -59,22 +61,24 @@ class LstmPredictor(nn.Module):
     def one_step(self, x: Tensor, state: LstmState) -> tuple[Tensor, LstmState]:
         """What `lstm` computes, which would first copy its weights into another layout."""
         states = []
-        for hidden, cell, weights in zip(*state, self.lstm.all_weights, strict=True):
-            states.append(lstm_cell(x, hidden, cell, *weights))
+        for layer, (hidden, cell) in enumerate(zip(*state, strict=True)):
+            states.append(self.cell(layer, x, hidden, cell))
             x = states[-1][0]
         hiddens, cells = zip(*states, strict=True)
         return x[:, None], (torch.stack(hiddens), torch.stack(cells))
 
-
-def lstm_cell(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> LstmState:
-    """`torch.lstm_cell`, which for a wide predictor on a CPU has too slow a product."""
-    of_input, of_hidden, input_bias, hidden_bias = weights
-    if not has_faster_product(x, of_input):
-        return torch.lstm_cell(x, (hidden, cell), *weights)
-    gates = product(x, of_input, input_bias) + product(hidden, of_hidden, hidden_bias)
-    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=-1)
-    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
-    return output_gate.sigmoid() * cell.tanh(), cell
+    def cell(self, layer: int, x: Tensor, hidden: Tensor, cell: Tensor) -> LstmState:
+        """`torch.lstm_cell`, which for a wide predictor on a CPU has too slow a product."""
+        of_input, of_hidden, input_bias, hidden_bias = weights = self.lstm.all_weights[layer]
+        if self.quantized:
+            gates = self.quantized[layer][0](x) + self.quantized[layer][1](hidden)
+        elif has_faster_product(x, of_input):
+            gates = product(x, of_input, input_bias) + product(hidden, of_hidden, hidden_bias)
+        else:
+            return torch.lstm_cell(x, (hidden, cell), *weights)
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=-1)
+        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * cell.tanh(), cell
 
 
 class StatelessPredictor(nn.Module):
@@ -152,7 +156,7 @@ class Transducer(nn.Module):
     def step(self, tokens: Tensor, state: object = None) -> tuple[Tensor, object]:
         """The joint's predictor input (B, dim) after one more token each, and the new state."""
         predicted, state = self.predictor(tokens[:, None], state)
-        return self.joint.project_predictor(predicted[:, 0]), state
+        return linear(self.joint.project_predictor, predicted[:, 0]), state
 
 
 def output_layer(dim: int, vocabulary_size: int, durations: int = 0) -> nn.Linear:

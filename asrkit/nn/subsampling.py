@@ -43,6 +43,19 @@ class Subsampling(nn.Module):
         return (size + 1 + self.causal) // 2
 
     def forward(self, features: Padded) -> Padded:
+        image, lengths = self.convolve(features)
+        return Padded(self.to_frames(image), lengths)
+
+    def in_pieces(self, features: Tensor, frames: int) -> Tensor:
+        """One utterance, `frames` at a time so that the images stay in the cache. Not if causal."""
+        factor, images = 2 ** len(self.stages), []
+        for start in range(0, len(features), frames * factor):
+            overlap = min(start, 1)  # an output frame also sees the input of the one before it
+            piece = features[start - overlap * factor : start + frames * factor]
+            images.append(self.convolve(Padded.stack([piece]))[0][:, :, overlap:])
+        return self.to_frames(torch.cat(images, dim=2))[0]
+
+    def convolve(self, features: Padded) -> tuple[Tensor, Tensor]:
         # Channels last: the layout in which convolutions are fastest, on the CPU above all.
         image = features.values[..., None].permute(0, 3, 1, 2)  # (B, channels, T, bands)
         lengths, stages = features.lengths, [*self.stages]
@@ -57,7 +70,7 @@ class Subsampling(nn.Module):
             image = stage(functional.pad(image, (2, 1, 2, 1)) if self.causal else image)
             lengths = self.halved(lengths)
             image = activated(image, lengths)
-        return Padded(self.to_frames(image), lengths)
+        return image, lengths
 
     def to_frames(self, image: Tensor) -> Tensor:
         return linear(self.project, image.transpose(1, 2).flatten(2))

@@ -1,11 +1,17 @@
 """The fast paths of inference on the CPU, each beside a plain one."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+from asrkit.decoding.greedy import greedy_transducer
+from asrkit.decoding.transducer_beam import beam_transducer
+from asrkit.inference.precision import quantize_transducer
 from asrkit.nn import ConformerEncoder, LstmPredictor
 from asrkit.nn.cpu import packed, products
+from asrkit.nn.cpu.attention import mix_in_bfloat16
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
 from asrkit.nn.cpu.products import Bfloat16Linear
 from asrkit.types import Padded
@@ -99,6 +105,17 @@ def test_bfloat16_differs_by_rounding(is_packed):
     assert 0 < relative_error(actual, layer(x)) < 0.01
 
 
+@pytest.mark.parametrize("length", [1, 2, 37])
+def test_attention_in_bfloat16_differs_by_rounding(length):
+    encoder = ConformerEncoder(input_dim=8, dim=32, layers=1, heads=4).eval()
+    attention = encoder.blocks[0].attention
+    attention.content_bias.normal_(), attention.position_bias.normal_()
+    frames = encoder.describe(torch.ones(1, length, dtype=torch.bool))
+    projected, positions = torch.randn(length, 96), 3 * attention.position(frames.sinusoids)
+    expected = attention.mix(projected[None], positions, frames)[0]
+    assert 0 < relative_error(mix_in_bfloat16(attention, projected, positions), expected) < 0.02
+
+
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 18, 5), (300, 4096, 96), (77, 80, 320)]
 )
@@ -109,7 +126,8 @@ def test_packed_int8_equals_the_plain_product_and_never_saturates(rows, inputs, 
     layer.weight[0], layer.weight[1], layer.weight[2] = 1.0, -1.0, 0.0
     calibration, x = torch.randn(50, inputs), torch.randn(rows, inputs)
     x[0], x[0, 0] = 100.0, -100.0  # all but one at the top of the range
-    fast, plain = (Int8Linear(layer, calibration, packed=choice) for choice in (True, False))
+    parts = layer.weight, layer.bias, calibration
+    fast, plain = (Int8Linear(*parts, packed=choice) for choice in (True, False))
     assert relative_error(fast.plain(x), plain(x)) < 1e-4
     for frames in x, -x.abs(), x.T.contiguous().T:
         errors = torch.tensor([*map(relative_error, fast.fused(frames), plain(frames))])
@@ -122,8 +140,33 @@ def test_int8_copes_with_large_channels_and_with_its_neighbours():
     layer, scales = nn.Linear(256, 64), torch.ones(256)
     scales[:3], layer.weight[:, :3] = 100, layer.weight[:, :3] / 100
     calibration, x = (torch.randn(2, 40, 256) + 1) * scales
-    calibrated, blind = (Int8Linear(layer, c, packed=has_int8()) for c in (calibration, 0 * x))
+    calibrated, blind = (
+        Int8Linear(layer.weight, layer.bias, seen, packed=has_int8())
+        for seen in (calibration, 0 * x)
+    )
     assert relative_error(calibrated(x), layer(x)) < 0.03 < relative_error(blind(x), layer(x))
     beside = calibrated(torch.cat([x, 1000 * x, 0 * x]))
     assert beside.isfinite().all()
     torch.testing.assert_close(beside[:40], calibrated(x))
+
+
+@pytest.mark.parametrize("durations", ["null", "[0,1,2]"])
+def test_a_large_transducer_searches_in_int8_as_in_float32(durations):
+    if not has_int8():
+        pytest.skip("this torch has no int8 product")
+    keys = "predictor.dim=128", "predictor.layers=2", "joint.dim=64", f"joint.durations={durations}"
+    plain = micro_model(*(f"++model.transducer.{key}" for key in keys), vocabulary_size=1024)
+    plain = plain.transducer
+    quantize_transducer(fast := copy.deepcopy(plain))
+    assert type(fast.joint.output) is Int8Linear
+    states = None, None
+    for tokens in torch.randint(1024, (5, 3)):
+        steps = [own.step(tokens, state) for own, state in zip((fast, plain), states, strict=True)]
+        sides, states = zip(*steps, strict=True)
+    assert 0 < relative_error(states[0][0], states[1][0]) < 0.03
+    encoded = torch.randn(3, 64)
+    assert relative_error(fast.joint(encoded, sides[0]), plain.joint(encoded, sides[1])) < 0.02
+    encoded = Padded.stack([torch.randn(9, 16), torch.randn(4, 16)])
+    for find in greedy_transducer, lambda *inputs: beam_transducer(*inputs, 2, 1, None):
+        scores = [[found.score for found in find(own, encoded)] for own in (fast, plain)]
+        assert scores[0] == pytest.approx(scores[1], rel=0.05)

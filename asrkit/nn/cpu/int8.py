@@ -28,15 +28,17 @@ class Int8Linear(nn.Module):
     in SmoothQuant (Xiao et al., 2023). Unless `packed`, the same integers multiply in float32.
     """
 
-    def __init__(self, layer: nn.Linear, calibration: Tensor, *, packed: bool) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, calibration: Tensor, *, packed: bool
+    ) -> None:
         super().__init__()
-        weight, mean = layer.weight.detach(), calibration.mean(0)
+        weight, mean = weight.detach(), calibration.mean(0)
         spread = (calibration - mean).abs().amax(0)
         usual = spread.quantile(OUTLIER_QUANTILE)
         excess = (spread / usual).clamp(min=1) if usual > 0 else torch.ones_like(spread)
         self.gain = excess**-SMOOTHING
         self.shift = -mean * self.gain
-        self.bias = functional.linear(mean, weight, layer.bias).detach()
+        self.bias = functional.linear(mean, weight, bias).detach()
         parts = [quantized(part / self.gain) for part in weight.split(CHANNELS_AT_ONCE)]
         self.weight, self.scales, self.sums = map(torch.cat, zip(*parts, strict=True))
         if packed:

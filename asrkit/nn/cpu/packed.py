@@ -17,7 +17,8 @@ from torch.nn import functional
 
 from asrkit.nn.attention import Frames
 from asrkit.nn.conformer import ConformerEncoder
-from asrkit.nn.cpu.products import linear, openblas
+from asrkit.nn.cpu.attention import mix_in_bfloat16
+from asrkit.nn.cpu.products import has_bfloat16, linear, openblas
 from asrkit.nn.paths import is_float32_inference_on_cpu
 from asrkit.threads import available_threads, map_on_threads
 from asrkit.types import Padded
@@ -26,6 +27,7 @@ NARROWEST = 512  # a narrower encoder would spend more on the loops than it save
 # Frames in a chunk. With fewer, the products wait for their weights, and with more the activations
 # leave the cache. Float32 weights are packed anew for each product, which takes more to hide.
 FEWEST_FRAMES, MOST_FRAMES, MOST_FLOAT32_FRAMES = 150, 300, 1400
+SUBSAMPLED_AT_ONCE = 48  # output frames
 
 ForEach = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
@@ -42,7 +44,9 @@ def encode_packed(encoder: Any, features: Padded) -> Padded:
     def subsample(own: Tensor) -> Tensor:
         if not len(own):
             return own.new_zeros(0, encoder.output_dim)
-        return encoder.subsample(Padded.stack([own])).values[0]
+        if encoder.subsample.causal:
+            return encoder.subsample(Padded.stack([own])).values[0]
+        return encoder.subsample.in_pieces(own, SUBSAMPLED_AT_ONCE)
 
     # Threads that take whole jobs wait less for one another than torch's do in every operator.
     threads, frames = available_threads(), int(features.lengths.sum()) / encoder.subsampling
@@ -59,7 +63,8 @@ def encode_packed(encoder: Any, features: Padded) -> Padded:
     most = (MOST_FLOAT32_FRAMES if is_float32 else MOST_FRAMES) * torch.get_num_threads()
     size = math.ceil(len(x) / (workers * math.ceil(len(x) / most)))
     chunks = [slice(start, start + size) for start in range(0, len(x), size)]
-    run_blocks(encoder.blocks, x, chunks, utterances, for_each)
+    in_bfloat16 = not (is_float32 or encoder.contexts) and has_bfloat16()
+    run_blocks(encoder.blocks, x, chunks, utterances, for_each, attend_in_bfloat16=in_bfloat16)
     return Padded.stack(x.split(lengths))
 
 
@@ -69,6 +74,8 @@ def run_blocks(
     chunks: list[slice],
     utterances: list[tuple[slice, Frames]],
     for_each: ForEach,
+    *,
+    attend_in_bfloat16: bool,
 ) -> None:
     """In place on `x`. The longest utterance is the first, so that the threads end together."""
     projected, mixed = x.new_empty(len(x), 3 * x.shape[1]), torch.empty_like(x)
@@ -82,7 +89,10 @@ def run_blocks(
         # The offsets within a shorter utterance are the middle of those within the longest.
         (rows, frames), middle = utterance, len(positions) // 2
         own = positions[middle - frames.valid.numel() : middle + frames.valid.numel()]
-        mixed[rows] = block.attention.mix(projected[None, rows], own, frames)[0]
+        if attend_in_bfloat16:
+            mixed[rows] = mix_in_bfloat16(block.attention, projected[rows], own)
+        else:
+            mixed[rows] = block.attention.mix(projected[None, rows], own, frames)[0]
 
     def before_convolution(block: Any, rows: slice) -> None:
         x[rows].add_(linear(block.attention.output, mixed[rows]))
