@@ -92,6 +92,7 @@ def quantize_transducer(transducer: Any) -> None:
     joint, predictor = transducer.joint, transducer.predictor
     if type(joint) is Joint and is_worth_it(joint.output.weight):
         joint.add_module("output", uncalibrated(joint.output.weight, joint.output.bias))
-    if type(predictor) is LstmPredictor and is_worth_it(predictor.lstm.weight_ih_l0):
+    if type(predictor) is LstmPredictor:
         layers: Any = predictor.lstm.all_weights  # each: two weights, then their two biases
-        predictor.quantized = [[*map(uncalibrated, own[:2], own[2:])] for own in layers]
+        if is_worth_it(layers[0][0]):
+            predictor.quantized = [[*map(uncalibrated, own[:2], own[2:])] for own in layers]
