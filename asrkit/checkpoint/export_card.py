@@ -27,6 +27,9 @@ def model_card(bundle: ModelBundle, library: str, usage: str) -> str:
         paragraphs.append(f"It was {change} from {as_code(base.name)}.")
         if base.license is None:
             paragraphs.append("That model's licence was not recorded. Look it up before sharing.")
+        elif base.license == "other":  # Hugging Face's word for any that it does not list
+            metadata["license"] = base.license
+            paragraphs.append("That model has a licence of its own. Read its card before sharing.")
         else:
             metadata["license"] = base.license
             paragraphs.append(f"That model's licence is {as_code(base.license)}.")

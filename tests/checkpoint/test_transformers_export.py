@@ -102,6 +102,13 @@ def test_the_card_credits_the_base_model(export):
     assert json.loads((folder / "config.json").read_text())["architectures"] == ["ParakeetForCTC"]
 
 
+def test_the_card_points_to_a_licence_that_has_no_name(export):
+    _, folder = export(replace(random_bundle("ctc"), base=replace(BASE, license="other")))
+    card = transformers.utils.hub.ModelCard.load(folder / "README.md")
+    assert card.data.license == "other"
+    assert "a licence of its own" in card.text
+
+
 @pytest.mark.parametrize(
     ("overrides", "phrases"),
     [
