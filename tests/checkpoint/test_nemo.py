@@ -55,7 +55,6 @@ def test_an_old_gzipped_file_gets_the_older_features(nemo, original, tmp_path):
         ("encoder.reduction", "pooling"),
         ("encoder.att_context_style", "chunked_limited_with_rc"),
         ("encoder.not_yet_invented", 1),
-        ("encoder.d_model", "${oc.env:HOME}"),
         ("preprocessor.normalize", "all_features"),
         ("preprocessor.n_fft", 1024),
         ("preprocessor.mag_power", 1.0),
@@ -66,6 +65,11 @@ def test_an_old_gzipped_file_gets_the_older_features(nemo, original, tmp_path):
 )
 def test_what_is_not_implemented_is_refused_by_name(nemo, refused, tmp_path, key, value):
     refused(nemo.set(key, value).write(tmp_path / "m.nemo"), f"{key} is {value}")
+
+
+def test_an_interpolation_in_the_config_is_not_resolved(nemo, refused, tmp_path):
+    path = nemo.set("encoder.d_model", "${oc.env:HOME}").write(tmp_path / "m.nemo")
+    refused(path, "encoder.d_model is '${oc.env:HOME}'")
 
 
 def test_training_options_that_are_not_taken_over_are_named(nemo, cli, speech, tmp_path):
