@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -32,7 +33,7 @@ def test_the_numerical_parts_need_only_torch_and_numpy():
 def test_each_command_has_help_with_an_example(cli, command):
     result = cli(command, "--help")
     assert result.returncode == 0
-    assert f"example:\n  asrkit {command}" in result.stdout
+    assert re.search(f"examples?:\n  asrkit {command}", result.stdout)
 
 
 def test_an_unknown_command(cli):
