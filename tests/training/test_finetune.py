@@ -279,7 +279,7 @@ def test_averaging_with_weights_and_an_extended_vocabulary(
 
 
 def test_a_transformers_folder_is_tuned_and_averaged_as_a_model(cli, finetune, tmp_path):
-    write_parakeet(folder := tmp_path / "parakeet-ctc", "ctc")
+    write_parakeet(folder := tmp_path / "parakeet-ctc", "CTC")
     tuned = finetune("finetune.max_unknown_share=1", "trainer.max_steps=1", model=folder)
     assert (tuned.model.augment.frequency_masks, tuned.model.augment.time_masks) == (2, 10)
     output = tmp_path / "mean.safetensors"
