@@ -48,14 +48,18 @@ def are_equal(first, second):
     return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
 
 
-def test_each_option_takes_effect_and_continues_exactly(train, tmp_path):
+def test_each_option_takes_effect(train, tmp_path):
     plain = last_model(train, tmp_path / "plain")
-    for number, keys in enumerate([*([option] for option in OPTIONS), OPTIONS]):
-        whole = last_model(train, tmp_path / f"whole{number}", *keys)
-        assert not are_equal(whole, plain), keys
-        assert are_equal(whole, last_model(train, tmp_path / f"{number}", *keys, steps=(3, 5))), (
-            keys
-        )
+    for number, option in enumerate(OPTIONS):
+        assert not are_equal(last_model(train, tmp_path / f"{number}", option), plain), option
+
+
+@pytest.mark.parametrize(
+    "keys", [OPTIONS, *(pytest.param([x], id=x, marks=pytest.mark.slow) for x in OPTIONS)]
+)
+def test_options_continue_exactly(train, tmp_path, keys):
+    whole = last_model(train, tmp_path / "whole", *keys)
+    assert are_equal(whole, last_model(train, tmp_path / "resumed", *keys, steps=(3, 5)))
 
 
 def test_activation_checkpointing_changes_no_bit(train, tmp_path):
