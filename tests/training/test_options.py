@@ -50,8 +50,8 @@ def are_equal(first, second):
 
 def test_each_option_takes_effect(train, tmp_path):
     plain = last_model(train, tmp_path / "plain")
-    for number, option in enumerate(OPTIONS):
-        assert not are_equal(last_model(train, tmp_path / f"{number}", option), plain), option
+    for number, keys in enumerate([*([option] for option in OPTIONS), OPTIONS]):
+        assert not are_equal(last_model(train, tmp_path / f"{number}", *keys), plain), keys
 
 
 @pytest.mark.parametrize(
