@@ -26,7 +26,7 @@ CountOrZero = Annotated[int, Range("a whole number, 0 or more", lambda n: n >= 0
 Layers = Annotated[int, Range("a whole number from 1 to 256", lambda n: 1 <= n <= 256)]
 Positive = Annotated[float, Range("a number above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Range("a number, 0 or more", lambda x: x >= 0)]
-Share = Annotated[float, Range("a number from 0 to 1", lambda x: 0 <= x <= 1)]
+Fraction = Annotated[float, Range("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 BelowOne = Annotated[float, Range("a number from 0 to below 1", lambda x: 0 <= x < 1)]
 
 PLAIN_TYPES = {

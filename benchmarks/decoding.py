@@ -21,7 +21,7 @@ import soundfile
 import torch
 
 import asrkit
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
 from benchmarks.measure import seconds, table
 from benchmarks.peers import need_nemo

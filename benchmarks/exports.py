@@ -23,7 +23,7 @@ import transformers
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
 from asrkit.export.formats import FORMATS, export_model, with_heads
 from asrkit.inference.options import Decoding

@@ -22,7 +22,7 @@ import torch
 from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.nemo.config import Section, translate
-from asrkit.training.freezing import set_modes
+from asrkit.training.finetune.freezing import set_modes
 from benchmarks.measure import peak_bytes, seconds, table
 from benchmarks.processes import asrkit, cost_of
 from benchmarks.step import ENCODERS, batch, hybrid, step

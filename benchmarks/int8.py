@@ -16,7 +16,7 @@ from pathlib import Path
 import jiwer
 import numpy as np
 
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
 from asrkit.data.records import Utterance
 from asrkit.text.normalization import Normalizer

@@ -23,7 +23,7 @@ import numpy as np
 import soundfile
 
 import asrkit
-from asrkit.data.audio import load_audio, native_rate
+from asrkit.data.audio.loading import load_audio, native_rate
 from asrkit.data.corpus import Corpus
 from asrkit.data.index import open_corpus
 from asrkit.data.records import Utterance

@@ -18,7 +18,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from asrkit.losses.backends import select_backend
+from asrkit.losses.transducer.backend import select_backend
 from benchmarks.loss_cases import Case, Shape, peaked_case, random_case, real_case
 from benchmarks.measure import over_floor, peak_bytes, seconds, table
 from benchmarks.peers import ROOT, TORCHAUDIO, rerun_beside

@@ -25,7 +25,7 @@ from torch import nn
 from torch.nn import functional
 
 from asrkit.checkpoint.load import load_bundle
-from asrkit.data.plan import plan_in_length_order
+from asrkit.data.sampling.plan import plan_in_length_order
 from asrkit.inference.recognizer import Recognizer
 from asrkit.metrics.error_counts import Score
 from asrkit.nn.cpu import int8, products

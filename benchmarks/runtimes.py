@@ -17,7 +17,7 @@ import sherpa_onnx
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
 from asrkit.export import RUNTIMES
 from asrkit.export.files import export, onnx_asr_config

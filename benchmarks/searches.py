@@ -17,7 +17,7 @@ import numpy as np
 import yaml
 
 import asrkit
-from asrkit.cli.lm import sentences_in
+from asrkit.cli.commands.lm import sentences_in
 from asrkit.data.index import open_corpus
 from asrkit.inference.transcript import Transcript
 from benchmarks import processes

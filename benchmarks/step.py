@@ -21,7 +21,7 @@ from asrkit.losses import transducer_loss
 from asrkit.losses.ctc import ctc_loss
 from asrkit.nn.heads import Transducer
 from asrkit.nn.model import SpeechModel
-from asrkit.training.optimizers import build_optimizer
+from asrkit.training.optim.optimizers import build_optimizer
 from benchmarks.measure import peak_bytes, seconds, table
 
 RATE, TOKENS_A_SECOND, VOCABULARY, SHAPES = 16000, 3.5, 1024, 5

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from asrkit.cli.demo import unpack
+from asrkit.cli.commands.demo import unpack
 from asrkit.cli.main import main
 from tests.helpers import MICRO, MICRO_TRANSDUCER, read_rows, run_process, write_rows
 from tests.processes import start_server

@@ -6,7 +6,7 @@ import torch
 from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle, write_model_file
 from asrkit.text.extension import extend
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Padded
 from tests.helpers import MICRO, model_config
 
@@ -20,8 +20,10 @@ def tokenizer_of(kind, vocabulary="extend"):
     """As `finetune` makes them."""
     pieces = ["<|en|>", "2", "5"]
     if vocabulary == "replace":
-        return Tokenizer.train(NEW_TEXTS, kind=kind, size=60, pieces=pieces)
-    return extend(Tokenizer.train(OLD_TEXTS, kind=kind, size=30, pieces=pieces), NEW_TEXTS, 12)
+        return SentencePieceTokenizer.train(NEW_TEXTS, kind=kind, size=60, pieces=pieces)
+    return extend(
+        SentencePieceTokenizer.train(OLD_TEXTS, kind=kind, size=30, pieces=pieces), NEW_TEXTS, 12
+    )
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from asrkit.checkpoint.build import build_model
-from asrkit.cli.composition import compose, resolve
+from asrkit.config.composition import compose, resolve
 
 ROOT = Path(__file__).parents[1]
 # A model that takes a step in milliseconds. The torch loss spares each process a compilation.

@@ -12,7 +12,7 @@ from multiprocessing import forkserver
 import torch
 
 from asrkit.cli.main import main, prepare_environment
-from asrkit.cluster.signals import STOP_SIGNALS, held_back
+from asrkit.distributed.signals import STOP_SIGNALS, held_back
 
 PATIENCE = 180  # seconds
 
@@ -20,7 +20,9 @@ PATIENCE = 180  # seconds
 def start_server():
     """Ranks that a command in this process starts come from the same server."""
     prepare_environment()
-    multiprocessing.set_forkserver_preload(["asrkit.training.run", "asrkit.cli.train", "lhotse"])
+    multiprocessing.set_forkserver_preload(
+        ["asrkit.training.run", "asrkit.cli.commands.train", "lhotse"]
+    )
     with held_back():
         forkserver.ensure_running()
 

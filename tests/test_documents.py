@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from asrkit.checkpoint.build import build_hollow_model
-from asrkit.cli.composition import compose, resolve
-from asrkit.cli.overrides import mend_override
+from asrkit.checkpoint.build import build_meta_model
+from asrkit.config.composition import compose, resolve
+from asrkit.config.overrides import mend_override
 from asrkit.training.config import RunConfig
 from asrkit.training.objective import Objective
 from tests.checkpoint.transformers_files import write_parakeet
@@ -68,7 +68,7 @@ def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
 def test_every_recipe_is_a_whole_config(recipe):
     places = "data.train=a", "data.val=b", "run_dir=c"
     config = RunConfig.parse(resolve(compose("train", [f"experiment={recipe}", *places])))
-    model = build_hollow_model(config.model, config.tokenizer.size)
+    model = build_meta_model(config.model, config.tokenizer.size)
     assert Objective.for_model(config.loss, model).ctc_weight == 0.3
 
 

@@ -16,7 +16,7 @@ from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.errors import UserError
 from asrkit.export.graphs import DecoderJoint, Joiner
 from asrkit.export.tracing import Exported, compare
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from benchmarks.runtimes import clips_of, word_error_rates
 from tests.export_models import BASE
 from tests.helpers import MICRO, MICRO_TRANSDUCER, ROOT, assert_refused, micro_model, model_config
@@ -42,7 +42,7 @@ def test_both_runtimes_score_as_asrkit_does(cli, test_data, tmp_path, name):
 
 
 def stored(path, *overrides):
-    tokenizer = Tokenizer.train(["abc cab"], kind="char", size=5)
+    tokenizer = SentencePieceTokenizer.train(["abc cab"], kind="char", size=5)
     model = micro_model(*overrides, vocabulary_size=len(tokenizer))
     config = model_config(*MICRO, *MICRO_TRANSDUCER, *overrides)
     write_model_file(ModelBundle(model, tokenizer, config), path)

@@ -6,16 +6,18 @@ from hypothesis import strategies as st
 
 import asrkit
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
 from asrkit.inference.options import Decoding
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.stream import Stream
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Padded
 from tests.helpers import assert_refused, micro_model
 
-TOKENIZER = Tokenizer.train(["ab, c. a b c"], kind="char", size=5).attaching_punctuation()
+TOKENIZER = SentencePieceTokenizer.train(
+    ["ab, c. a b c"], kind="char", size=5
+).attaching_punctuation()
 
 
 @pytest.fixture(scope="module")

@@ -64,7 +64,7 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
     return construct(assemble, config, "model")
 
 
-def build_hollow_model(config: Any, vocabulary_size: int) -> SpeechModel:
+def build_meta_model(config: Any, vocabulary_size: int) -> SpeechModel:
     """Of asrkit's own classes, with shapes and no numbers, so that it takes no memory."""
     with torch.device("meta"), _NoInitialisation():
         return build_model(config, vocabulary_size, trust_code=False)

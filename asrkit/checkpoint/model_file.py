@@ -12,7 +12,7 @@ from torch import Tensor
 
 from asrkit import __version__
 from asrkit.checkpoint.build import (
-    build_hollow_model,
+    build_meta_model,
     build_model,
     names_foreign_class,
     with_defaults,
@@ -22,8 +22,8 @@ from asrkit.errors import UserError, first_line
 from asrkit.files import atomic_write
 from asrkit.nn.lora import adapters, base_weights, merged
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import CountOrZero, Share, check_value, construct
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.settings import CountOrZero, Fraction, check_value, construct
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 FORMAT_VERSION = 1
 # One metadata entry, because safetensors orders several at random and equal models must give
@@ -45,7 +45,7 @@ class ModelBundle:
     """A model with all that it takes to use it, and to build it again."""
 
     model: SpeechModel
-    tokenizer: Tokenizer
+    tokenizer: SentencePieceTokenizer
     config: dict[str, Any]
     longest_training_utterance: float | None = None  # seconds, if it is known
     trained_with: Sequence[str] = ()  # of an imported model: options that asrkit does not take over
@@ -80,13 +80,13 @@ class ModelBundle:
             header = json.loads(header_json)
             check_version(header["format_version"], FORMAT_VERSION)
             refuse_hollow_tensors(weights := dict(tensors))
-            tokenizer = Tokenizer(weights.pop(TOKENIZER_KEY).numpy().tobytes())
+            tokenizer = SentencePieceTokenizer(weights.pop(TOKENIZER_KEY).numpy().tobytes())
             model = model_with_weights(
                 header["model"], len(tokenizer), weights, trust_code=trust_code
             )
             longest = header["longest_training_utterance"]
             check_value("step", step := header.get("step"), CountOrZero | None)
-            check_value("interpolation", weight := header.get("interpolation"), Share | None)
+            check_value("interpolation", weight := header.get("interpolation"), Fraction | None)
             base = construct(BaseModel, header["base"], "base") if header.get("base") else None
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
@@ -146,7 +146,7 @@ def model_with_weights(
     if trust_code and names_foreign_class(config):
         model = build_model(config, vocabulary_size, trust_code=True)
     else:
-        model = build_hollow_model(config, vocabulary_size)
+        model = build_meta_model(config, vocabulary_size)
     expected = model.state_dict()
     for name in sorted(expected.keys() | weights.keys()):
         wanted, found = (tuple(x[name].shape) if name in x else None for x in (expected, weights))

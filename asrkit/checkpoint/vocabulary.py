@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 # Each has a row for each token, then blank's, and for a TDT then its durations'.
 BY_TOKEN = (
@@ -19,7 +19,7 @@ BY_TOKEN = (
 HANDICAP = 1.0
 
 
-def weights_for(source: ModelBundle, tokenizer: Tokenizer) -> dict[str, Tensor]:
+def weights_for(source: ModelBundle, tokenizer: SentencePieceTokenizer) -> dict[str, Tensor]:
     """The model's own tensors, not copies, but for those that another tokenizer changes."""
     weights = source.model.state_dict()
     if tokenizer.pieces == source.tokenizer.pieces:
@@ -28,7 +28,7 @@ def weights_for(source: ModelBundle, tokenizer: Tokenizer) -> dict[str, Tensor]:
 
 
 def with_vocabulary(
-    weights: dict[str, Tensor], old: Tokenizer, new: Tokenizer
+    weights: dict[str, Tensor], old: SentencePieceTokenizer, new: SentencePieceTokenizer
 ) -> dict[str, Tensor]:
     """A new piece starts as the mean of the old pieces that spell it, or else of them all."""
     ids = {piece: number for number, piece in enumerate(old.pieces)}

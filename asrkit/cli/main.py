@@ -9,7 +9,7 @@ import traceback
 
 from asrkit import __version__
 from asrkit.cli.console import log_to_stderr
-from asrkit.cluster.world import launched_world
+from asrkit.distributed.environment import launched_world
 from asrkit.errors import (
     BROKEN_JOB,
     BROKEN_PIPE,
@@ -98,4 +98,4 @@ def run(arguments: list[str]) -> int:
         hint = did_you_mean(command, COMMANDS)
         raise UserError(f"There is no command {command}.{hint} Commands: {', '.join(COMMANDS)}.")
     # Imported only now, so that each command loads just what it uses.
-    return importlib.import_module(f"asrkit.cli.{command}").main(rest)
+    return importlib.import_module(f"asrkit.cli.commands.{command}").main(rest)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from asrkit.cli.composition import split_overrides
 from asrkit.cli.console import Parser, log_to_stderr
-from asrkit.cluster.launch import Job, launch
+from asrkit.config.composition import split_overrides
+from asrkit.distributed.launch import Job, launch
 
 if TYPE_CHECKING:
-    from asrkit.cluster.ranks import Ranks
+    from asrkit.distributed.collectives import Ranks
     from asrkit.inference.recognizer import Recognizer
 
 KEYS_HELP = """keys:

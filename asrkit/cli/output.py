@@ -54,7 +54,7 @@ def write(
     corpora: Sequence["Corpus"],
     work: Callable[[], list["Outcome"]],
     *,
-    is_first: bool,
+    is_rank_zero: bool,
 ) -> int:
     """Do `work` on every rank, write on the first, and return the exit code."""
     from asrkit.inference.formats import lines_of, on_the_clock_of_its_id, subtitles
@@ -67,7 +67,7 @@ def write(
                 f"A {kind} file is for one recording, and the input has {count}. Give one at a "
                 "time, or use --format jsonl or ctm."
             )
-    if not is_first:
+    if not is_rank_zero:
         work()
         return 0
     # Opened first, so that an output that cannot be written is refused before the work.

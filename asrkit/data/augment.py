@@ -7,12 +7,12 @@ from typing import Annotated
 
 import numpy as np
 
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.corpus import Corpus
 from asrkit.data.index import open_input
 from asrkit.data.records import RowError, Utterance
 from asrkit.errors import UserError
-from asrkit.settings import Range, Share
+from asrkit.settings import Fraction, Range
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ class Augmentation:
     speeds: Speeds = field(default_factory=lambda: [1.0])
     gain_db: Decibels = field(default_factory=lambda: [0, 0])
     noise: str | None = None
-    noise_share: Share = 0.5
+    noise_share: Fraction = 0.5
     noise_snr_db: Decibels = field(default_factory=lambda: [5, 20])
     reverb: str | None = None
-    reverb_share: Share = 0.3
-    join_share: Share = 0.0
+    reverb_share: Fraction = 0.3
+    join_share: Fraction = 0.0
 
     def __post_init__(self) -> None:
         self.noises, self.rooms = (self._open(path) for path in (self.noise, self.reverb))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from asrkit.data.audio import is_clamped, load_audio
+from asrkit.data.audio.loading import is_clamped, load_audio
 from asrkit.data.augment import ALONE, Augmentation
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import RowError, Utterance

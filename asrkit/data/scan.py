@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
-from asrkit.data.audio import measure_duration
+from asrkit.data.audio.loading import measure_duration
 from asrkit.data.readers.detect import choose_reader, files_behind
 from asrkit.data.readers.json_rows import opens_flow, row_a_line
 from asrkit.data.readers.lines import Line, read_lines

@@ -10,7 +10,7 @@ from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
 from lhotse.shar import SharWriter
 from tqdm import tqdm
 
-from asrkit.data.audio import load_audio, native_rate
+from asrkit.data.audio.loading import load_audio, native_rate
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import Problem, RowError, Utterance
 

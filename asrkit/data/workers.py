@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from asrkit.cluster.signals import held_back
+from asrkit.distributed.signals import held_back
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

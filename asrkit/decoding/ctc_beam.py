@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from asrkit.decoding.fusion import Fusion
+from asrkit.decoding.backpointers import NO_TOKEN, Trail, extended
 from asrkit.decoding.greedy import among_tokens
-from asrkit.decoding.trail import NO_TOKEN, Trail, extended
+from asrkit.decoding.lm.fusion import Fusion
 from asrkit.types import Hypothesis, Padded
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from asrkit.decoding.ctc_beam import beam_ctc
-from asrkit.decoding.fusion import Fusion
 from asrkit.decoding.greedy import greedy_ctc, greedy_transducer
+from asrkit.decoding.lm.fusion import Fusion
 from asrkit.decoding.transducer_beam import beam_transducer
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS

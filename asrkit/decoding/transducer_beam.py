@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from asrkit.decoding.fusion import Fusion
+from asrkit.decoding.backpointers import NO_TOKEN, Trail, extended
 from asrkit.decoding.greedy import among_tokens
-from asrkit.decoding.trail import NO_TOKEN, Trail, extended
+from asrkit.decoding.lm.fusion import Fusion
 from asrkit.errors import UserError
 from asrkit.limits import MAX_TOKENS_A_FRAME
 from asrkit.nn.heads import Transducer

@@ -15,7 +15,7 @@ from asrkit.decoding.search import encode
 from asrkit.errors import UserError
 from asrkit.inference.recognizer import Outcome, Recognizer
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
-from asrkit.text.tokenizer import WORD_START, Tokenizer
+from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer
 from asrkit.types import Hypothesis, Padded
 
 log = logging.getLogger(__name__)
@@ -55,14 +55,16 @@ def align_corpus(recognizer: Recognizer, corpus: Corpus) -> list[Outcome]:
             transcript = recognizer.transcript(utterance.id, path, samples, words)
             outcomes[row] = replace(transcript, text=utterance.text)
     outcomes = recognizer.ranks.merge(outcomes)
-    if (unknown := sum(recognizer.ranks.gather(unknown), Counter())) and recognizer.ranks.is_first:
+    if (
+        unknown := sum(recognizer.ranks.gather(unknown), Counter())
+    ) and recognizer.ranks.is_rank_zero:
         listed = ", ".join(f"{c!r} ({count:,})" for c, count in unknown.most_common(20))
         log.warning(f"{corpus.path}: the model cannot write {listed}. Times near those may be off.")
     return [outcomes[row] for row in range(len(corpus))]
 
 
 def spell_out(
-    tokenizer: Tokenizer, text: str, unknown: Counter[str]
+    tokenizer: SentencePieceTokenizer, text: str, unknown: Counter[str]
 ) -> tuple[list[int], list[tuple[str, slice]]]:
     """The tokens, and the corpus's own words with theirs, in whichever case the model can write."""
     tokens: list[int] = []

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from asrkit.checkpoint.load import load_bundle
-from asrkit.cluster.ranks import Ranks
-from asrkit.cluster.world import Devices, Nodes
-from asrkit.inference.hardware import Accelerator, device_of_rank
+from asrkit.distributed.collectives import Ranks
+from asrkit.distributed.device import Accelerator, device_of_rank
+from asrkit.distributed.environment import Devices, Nodes
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, number_types
 from asrkit.inference.recognizer import Recognizer
@@ -44,7 +44,7 @@ def configured_recognizer(
             autocast,
             data.batch_duration,
             data.num_workers,
-            show_progress=ranks.is_first,
+            show_progress=ranks.is_rank_zero,
             ranks=ranks,
             weight_type=weight_type,
         )

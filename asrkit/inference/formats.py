@@ -7,9 +7,9 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from asrkit.cjk import CJK
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
-from asrkit.han import HAN
 from asrkit.inference.transcript import Transcript, Word
 
 LINE_LENGTH, LINES, LONGEST_CUE, LONGEST_PAUSE = 42, 2, 6.0, 0.8
@@ -76,7 +76,7 @@ def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
 
 def _clauses(word: Word) -> Iterator[Word]:
     """Text without spaces is one long word. Its parts get times in proportion."""
-    if not HAN.search(word.word):
+    if not CJK.search(word.word):
         yield word
         return
     pace = (word.end - word.start) / len(word.word)

@@ -10,16 +10,16 @@ import torch
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.readers.fields import clean_text
 from asrkit.data.readers.lines import text_lines
-from asrkit.decoding.arpa import read_arpa
-from asrkit.decoding.fusion import Automaton, Fusion, phrase_automaton
 from asrkit.decoding.graphs import GraphedGreedy
+from asrkit.decoding.lm.arpa import read_arpa
+from asrkit.decoding.lm.fusion import Automaton, Fusion, phrase_automaton
 from asrkit.decoding.search import Method
 from asrkit.errors import UserError
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.nn.heads import OWN_PREDICTORS
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import CountOrZero, NonNegative, Range
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class Decoding:
         return method
 
 
-def read_phrases(path: str, tokenizer: Tokenizer) -> Automaton:
+def read_phrases(path: str, tokenizer: SentencePieceTokenizer) -> Automaton:
     phrases = []
     for line, text in text_lines(path):
         if len(text) > LONGEST_PHRASE:

@@ -8,9 +8,9 @@ import soundfile
 import torch
 from torch import Tensor, nn
 
-from asrkit.data.audio import prepare_samples
+from asrkit.data.audio.loading import prepare_samples
+from asrkit.distributed.device import Precision, autocast_type
 from asrkit.errors import UserError
-from asrkit.inference.hardware import Precision, autocast_type
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
 from asrkit.nn.cpu.products import FEWEST_WEIGHTS, Bfloat16Linear, has_bfloat16

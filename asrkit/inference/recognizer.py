@@ -13,17 +13,17 @@ from tqdm import tqdm
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.cluster.ranks import Ranks
-from asrkit.data.audio import as_samples, prepare_samples
+from asrkit.data.audio.loading import as_samples, prepare_samples
+from asrkit.data.audio.vad import find_pieces, levels_of, pieces_of
 from asrkit.data.corpus import Corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.index import open_input
-from asrkit.data.pauses import find_pieces, levels_of, pieces_of
-from asrkit.data.plan import plan_in_length_order
 from asrkit.data.records import RowError, Utterance
+from asrkit.data.sampling.plan import plan_in_length_order
 from asrkit.decoding.search import search
+from asrkit.distributed.collectives import Ranks
+from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
-from asrkit.inference.hardware import find_device
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, number_types
 from asrkit.inference.stream import Stream, refuse_unless_streaming, streamed
@@ -165,7 +165,7 @@ class Recognizer:
     ) -> dict[int, Result | UserError]:
         """In order of rows, which the ranks share."""
         results: dict[int, Result | UserError] = {}
-        for row in self.bar(rows[self.ranks.share], desc=title, unit=" files"):
+        for row in self.bar(rows[self.ranks.shard], desc=title, unit=" files"):
             utterance = dataset.utterance(row)
             try:
                 results[row] = work(utterance)
@@ -176,7 +176,7 @@ class Recognizer:
     def batches(self, dataset: SpeechDataset, rows: np.ndarray) -> Iterator[Batch]:
         """This rank's share of them."""
         plan = plan_in_length_order(dataset.durations[rows], batch_duration=self.batch_duration)
-        own = [rows[positions] for positions in plan[self.ranks.share]]
+        own = [rows[positions] for positions in plan[self.ranks.shard]]
         on_gpu = self.device.type == "cuda"
         loader = batch_loader(dataset, own, num_workers=self.num_workers, pin_memory=on_gpu)
         for batch in self.bar(loader, desc="Decoding", unit=" batches"):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.data.audio import as_samples, load_blocks, native_rate
+from asrkit.data.audio.loading import as_samples, load_blocks, native_rate
 from asrkit.data.records import Utterance
 from asrkit.decoding.search import refuse_bad_scores, refuse_non_finite
 from asrkit.decoding.streaming import CtcStream, GreedyStream, TransducerStream

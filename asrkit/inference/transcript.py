@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Hypothesis
 
 
@@ -38,7 +38,7 @@ class Transcript:
         cls,
         utterance_id: str,
         hypothesis: Hypothesis,
-        tokenizer: Tokenizer,
+        tokenizer: SentencePieceTokenizer,
         *,
         frame_seconds: float,
         duration: float,

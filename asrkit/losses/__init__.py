@@ -1,5 +1,5 @@
 """Training losses. `docs/loss.md` explains the method."""
 
-from asrkit.losses.transducer import transducer_loss
+from asrkit.losses.transducer.loss import transducer_loss
 
 __all__ = ["transducer_loss"]

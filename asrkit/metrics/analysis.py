@@ -9,7 +9,7 @@ from itertools import zip_longest
 import jiwer
 import numpy as np
 
-from asrkit.han import HAN
+from asrkit.cjk import CJK
 from asrkit.metrics.error_counts import ErrorCounts, Score
 
 RESAMPLES = 1000
@@ -33,10 +33,10 @@ class Comparison:
 
     def mixed(self) -> ErrorCounts | None:
         """With each Han character as a word, if the references have any."""
-        if not any(map(HAN.search, self.references)):
+        if not any(map(CJK.search, self.references)):
             return None
         sides = (
-            [HAN.sub(r" \1 ", text) for text in side]
+            [CJK.sub(r" \1 ", text) for text in side]
             for side in (self.references, self.transcripts)
         )
         return Score.between(*sides).words

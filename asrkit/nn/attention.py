@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from asrkit.nn.cache import Cache
+from asrkit.nn.dispatch import is_eager_on_cpu
 from asrkit.nn.dropout import Dropout
-from asrkit.nn.past import Past
-from asrkit.nn.paths import is_eager_on_cpu
 
 # Finite, so that an utterance with no frames attends evenly to its padding and makes no NaN.
 MASKED_SCORE = -10_000.0
@@ -44,13 +44,13 @@ class RelativeAttention(nn.Module):
         self.position_bias = nn.Parameter(torch.zeros(heads, dim // heads))
         self.output = nn.Linear(dim, dim, bias=bias)
 
-    def forward(self, x: Tensor, frames: Frames, past: Past | None = None) -> Tensor:
+    def forward(self, x: Tensor, frames: Frames, past: Cache | None = None) -> Tensor:
         """x is (B, T, dim)."""
         projected = self.query_key_value(self.norm(x))
         return self.output(self.mix(projected, self.position(frames.sinusoids), frames, past))
 
     def mix(
-        self, projected: Tensor, positions: Tensor, frames: Frames, past: Past | None = None
+        self, projected: Tensor, positions: Tensor, frames: Frames, past: Cache | None = None
     ) -> Tensor:
         """All that lies between the linear layers: (B, T, 3 * dim) to (B, T, dim)."""
         projected = projected.unflatten(-1, (3, self.heads, -1))
@@ -107,7 +107,7 @@ class RelativeAttention(nn.Module):
         return torch.cat([overall, local[:, :, self.global_tokens :]], dim=2)
 
 
-def out_of_sight(count: int, context: Sequence[int], chunked: bool, device: torch.device) -> Tensor:
+def context_mask(count: int, context: Sequence[int], chunked: bool, device: torch.device) -> Tensor:
     """(count, count): true where a query may not see a key. A context of -1 has no limit."""
     left, right = context
     places = torch.arange(count, device=device)

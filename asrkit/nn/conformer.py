@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from asrkit.nn.attention import Frames, RelativeAttention, offset_sinusoids, out_of_sight
+from asrkit.nn.attention import Frames, RelativeAttention, context_mask, offset_sinusoids
+from asrkit.nn.cache import Cache
 from asrkit.nn.convolution import ConvolutionModule
+from asrkit.nn.dispatch import is_eager_on_cpu
 from asrkit.nn.dropout import Dropout
-from asrkit.nn.past import Past
-from asrkit.nn.paths import is_eager_on_cpu
 from asrkit.nn.subsampling import Subsampling
 from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range
 from asrkit.types import Padded
@@ -128,7 +128,7 @@ class ConformerEncoder(nn.Module):
             context = self.contexts[
                 torch.randint(len(self.contexts), (), device="cpu") if draws else 0
             ]
-            hidden = hidden | out_of_sight(count, context, self.chunked, valid.device)
+            hidden = hidden | context_mask(count, context, self.chunked, valid.device)
         return Frames(valid, hidden, offset_sinusoids(count, count, self.output_dim, valid.device))
 
 
@@ -154,7 +154,7 @@ class ConformerBlock(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(
-        self, x: Tensor, frames: Frames, keys: Past | None = None, inputs: Past | None = None
+        self, x: Tensor, frames: Frames, keys: Cache | None = None, inputs: Cache | None = None
     ) -> Tensor:
         """A stream brings the past of the attention's `keys` and of the convolution's `inputs`."""
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)

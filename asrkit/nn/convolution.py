@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asrkit.nn.past import Past
-from asrkit.nn.paths import is_compiling_to_train
+from asrkit.nn.cache import Cache
+from asrkit.nn.dispatch import is_compiling_to_train
 
 
 class ConvolutionModule(nn.Module):
@@ -21,11 +21,11 @@ class ConvolutionModule(nn.Module):
         self.inner_norm = MaskedBatchNorm(dim) if norm == "batch" else nn.LayerNorm(dim)
         self.output = nn.Linear(dim, dim, bias=bias)
 
-    def forward(self, x: Tensor, valid: Tensor, past: Past | None = None) -> Tensor:
+    def forward(self, x: Tensor, valid: Tensor, past: Cache | None = None) -> Tensor:
         """x is (B, T, dim) and valid (B, T)."""
         return self.output(self.mix(self.expand(self.norm(x)), valid, past))
 
-    def mix(self, x: Tensor, valid: Tensor, past: Past | None = None) -> Tensor:
+    def mix(self, x: Tensor, valid: Tensor, past: Cache | None = None) -> Tensor:
         """All that lies between the linear layers: (B, T, 2 * dim) to (B, T, dim)."""
         x = functional.glu(x) * valid[..., None]
         if past is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asrkit.nn.paths import is_eager_on_cpu
+from asrkit.nn.dispatch import is_eager_on_cpu
 
 PLACES = 2**20  # at which a mask can start
 

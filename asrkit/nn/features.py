@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asrkit.nn.paths import is_eager_on_cpu
-from asrkit.settings import NonNegative, Positive, Range, Share
+from asrkit.nn.dispatch import is_eager_on_cpu
+from asrkit.settings import Fraction, NonNegative, Positive, Range
 from asrkit.types import Padded
 
 Rate = Annotated[int, Range("a whole number of hertz up to 384000", lambda n: 1 <= n <= 384_000)]
@@ -38,7 +38,7 @@ class LogMel(nn.Module):
         mels: Mels = 80,
         window_seconds: Positive = 0.025,
         hop_seconds: Positive = 0.01,
-        preemphasis: Share = 0.97,
+        preemphasis: Fraction = 0.97,
         dither: NonNegative = 1e-5,
         normalize: bool | Literal["fixed"] = True,
         reflect: bool = False,

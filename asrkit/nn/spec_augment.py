@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from asrkit.settings import CountOrZero, NonNegative, Range, Share
+from asrkit.settings import CountOrZero, Fraction, NonNegative, Range
 from asrkit.types import Padded
 
 Masks = Annotated[int, Range("a whole number from 0 to 1000", lambda n: 0 <= n <= 1000)]
@@ -29,8 +29,8 @@ class SpecAugment(nn.Module):
         frequency_masks: Masks = 2,
         frequency_width: CountOrZero = 27,
         time_masks: Masks = 10,
-        time_width: Share = 0.05,
-        time_stretch: Share = 0.0,
+        time_width: Fraction = 0.05,
+        time_stretch: Fraction = 0.0,
         frequency_warp: Warp = 0.0,
         frequency_gain: NonNegative = 0.0,
     ) -> None:

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from asrkit.nn.attention import Frames, offset_sinusoids
+from asrkit.nn.cache import Cache
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.features import LogMel
 from asrkit.nn.model import SpeechModel
-from asrkit.nn.past import Past
 from asrkit.nn.subsampling import Subsampling
 
 
@@ -95,7 +95,7 @@ class EncoderStream:
         self.subsample = SubsamplingStream(encoder.subsample)
         self.in_sight, self.seen, before = left // self.chunk * self.chunk, 0, encoder.kernel - 1
         self.pasts = [
-            (Past(self.in_sight), Past(before, zeros(1, before, encoder.output_dim)))
+            (Cache(self.in_sight), Cache(before, zeros(1, before, encoder.output_dim)))
             for _ in encoder.blocks
         ]
 

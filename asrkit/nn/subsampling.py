@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from asrkit.nn.convolution import Depthwise
 from asrkit.nn.cpu.products import linear, product
-from asrkit.nn.first_stages import first_stages
-from asrkit.nn.paths import is_eager_on_cpu
+from asrkit.nn.dispatch import is_eager_on_cpu
+from asrkit.nn.fused_subsampling import first_stages
 from asrkit.types import Padded
 
 Size = TypeVar("Size", int, Tensor)

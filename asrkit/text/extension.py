@@ -6,14 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from asrkit.text.tokenizer import WORD_START, Tokenizer, commonest_words
+from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer, commonest_words
 
 MOST_WORDS = 50_000  # the commonest, from which pieces are learnt
 FEWEST_USES = 10  # of a new piece; a rarer one could not be learnt
 LONGEST_PIECE = 16
 
 
-def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> Tokenizer:
+def extend(
+    tokenizer: SentencePieceTokenizer, texts: Sequence[str], new_pieces: int
+) -> SentencePieceTokenizer:
     """Every character of `texts` that it lacks, then up to `new_pieces` joined from its pieces."""
     proto, known = tokenizer.proto(), set(tokenizer.pieces)
     # Or it would go on reading A as a, although it can now write both.
@@ -23,7 +25,7 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> Token
         proto.pieces.add(piece=character, score=lowest)
     kind = proto.trainer_spec
     if kind.model_type in (kind.BPE, kind.UNIGRAM):
-        spell = Tokenizer(proto.SerializeToString()).processor.encode_as_pieces
+        spell = SentencePieceTokenizer(proto.SerializeToString()).processor.encode_as_pieces
         words = Counter(word for text in texts for word in text.split()).most_common(MOST_WORDS)
         scores = {piece.piece: piece.score for piece in proto.pieces}
         pairs = commonest_pairs([(spell(word), count) for word, count in words])
@@ -40,10 +42,10 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> Token
         for word in [word for word in commonest_words(texts) if word not in known][:new_pieces]:
             proto.pieces.add(piece=word, type=proto.SentencePiece.USER_DEFINED)
     kind.vocab_size = len(proto.pieces)
-    return Tokenizer(proto.SerializeToString())
+    return SentencePieceTokenizer(proto.SerializeToString())
 
 
-def is_of_words(tokenizer: Tokenizer) -> bool:
+def is_of_words(tokenizer: SentencePieceTokenizer) -> bool:
     """As `kind="word"` makes them: even its characters are listed pieces."""
     pieces = tokenizer.proto().pieces
     return any(len(piece.piece) == 1 and piece.type == piece.USER_DEFINED for piece in pieces)

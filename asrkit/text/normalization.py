@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Literal
 
-from asrkit.han import HAN, HAN_RANGES
+from asrkit.cjk import CJK, CJK_RANGES
 
 Name = Literal["unicode", "english", "case", "punctuation"]
 _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
 _INSIDE_A_WORD = re.compile(rf"(?<=\w)[{_APOSTROPHES}](?=\w)|(?<=\d)[.,](?=\d)|([^\w\s]|_)")
 _NOT_SCORED = "ignore time segment in scoring"  # TED-LIUM's reference between its segments
 _GONE = "\x1f"  # white space that no transcript holds
-_BETWEEN_HAN = re.compile(f"(?<=[{HAN_RANGES}]){_GONE}+(?=[{HAN_RANGES}])")
+_BETWEEN_HAN = re.compile(f"(?<=[{CJK_RANGES}]){_GONE}+(?=[{CJK_RANGES}])")
 
 
 def without_punctuation(text: str) -> str:
@@ -83,7 +83,7 @@ class Normalizer:
         self.of_han = {
             old[0]: " ".join(new)
             for old, new in self.substitutions.items()
-            if len(old) == 1 and HAN.match(old[0]) and HAN.match(old[0][-1])
+            if len(old) == 1 and CJK.match(old[0]) and CJK.match(old[0][-1])
         }
         self.han_pattern = re.compile(
             "|".join(map(re.escape, sorted(self.of_han, key=len)[::-1])) or "(?!)"

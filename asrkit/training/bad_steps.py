@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from asrkit.errors import UserError
-from asrkit.training.data import TrainingData
+from asrkit.training.datamodule import TrainingData
 from asrkit.types import Batch
 
 log = logging.getLogger(__name__)

@@ -4,26 +4,26 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from asrkit.cluster.world import Devices, Nodes
+from asrkit.distributed.device import Accelerator, Precision
+from asrkit.distributed.environment import Devices, Nodes
 from asrkit.errors import UserError
-from asrkit.inference.hardware import Accelerator, Precision
-from asrkit.inference.scoring import ScoringConfig
+from asrkit.evaluation.scoring import ScoringConfig
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.settings import (
     BelowOne,
     Count,
     CountOrZero,
+    Fraction,
     NonNegative,
     Positive,
     Range,
-    Share,
     check_section,
     check_value,
     construct,
     flatten,
 )
 from asrkit.text.normalization import Name
-from asrkit.text.tokenizer import Kind
+from asrkit.text.sentencepiece import Kind
 
 Seed = Annotated[int, Range("a whole number from 0 to 2^32 - 1", lambda n: 0 <= n < 2**32)]
 Limit = Annotated[
@@ -56,7 +56,7 @@ class DataConfig:
     buckets: Count
     min_duration: NonNegative
     max_duration: Utterable
-    max_unreadable_share: Share
+    max_unreadable_share: Fraction
     num_workers: CountOrZero
     augment: dict[str, Any]  # checked by what it builds
 
@@ -163,7 +163,7 @@ class TrainerConfig:
 class FinetuneConfig:
     model: str
     trust_code: bool
-    max_unknown_share: Share
+    max_unknown_share: Fraction
     new_pieces: Annotated[int, Range("a whole number up to 10000", lambda n: 0 <= n <= 10_000)]
     add_head: Literal["ctc", "transducer"] | None
     reset: str | list[str]

@@ -9,8 +9,8 @@ import numpy as np
 
 from asrkit.data.corpus import Corpus
 from asrkit.data.index import open_corpus
-from asrkit.data.mix import passes_an_epoch
-from asrkit.data.repeats import repeated_ids, rows_also_in
+from asrkit.data.sampling.mix import passes_an_epoch
+from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.text.normalization import as_names

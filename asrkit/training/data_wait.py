@@ -6,7 +6,7 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from asrkit.training.data import TrainingData
+from asrkit.training.datamodule import TrainingData
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 
-from asrkit.inference.scoring import AUTOMATIC, ENGLISH_HINT, ScoringConfig
+from asrkit.evaluation.scoring import AUTOMATIC, ENGLISH_HINT, ScoringConfig
 from asrkit.text.normalization import Normalizer
 from asrkit.text.style import Style, mismatch
 

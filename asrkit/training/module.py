@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.nn import SpecAugment
 from asrkit.training.bad_steps import BadSteps, running_statistics
-from asrkit.training.data import TrainingData
 from asrkit.training.data_wait import DataWait
+from asrkit.training.datamodule import TrainingData
 from asrkit.training.objective import Objective
-from asrkit.training.schedules import Schedule
+from asrkit.training.optim.schedules import Schedule
 from asrkit.training.scorer import Scorer
 from asrkit.training.tally import Tally
 from asrkit.types import Batch
@@ -81,7 +81,7 @@ class SpeechTraining(LightningModule):
         # Each rank's batch norms have met other batches. Rank 0's are those that are saved.
         if len(self.ranks) > 1:
             statistics = running_statistics(self.kept.model)
-            firsts = self.ranks.on_first(lambda: [x.cpu() for x in statistics])
+            firsts = self.ranks.broadcast(lambda: [x.cpu() for x in statistics])
             for statistic, first in zip(statistics, firsts, strict=True):
                 statistic.copy_(first)
         heads, normalizer = self.model.heads, self.data.measure.normalizer

@@ -11,7 +11,7 @@ from asrkit.losses import transducer_loss
 from asrkit.losses.ctc import consistency_loss, ctc_loss, too_short
 from asrkit.nn.heads import Transducer
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import NonNegative, Positive, Range, Share, construct
+from asrkit.settings import Fraction, NonNegative, Positive, Range, construct
 from asrkit.types import Batch, Losses, Padded
 
 Band = Annotated[int, Range("a whole number of states, 2 or more", lambda n: n >= 2)]
@@ -20,14 +20,14 @@ USUAL_FOR_TDT = {"sigma": 0.02, "omega": 0.1}
 
 @dataclass(frozen=True)
 class Objective:
-    ctc_weight: Share = 0.3  # in a hybrid; the transducer has the rest
+    ctc_weight: Fraction = 0.3  # in a hybrid; the transducer has the rest
     fastemit: NonNegative = 0.0
     clamp: Positive | None = None
     sigma: NonNegative = 0.0
-    omega: Share = 0.0  # the chance that a TDT's step ignores its durations
+    omega: Fraction = 0.0  # the chance that a TDT's step ignores its durations
     backend: str = "auto"
     prune: Band | None = None
-    intermediate_ctc: Share = 0.0
+    intermediate_ctc: Fraction = 0.0
     consistency: NonNegative = 0.0
 
     @classmethod

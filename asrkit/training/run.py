@@ -12,41 +12,45 @@ from asrkit.checkpoint.build import names_foreign_class
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.run_checkpoint import RunCheckpoint, read_run_checkpoint
-from asrkit.cluster.ranks import Ranks
+from asrkit.config.resume import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later_keys
+from asrkit.distributed.collectives import Ranks
+from asrkit.distributed.device import autocast_type, device_of_rank
 from asrkit.errors import Preempted, UserError
-from asrkit.inference.hardware import autocast_type, device_of_rank
 from asrkit.nn.lora import lora_layers
 from asrkit.settings import construct_named, flatten
 from asrkit.training import training_wer
 from asrkit.training.bad_steps import BadSteps
-from asrkit.training.batch_size import lack_of_memory, settle_batch_size, try_costliest_batches
+from asrkit.training.callbacks.checkpoint import Saving, Validations, position_of
+from asrkit.training.callbacks.monitor import Progress, training_metric_names
+from asrkit.training.callbacks.skipped import LeftOut
+from asrkit.training.callbacks.validation_report import ValidationReport, validation_metric_names
 from asrkit.training.config import RunConfig
-from asrkit.training.continuable import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later_keys
 from asrkit.training.corpora import Corpora
-from asrkit.training.data import TrainingData, ranks_in
-from asrkit.training.fitting import Shape, Trials, is_out_of_memory
-from asrkit.training.freezing import Freezing, cast_frozen_weights, changing_names
-from asrkit.training.heap import return_freed_tensors
-from asrkit.training.interpolation import try_interpolations
-from asrkit.training.left_out import LeftOut
+from asrkit.training.datamodule import TrainingData, ranks_in
+from asrkit.training.finetune.freezing import Freezing, cast_frozen_weights, changing_names
+from asrkit.training.finetune.interpolation import try_interpolations
+from asrkit.training.initial_model import adapted_bundle, fresh_bundle
 from asrkit.training.log_file import capture_log
+from asrkit.training.logger import MetricsLog
 from asrkit.training.measure import Measure
-from asrkit.training.metrics_log import MetricsLog
+from asrkit.training.memory.batch_size import (
+    lack_of_memory,
+    settle_batch_size,
+    try_costliest_batches,
+)
+from asrkit.training.memory.heap import return_freed_tensors
+from asrkit.training.memory.probe import Shape, Trials, is_out_of_memory
 from asrkit.training.module import SpeechTraining
-from asrkit.training.moving_average import MovingAverage
 from asrkit.training.objective import Objective
-from asrkit.training.optimizers import build_optimizer
-from asrkit.training.progress import Progress, training_metric_names
+from asrkit.training.optim.ema import MovingAverage
+from asrkit.training.optim.optimizers import build_optimizer
+from asrkit.training.optim.schedules import SCHEDULES
 from asrkit.training.run_folder import RunFolder
-from asrkit.training.saving import Saving, Validations, position_of
-from asrkit.training.schedules import SCHEDULES
 from asrkit.training.scorer import Scorer
 from asrkit.training.speed import speed_up
-from asrkit.training.starting import adapted_bundle, fresh_bundle
 from asrkit.training.summary import log_end, log_start
 from asrkit.training.trainer import build_trainer, place_trainer
 from asrkit.training.validation import validate_and_choose_measure
-from asrkit.training.validation_report import ValidationReport, validation_metric_names
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +63,10 @@ def train(raw_config: dict[str, Any], ranks: Ranks) -> None:
     raw_config = with_later_keys(raw_config)
     config = RunConfig.parse(raw_config)
     folder = RunFolder(Path(config.run_dir))
-    with capture_log() as log_file, folder.held() if ranks.is_first else nullcontext():
+    with capture_log() as log_file, folder.held() if ranks.is_rank_zero else nullcontext():
         run = Run(config, raw_config, folder, ranks)
-        ranks.wait_for_all()
-        if ranks.is_first:
+        ranks.barrier()
+        if ranks.is_rank_zero:
             folder.claim(raw_config)
             log_file.start_writing(folder.log)
         ranks.stop.defer()
@@ -75,7 +79,7 @@ class Run:
         self, config: RunConfig, raw_config: dict[str, Any], folder: RunFolder, ranks: Ranks
     ) -> None:
         self.config, self.folder, self.ranks = config, folder, ranks
-        changes = ranks.on_first(lambda: folder.changes(raw_config))
+        changes = ranks.broadcast(lambda: folder.changes(raw_config))
         self.device = device_of_rank(
             config.trainer.accelerator, config.trainer.devices, ranks.world
         )
@@ -291,7 +295,7 @@ class Run:
 
     def reporters(self) -> list[Callback]:
         module, heads = self.module, self.module.model.heads
-        if not self.ranks.is_first:
+        if not self.ranks.is_rank_zero:
             return [Progress(module, None, self.config.trainer)]
         names = [*training_metric_names(heads), training_wer.METRIC]
         names += validation_metric_names([*self.data.val], heads, bool(self.measure.normalizer))

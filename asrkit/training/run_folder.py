@@ -10,10 +10,10 @@ import yaml
 
 from asrkit.checkpoint.formats import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL
 from asrkit.checkpoint.load import TOP
+from asrkit.config.resume import CONTINUABLE_KEYS, comparable, with_later_keys
 from asrkit.errors import UserError
 from asrkit.files import PARTIAL_SUFFIX, write_text
 from asrkit.settings import flatten
-from asrkit.training.continuable import CONTINUABLE_KEYS, comparable, with_later_keys
 
 UNSET = "unset"
 ELSEWHERE = "Give this run another run_dir."

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.cluster.ranks import Ranks
 from asrkit.data.dataset import SpeechDataset
 from asrkit.decoding.search import search
+from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
-from asrkit.inference.evaluation import nothing_left_to_score, nothing_to_score
+from asrkit.evaluation.evaluate import nothing_left_to_score, nothing_to_score
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
 from asrkit.metrics.error_counts import Score
 from asrkit.text.normalization import Normalizer

@@ -5,13 +5,13 @@ import logging
 import numpy as np
 import torch
 
-from asrkit.losses.backends import select_backend
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.losses.transducer.backend import select_backend
+from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.training.callbacks.checkpoint import Saving
 from asrkit.training.config import RunConfig
 from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.measure import Measure
 from asrkit.training.module import SpeechTraining
-from asrkit.training.saving import Saving
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def warn_of_crowded_frames(module: SpeechTraining) -> None:
         )
 
 
-def warn_of_unknown_characters(corpora: Corpora, tokenizer: Tokenizer) -> None:
+def warn_of_unknown_characters(corpora: Corpora, tokenizer: SentencePieceTokenizer) -> None:
     alphabet = set().union(*corpora.sample_texts())
     if unknown := sorted(tokenizer.unknown_characters(" ".join(alphabet))):
         log.warning(

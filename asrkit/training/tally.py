@@ -4,7 +4,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
-from asrkit.cluster.ranks import Ranks
+from asrkit.distributed.collectives import Ranks
 from asrkit.types import Batch
 
 

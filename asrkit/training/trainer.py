@@ -13,12 +13,12 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 from torch.nn.parallel import DistributedDataParallel
 
-from asrkit.cluster.meeting import NO_TIMEOUT
-from asrkit.cluster.ranks import Ranks
-from asrkit.cluster.world import World
-from asrkit.inference.hardware import autocast_type
+from asrkit.distributed.collectives import Ranks
+from asrkit.distributed.device import autocast_type
+from asrkit.distributed.environment import World
+from asrkit.distributed.rendezvous import NO_TIMEOUT
 from asrkit.training.config import TrainerConfig
-from asrkit.training.data import TrainingData
+from asrkit.training.datamodule import TrainingData
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pytorch_lightning import Callback, Trainer
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.errors import UserError
+from asrkit.training.logger import MetricsLog
 from asrkit.training.measure import Measure
-from asrkit.training.metrics_log import MetricsLog
 from asrkit.training.scorer import Scorer
 from asrkit.types import Batch
 

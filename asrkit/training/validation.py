@@ -3,11 +3,11 @@
 import torch
 
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.inference.hardware import autocast_type
-from asrkit.inference.scoring import AUTOMATIC
+from asrkit.distributed.device import autocast_type
+from asrkit.evaluation.scoring import AUTOMATIC
 from asrkit.text.normalization import Normalizer
 from asrkit.text.style import Style
-from asrkit.training.data import TrainingData
+from asrkit.training.datamodule import TrainingData
 from asrkit.training.measure import warn_of_lost_style
 from asrkit.training.scorer import Scorer
 

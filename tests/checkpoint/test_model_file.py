@@ -11,14 +11,14 @@ from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.checkpoint.run_checkpoint import RunCheckpoint, write_run_checkpoint
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Padded
 from tests.helpers import MICRO, MICRO_TRANSDUCER, assert_refused, model_config, run_process
 
 
 @pytest.fixture(scope="module")
 def bundle():
-    tokenizer = Tokenizer.train(["one two three"], kind="char", size=1)
+    tokenizer = SentencePieceTokenizer.train(["one two three"], kind="char", size=1)
     config = model_config(*MICRO, *MICRO_TRANSDUCER)
     return ModelBundle(
         build_model(config, len(tokenizer), trust_code=False).eval(), tokenizer, config

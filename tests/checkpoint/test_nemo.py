@@ -5,7 +5,7 @@ import torch
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from tests.checkpoint.hub_server import serve
 from tests.checkpoint.nemo_files import NemoFile
 from tests.helpers import assert_refused, run_process
@@ -104,7 +104,7 @@ def test_files_that_would_take_endless_memory(nemo, refused, tmp_path):
 def test_no_space_is_written_before_punctuation_as_in_nemo(original):
     tokenizer = load_bundle(original).tokenizer
     assert tokenizer.decode(tokenizer.encode("one ' two")) == "one' two"
-    own = Tokenizer.train(["one ? two"], kind="char", size=1)
+    own = SentencePieceTokenizer.train(["one ? two"], kind="char", size=1)
     assert own.decode(own.encode("one ? two")) == "one ? two"
 
 

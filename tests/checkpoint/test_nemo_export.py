@@ -5,7 +5,7 @@ import pytest
 from asrkit.checkpoint.build import only_affects_training, with_defaults
 from asrkit.checkpoint.load import load_bundle
 from asrkit.settings import flatten
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from benchmarks.exports import in_asrkit, is_same_model
 from tests.checkpoint.nemo_files import NemoFile
 from tests.export_models import BASE, TEXTS, noises, random_bundle, stored, tokenizer_of
@@ -89,7 +89,7 @@ def test_one_head_of_a_hybrid(cli, tmp_path):
     ],
 )
 def test_what_the_format_cannot_hold_is_refused(cli, tmp_path, overrides, pieces, phrases):
-    tokenizer = Tokenizer.train(["abc"], kind="char", size=1, pieces=pieces)
+    tokenizer = SentencePieceTokenizer.train(["abc"], kind="char", size=1, pieces=pieces)
     model = stored(random_bundle("hybrid", *overrides, tokenizer=tokenizer), tmp_path)
     assert_refused(cli("export", model, tmp_path / "m.nemo"), "NeMo cannot hold", *phrases)
     assert [*tmp_path.iterdir()] == [model]

@@ -9,7 +9,7 @@ import transformers
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.export.formats import with_heads
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Padded
 from benchmarks.exports import in_asrkit, in_transformers, is_same_model
 from tests.export_models import BASE, TEXTS, noises, random_bundle, stored, tokenizer_of
@@ -141,5 +141,5 @@ def test_other_filters_and_byte_pieces_are_refused(export):
     bundle.model.features.filters.mul_(2)
     proto = bundle.tokenizer.proto()
     proto.pieces[-1].type = proto.pieces[-1].UNUSED
-    result, _ = export(replace(bundle, tokenizer=Tokenizer(proto.SerializeToString())))
+    result, _ = export(replace(bundle, tokenizer=SentencePieceTokenizer(proto.SerializeToString())))
     assert_refused(result, "mel filters", "byte pieces")

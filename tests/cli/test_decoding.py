@@ -18,13 +18,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asrkit
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
+from asrkit.data.audio.vad import HOP, find_pieces
 from asrkit.data.index import open_corpus
-from asrkit.data.pauses import HOP, find_pieces
 from asrkit.inference.aligning import spell_out
 from asrkit.inference.formats import lines_of, subtitles
 from asrkit.inference.transcript import Transcript, Word
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Hypothesis
 from tests.helpers import assert_refused, read_rows, write_rows
 
@@ -93,7 +93,9 @@ def test_bad_arguments(cli, model, dev, argument, phrase):
 
 @given(st.lists(st.integers(0, 9), max_size=12))
 def test_any_tokens_give_a_time_and_a_confidence_for_each_word(tokens):
-    tokenizer = Tokenizer.train(["ab ab, ba b"], kind="bpe", size=10).attaching_punctuation()
+    tokenizer = SentencePieceTokenizer.train(
+        ["ab ab, ba b"], kind="bpe", size=10
+    ).attaching_punctuation()
     tokens = [token % len(tokenizer) for token in tokens]
     hypothesis = Hypothesis(tokens, [n // 2 for n in range(len(tokens))], [-0.5] * len(tokens), 0)
     found = Transcript.from_hypothesis("", hypothesis, tokenizer, frame_seconds=0.08, duration=0.4)
@@ -199,7 +201,10 @@ def test_text_without_spaces_is_cut_into_cues():
 
 
 def test_alignment_spells_each_word_in_the_models_case():
-    tokenizer, unknown = Tokenizer.train(['he said "ok" - so'], kind="char", size=20), Counter()
+    tokenizer, unknown = (
+        SentencePieceTokenizer.train(['he said "ok" - so'], kind="char", size=20),
+        Counter(),
+    )
     tokens, words = spell_out(tokenizer.attaching_punctuation(), 'HE said "Ok" - 42', unknown)
     spelt = [(word, tokenizer.decode(tokens[span])) for word, span in words]
     assert spelt == [("HE", "he"), ("said", "said"), ('"Ok"', '"ok"'), ("-", "-"), ("42", "")]

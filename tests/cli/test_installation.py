@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from asrkit.cli.composition import compose, resolve
 from asrkit.cli.main import COMMANDS
+from asrkit.config.composition import compose, resolve
 from asrkit.inference.options import Decoding
 from asrkit.inference.recognizer import Recognizer
 from asrkit.training.objective import USUAL_FOR_TDT, Objective

@@ -6,7 +6,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.cli.overrides import mend_override
+from asrkit.config.overrides import mend_override
 from tests.helpers import ROOT, assert_refused, run_process
 
 

@@ -3,7 +3,7 @@ import pytest
 import soundfile
 import soxr
 
-from asrkit.data.audio import load_audio, prepare_samples
+from asrkit.data.audio.loading import load_audio, prepare_samples
 from asrkit.data.index import open_input
 from asrkit.data.records import RowError
 from asrkit.errors import UserError

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lhotse import AudioSource, CutSet, Recording, SupervisionSegment
 
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus, open_input
 from asrkit.data.records import Problem
 from asrkit.data.scan import scan

@@ -86,7 +86,9 @@ def test_transcribing_files_does_not_import_lhotse(tmp_path):
     write_audio(tmp_path / "a.wav", rate=8000)
     script = """
 import sys
-from asrkit.data import dataset, index, plan
+from asrkit.data import dataset
+from asrkit.data import index
+from asrkit.data.sampling import plan
 data = dataset.SpeechDataset([index.open_input(sys.argv[1])], sample_rate=16000)
 [rows] = plan.plan_in_length_order(data.durations, batch_duration=60)
 print(len(data[rows]), "lhotse" in sys.modules)

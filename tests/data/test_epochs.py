@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from asrkit.data.augment import Augmentation
 from asrkit.data.dataset import SpeechDataset
-from asrkit.data.epochs import Epochs
 from asrkit.data.index import open_corpus
-from asrkit.data.mix import mixed_rows, passes_an_epoch
-from asrkit.data.plan import SHARDS_OPEN_AT_ONCE, plan_epoch
-from asrkit.data.planner import FEWEST_ROWS_TO_KEEP, PlanAhead, PlanRequest
+from asrkit.data.sampling.epochs import Epochs
+from asrkit.data.sampling.mix import mixed_rows, passes_an_epoch
+from asrkit.data.sampling.plan import SHARDS_OPEN_AT_ONCE, plan_epoch
+from asrkit.data.sampling.planner import FEWEST_ROWS_TO_KEEP, PlanAhead, PlanRequest
 from tests.data.files import row, write_audio, write_rows
 
 
@@ -41,7 +41,7 @@ def test_each_usable_row_comes_once_within_both_limits(manifest, rows, buckets, 
         buckets=buckets,
         seed=0,
     )
-    plan, durations = epochs.request(epoch).plan(), epochs.heard(epoch).durations
+    plan, durations = epochs.request(epoch).plan(), epochs.augmented(epoch).durations
     assert sorted(plan.rows) == usable.tolist()
     for batch in plan:
         assert len(batch) * durations[batch].max() <= 60 + 1e-4

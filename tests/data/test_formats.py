@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from lhotse import CutSet
 
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus, open_input
 from asrkit.data.readers.patterns import expand_braces
 from asrkit.errors import UserError

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from asrkit.data import index, planner, scan
+from asrkit.data import index, scan
 from asrkit.data.index import open_corpus
+from asrkit.data.sampling import planner
 from asrkit.errors import UserError
 from tests.data.files import row, write_audio, write_rows
 from tests.helpers import read_rows, snapshot
@@ -104,7 +105,7 @@ def test_kept_and_background_plans_give_the_same_run(train, speech, tmp_path, ca
     overrides = ["trainer.max_epochs=3", "data.augment.speeds=[0.9,1.1]"]
     assert train(*overrides).returncode == 0
     monkeypatch.setattr(planner, "FEWEST_ROWS_TO_KEEP", len(read_rows(speech)))
-    monkeypatch.setattr("asrkit.training.data.ROWS_PLANNED_TO_COUNT_STEPS", 60)
+    monkeypatch.setattr("asrkit.training.datamodule.ROWS_PLANNED_TO_COUNT_STEPS", 60)
     for name in ("cold", "warm"):
         train(*overrides, f"run_dir={tmp_path / name}")
         assert len(list(cache.glob("*.plan"))) == 3

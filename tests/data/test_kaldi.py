@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.data.audio import load_audio
+from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus, open_input
 from asrkit.errors import UserError
 from tests.data.files import noise, problems, write_audio, write_rows

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lhotse.dataset.sampling.base import TimeConstraint
 
-from asrkit.data.plan import plan_epoch, plan_in_length_order
+from asrkit.data.sampling.plan import plan_epoch, plan_in_length_order
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -100,14 +100,14 @@ def test_our_constraint_gives_the_batches_that_lhotses_does(monkeypatch):
     durations = np.random.default_rng(0).uniform(0.5, 25, 3000)
     options = {"batch_duration": 90, "buckets": 12, "seed": 0, "epoch": 0}
     ours = plan_epoch(durations, **options)
-    monkeypatch.setattr("asrkit.data.bucketing.PaddedSeconds", TimeConstraint)
+    monkeypatch.setattr("asrkit.data.sampling.bucketing.PaddedSeconds", TimeConstraint)
     assert [*map(list, ours)] == [*map(list, plan_epoch(durations, **options))]
 
 
 def test_stretches_planned_by_several_processes_give_the_same_plan(monkeypatch):
     durations = np.random.default_rng(0).uniform(0.5, 25, 3001)
     options = {"batch_duration": 90, "buckets": 12, "seed": 0, "epoch": 0}
-    monkeypatch.setattr("asrkit.data.plan.ROWS_A_STRETCH", 500)
+    monkeypatch.setattr("asrkit.data.sampling.plan.ROWS_A_STRETCH", 500)
     shared = plan_epoch(durations, **options)
     assert sorted(shared.rows) == list(range(3001))
     assert max(len(rows) * durations[rows].max() for rows in shared) <= 90

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from asrkit.decoding.alignment import align_ctc, align_transducer
 from asrkit.decoding.ctc_beam import beam_ctc
-from asrkit.decoding.fusion import Automaton, Fusion, phrase_automaton
 from asrkit.decoding.greedy import greedy_transducer
+from asrkit.decoding.lm.fusion import Automaton, Fusion, phrase_automaton
 from asrkit.decoding.transducer_beam import beam_transducer
 from asrkit.types import Padded
 from tests.decoding import reference

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.decoding.arpa import read_arpa
-from asrkit.decoding.fusion import phrase_automaton
-from asrkit.decoding.kneser_ney import arpa_lines
+from asrkit.decoding.lm.arpa import read_arpa
+from asrkit.decoding.lm.fusion import phrase_automaton
+from asrkit.decoding.lm.kneser_ney import arpa_lines
 from asrkit.errors import UserError
 from tests.decoding.reference import arpa_score
 

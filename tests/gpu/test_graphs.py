@@ -7,8 +7,8 @@ import torch
 
 from asrkit.decoding import graphs
 from asrkit.decoding.ctc_beam import beam_ctc
-from asrkit.decoding.fusion import Fusion, phrase_automaton
 from asrkit.decoding.graphs import GraphedGreedy
+from asrkit.decoding.lm.fusion import Fusion, phrase_automaton
 from asrkit.decoding.transducer_beam import beam_transducer
 from asrkit.nn.heads import Joint, LstmPredictor, Transducer
 from asrkit.types import Padded

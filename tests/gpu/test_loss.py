@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asrkit.losses import transducer_loss
-from asrkit.losses.backends import select_backend
+from asrkit.losses.transducer.backend import select_backend
 from tests.losses.reference import (
     assert_agree,
     fused,
@@ -81,7 +81,9 @@ def test_one_chunk_of_all_the_logits(device, backend, monkeypatch):
     case = replace(case, weight=case.weight.half())
     expected = fused(case, backend="torch")
     monkeypatch.setattr(select_backend(device, backend), "chunk_bytes", 2**40)
-    monkeypatch.setattr("asrkit.losses.driver.MIN_OCCUPANCY", 0)  # so backward has them all too
+    monkeypatch.setattr(
+        "asrkit.losses.transducer.driver.MIN_OCCUPANCY", 0
+    )  # so backward has them all too
     assert_agree(fused(case, backend=backend), expected, TOLERANCES[torch.float16])
 
 

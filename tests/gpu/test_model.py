@@ -5,7 +5,7 @@ import torch
 
 from asrkit.losses.ctc import ctc_loss
 from asrkit.nn import SpecAugment
-from asrkit.training.optimizers import build_optimizer
+from asrkit.training.optim.optimizers import build_optimizer
 from asrkit.types import Padded
 from benchmarks.step import CONFORMER, hybrid
 

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from asrkit.losses.backends import select_backend
+from asrkit.losses.transducer.backend import select_backend
 from tests.losses.host.build import AS_DRIVER, build_library, offer_as_backend
 
 

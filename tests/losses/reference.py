@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from asrkit.losses import transducer_loss
-from asrkit.losses.cells import Cells
-from asrkit.losses.dropout import Dropout
-from asrkit.losses.pruning import band_starts
+from asrkit.losses.transducer.dropout import Dropout
+from asrkit.losses.transducer.lattice import Cells
+from asrkit.losses.transducer.pruning import band_starts
 
 NAMES = ("loss", "encoded", "predicted", "weight", "bias")
 SEED = 7

@@ -12,7 +12,7 @@ import torch
 
 import asrkit
 from asrkit.errors import UserError
-from asrkit.losses.backends import select_backend
+from asrkit.losses.transducer.backend import select_backend
 from tests.losses.reference import random_case, reference
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ SCRIPT = """
 import json, torch
 from asrkit.errors import UserError
 from asrkit.losses import transducer_loss
-from asrkit.losses.backends import select_backend
+from asrkit.losses.transducer.backend import select_backend
 
 cpu, random_state = torch.device("cpu"), torch.get_rng_state()
 with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):

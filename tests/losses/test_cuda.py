@@ -12,11 +12,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from asrkit.losses import transducer_loss
-from asrkit.losses.cells import Cells
-from asrkit.losses.cuda.backend import CudaBackend
-from asrkit.losses.cuda.source import KERNELS, SOURCE, compile_kernels
-from asrkit.losses.dropout import Dropout
-from asrkit.losses.primitives import NORM, Joint
+from asrkit.losses.transducer.cuda.backend import CudaBackend
+from asrkit.losses.transducer.cuda.source import KERNELS, SOURCE, compile_kernels
+from asrkit.losses.transducer.dropout import Dropout
+from asrkit.losses.transducer.lattice import Cells
+from asrkit.losses.transducer.primitives import NORM, Joint
 from tests.helpers import ROOT
 from tests.losses.host.build import HostLauncher, build_library
 from tests.losses.reference import assert_agree, fused, random_case, reference

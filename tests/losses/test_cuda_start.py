@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from asrkit.losses.cuda.source import SOURCE
+from asrkit.losses.transducer.cuda.source import SOURCE
 from tests.helpers import ROOT
 from tests.losses.host.build import AS_DRIVER, build_library
 
@@ -79,7 +79,9 @@ def test_nvrtc_is_missing(start, stand_in_driver):
 
 
 def test_a_compile_error(start, stand_in_driver):
-    lose_a_constant = "from asrkit.losses.cuda.source import DEFINES; DEFINES.remove('-DBLANK=0')"
+    lose_a_constant = (
+        "from asrkit.losses.transducer.cuda.source import DEFINES; DEFINES.remove('-DBLANK=0')"
+    )
     assert_falls_back(start(stand_in_driver, lose_a_constant), '"BLANK" is undefined')
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.losses.pruning import band_starts
+from asrkit.losses.transducer.pruning import band_starts
 from tests.losses.reference import assert_agree, fused, pruned_reference, random_case
 
 

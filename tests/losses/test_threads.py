@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asrkit.losses import transducer_loss
-from asrkit.losses.backends import select_backend
+from asrkit.losses.transducer.backend import select_backend
 from asrkit.threads import map_on_threads
 from tests.losses.reference import assert_agree, fused, random_case, reference
 

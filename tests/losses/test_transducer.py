@@ -8,9 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.losses import transducer, transducer_loss
-from asrkit.losses.backends import select_backend
-from asrkit.losses.primitives import ACTIVATIONS
+from asrkit.losses import transducer_loss
+from asrkit.losses.transducer import loss as transducer
+from asrkit.losses.transducer.backend import select_backend
+from asrkit.losses.transducer.primitives import ACTIVATIONS
 from tests.losses.reference import (
     assert_agree,
     dropout_mask,

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.checkpoint.build import build_model
-from asrkit.nn import ConformerEncoder, Padded, StatelessPredictor, first_stages
+from asrkit.nn import ConformerEncoder, Padded, StatelessPredictor
+from asrkit.nn import fused_subsampling as first_stages
 from asrkit.nn.attention import Frames, RelativeAttention, offset_sinusoids
 from asrkit.nn.subsampling import Subsampling
 from tests.helpers import micro_model, model_config

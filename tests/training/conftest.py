@@ -2,13 +2,15 @@ import pytest
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle, write_model_file
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from tests.helpers import MICRO, MICRO_TRANSDUCER, micro_model, model_config, read_rows, write_rows
 
 
 @pytest.fixture(scope="session")
 def pretrained(speech, tmp_path_factory):
-    tokenizer = Tokenizer.train([row["text"] for row in read_rows(speech)], kind="bpe", size=40)
+    tokenizer = SentencePieceTokenizer.train(
+        [row["text"] for row in read_rows(speech)], kind="bpe", size=40
+    )
     config = model_config(*MICRO, *MICRO_TRANSDUCER)
     path = tmp_path_factory.mktemp("pretrained") / "modèle (1).safetensors"
     base = BaseModel("someone/micro", "cc-by-4.0")

@@ -12,7 +12,7 @@ from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.checkpoint.vocabulary import spelling
 from asrkit.inference.options import Decoding
 from asrkit.text.extension import extend
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from tests.checkpoint.transformers_files import write_parakeet
 from tests.helpers import (
     MICRO,
@@ -69,7 +69,7 @@ def test_extending_changes_no_old_transcript(finetune, speech, test_data, tmp_pa
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
 @given(st.lists(st.text("abcdéЖ你 '.", min_size=1), min_size=1))
 def test_an_extended_tokenizer_writes_all_of_its_text(kind, texts):
-    old = Tokenizer.train(["abba cab", "a bad cab"], kind=kind, size=9)
+    old = SentencePieceTokenizer.train(["abba cab", "a bad cab"], kind=kind, size=9)
     texts = [" ".join(text.split()) for text in texts] * 10
     new = extend(old, texts, 5)
     assert new.pieces[: len(old)] == old.pieces

@@ -6,7 +6,7 @@ import torch
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import write_model_file
-from asrkit.training import interpolation
+from asrkit.training.finetune import interpolation
 from tests.helpers import assert_refused, snapshot
 from tests.processes import Launched
 

@@ -11,7 +11,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import write_model_file
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from tests.helpers import assert_refused, read_rows, write_rows
 from tests.training.test_continuing import saved_state
 from tests.training.test_train import metrics
@@ -136,7 +136,9 @@ def test_targets_that_will_teach_a_model_to_drop_its_style_are_warned_of(
         if piece.piece.startswith("▁") and len(piece.piece) > 1:
             piece.piece = f"▁{piece.piece[1:].capitalize()},"
     model = tmp_path / "punctuating.safetensors"
-    write_model_file(replace(bundle, tokenizer=Tokenizer(proto.SerializeToString())), model)
+    write_model_file(
+        replace(bundle, tokenizer=SentencePieceTokenizer(proto.SerializeToString())), model
+    )
     keys = f"data.val={shouted_digits}", "trainer.limit_val_batches=2", "trainer.max_steps=0"
     result = finetune(model, *keys, "vocabulary=extend", "scoring.normalize=[english]")
     assert "will teach it to drop its punctuation and capitalisation" in result.stderr

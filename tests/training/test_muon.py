@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.training import muon
-from asrkit.training.muon import Muon, orthogonalized
-from asrkit.training.optimizers import build_optimizer
+from asrkit.training.optim import muon
+from asrkit.training.optim.muon import Muon, orthogonalized
+from asrkit.training.optim.optimizers import build_optimizer
 from tests.helpers import micro_model
 
 SETTINGS = {"lr": 0.01, "betas": (0.9, 0.98), "eps": 1e-8, "weight_decay": 0.1}

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.training.objective import Objective
-from asrkit.training.optimizers import NovoGrad, parameter_groups
-from asrkit.training.schedules import Cosine, Noam, WarmupStableDecay
+from asrkit.training.optim.optimizers import NovoGrad, parameter_groups
+from asrkit.training.optim.schedules import Cosine, Noam, WarmupStableDecay
 from asrkit.types import Batch, Padded
 from tests.helpers import micro_model
 

@@ -11,7 +11,7 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.data.index import open_corpus
 from asrkit.losses.ctc import consistency_loss, ctc_loss
 from asrkit.training.config import SpeedConfig
-from asrkit.training.fitting import Shape, made_up
+from asrkit.training.memory.probe import Shape, made_up
 from asrkit.training.objective import Objective
 from asrkit.training.speed import speed_up
 from asrkit.types import Padded

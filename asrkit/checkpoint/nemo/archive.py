@@ -33,7 +33,7 @@ from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, transla
 from asrkit.errors import UserError, first_line
 from asrkit.limits import MAX_TOKENS_A_FRAME
 from asrkit.settings import construct, flatten
-from asrkit.text.tokenizer import LARGEST_FILE, Tokenizer
+from asrkit.text.sentencepiece import LARGEST_FILE, SentencePieceTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
     if (member := tokenizer_member(nemo)) is not None:
         tokenizer = archive.tokenizer(member)
     else:
-        tokenizer = Tokenizer.of_characters(characters_of(nemo))
+        tokenizer = SentencePieceTokenizer.of_characters(characters_of(nemo))
     refuse_hollow_tensors(weights := archive.weights(MOST_COMPRESSED * path.stat().st_size))
     not_finite = [name for name, x in weights.items() if not _is_finite(x)]
     weights = translate_weights(weights, config, len(tokenizer) - (member is None), nemo_name)
@@ -139,9 +139,11 @@ class _Archive:
                 f"its {CONFIG} is not plain YAML ({first_line(error)}). {FETCH_AGAIN}"
             ) from error
 
-    def tokenizer(self, name: str) -> Tokenizer:
+    def tokenizer(self, name: str) -> SentencePieceTokenizer:
         try:
-            return Tokenizer.from_foreign(self.open(name, "tokenizer", LARGEST_FILE).read())
+            return SentencePieceTokenizer.from_foreign(
+                self.open(name, "tokenizer", LARGEST_FILE).read()
+            )
         except ValueError as error:
             raise UserError(
                 f"its tokenizer, {name}, is damaged ({error}). {FETCH_AGAIN}"

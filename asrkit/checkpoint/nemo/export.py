@@ -22,7 +22,7 @@ from asrkit.checkpoint.nemo.weights import nemo_name, stored_weights
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder, atomic_write, make_folder
 from asrkit.nn.lora import merged_weights
-from asrkit.text.tokenizer import WORD_START, Tokenizer
+from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def header(name: str, size: int) -> tarfile.TarInfo:
     return member
 
 
-def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: SentencePieceTokenizer) -> dict[str, bytes]:
     """NeMo takes the ids from the model, and only requires the two lists to exist."""
     pieces = tokenizer.proto().pieces
     contents = {

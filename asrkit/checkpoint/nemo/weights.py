@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asrkit.checkpoint.build import build_hollow_model
+from asrkit.checkpoint.build import build_meta_model
 from asrkit.checkpoint.vocabulary import BY_TOKEN
 
 NEVER = -10_000.0  # as a bias; fp16 can hold it
@@ -55,7 +55,7 @@ def translate_weights(
 
     `stored_name` is `nemo_name` or its like, and gives None for a buffer that the config implies.
     """
-    expected = build_hollow_model(config, vocabulary_size).state_dict()
+    expected = build_meta_model(config, vocabulary_size).state_dict()
     weights = {}
     for name, like in expected.items():
         if (theirs := stored_name(name, config)) is None:

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from asrkit.checkpoint.transformers.tokenizer import ATTACH_PUNCTUATION, Piece
-from asrkit.text.tokenizer import WORD_START, Tokenizer
+from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer
 
 Json = dict[str, Any]
 
 
-def tokenizer_obstacles(tokenizer: Tokenizer, blank: str) -> list[str]:
+def tokenizer_obstacles(tokenizer: SentencePieceTokenizer, blank: str) -> list[str]:
     proto, found = tokenizer.proto(), []
     spec = proto.trainer_spec
     if spec.model_type == spec.WORD:
@@ -27,7 +27,7 @@ def tokenizer_obstacles(tokenizer: Tokenizer, blank: str) -> list[str]:
     return found
 
 
-def tokenizer_json(tokenizer: Tokenizer, blank: str) -> Json:
+def tokenizer_json(tokenizer: SentencePieceTokenizer, blank: str) -> Json:
     proto = tokenizer.proto()
     special = {
         number: piece.piece
@@ -75,8 +75,8 @@ def pre_tokenizer(proto: Any) -> Json:
     return {"type": "Sequence", "pretokenizers": [spaces, split]}
 
 
-def decoder(tokenizer: Tokenizer) -> Json:
-    """As `Tokenizer.decode`, with one space between words and none at the ends."""
+def decoder(tokenizer: SentencePieceTokenizer) -> Json:
+    """As `SentencePieceTokenizer.decode`, with one space between words and none at the ends."""
     steps = [replace(WORD_START, " "), {"type": "Fuse"}]
     if tokenizer.attaches_punctuation:
         steps.append(ATTACH_PUNCTUATION)

@@ -17,7 +17,7 @@ from asrkit.checkpoint.transformers.config import model_type, translate
 from asrkit.checkpoint.transformers.tokenizer import translate_tokenizer
 from asrkit.checkpoint.transformers.weights import transformers_name
 from asrkit.errors import UserError, first_line
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
@@ -45,7 +45,7 @@ class Files:
             raise UserError(f"{name} is not a JSON object. {FETCH_AGAIN}")
         return Section(values, "")
 
-    def describe(self) -> tuple[dict[str, Any], Tokenizer, list[str]]:
+    def describe(self) -> tuple[dict[str, Any], SentencePieceTokenizer, list[str]]:
         """The config, the tokenizer and the weights' files: all that can be checked unfetched."""
         model_type(model := self.json(CONFIG, "its config"))  # before asking for Parakeet's files
         config, size = translate(model, self.feature_extractor())

@@ -8,13 +8,13 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 
 from asrkit.checkpoint.foreign_config import Section
 from asrkit.errors import UserError
-from asrkit.text.tokenizer import WORD_START, Tokenizer
+from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer
 
 Piece = ModelProto.SentencePiece
 ATTACH_PUNCTUATION = {"type": "Replace", "pattern": {"Regex": r" (?=\p{P})"}, "content": ""}
 
 
-def translate_tokenizer(stored: Section, size: int) -> Tokenizer:
+def translate_tokenizer(stored: Section, size: int) -> SentencePieceTokenizer:
     """Its first `size` ids. Blank comes after them."""
     proto, model = ModelProto(), stored.section("model")
     if model.one_of("type", "BPE", "Unigram") == "BPE":
@@ -46,7 +46,7 @@ def translate_tokenizer(stored: Section, size: int) -> Tokenizer:
     proto.trainer_spec.bos_id = proto.trainer_spec.eos_id = -1
     set_normalizer(proto.normalizer_spec, stored)
     set_pre_tokenizer(proto, stored.section("pre_tokenizer"))
-    tokenizer = Tokenizer(proto.SerializeToString())
+    tokenizer = SentencePieceTokenizer(proto.SerializeToString())
     attaches = ATTACH_PUNCTUATION in (stored.get("decoder") or {}).get("decoders", [])
     return tokenizer.attaching_punctuation() if attaches else tokenizer
 

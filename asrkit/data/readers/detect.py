@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
-from asrkit.data.audio import is_audio
+from asrkit.data.audio.loading import is_audio
 from asrkit.data.readers import tarred
 from asrkit.data.readers.audio_files import has_audio_suffix, read_audio_file, read_audio_folder
 from asrkit.data.readers.cuts import read_cuts

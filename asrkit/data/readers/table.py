@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from asrkit.data.readers import fields
 from asrkit.data.readers.audio_files import has_audio_suffix
-from asrkit.data.readers.cells import DELIMITERS, split_quoted, split_rows
+from asrkit.data.readers.csv_rows import DELIMITERS, split_quoted, split_rows
 from asrkit.data.readers.lines import read_lines
 from asrkit.data.readers.locate import audio_locator
 from asrkit.data.records import UNKNOWN_DURATION, Problem, RowError, Utterance

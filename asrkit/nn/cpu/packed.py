@@ -19,7 +19,7 @@ from asrkit.nn.attention import Frames
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.cpu.attention import mix_in_bfloat16
 from asrkit.nn.cpu.products import has_bfloat16, linear, openblas
-from asrkit.nn.paths import is_float32_inference_on_cpu
+from asrkit.nn.dispatch import is_float32_inference_on_cpu
 from asrkit.threads import available_threads, map_on_threads
 from asrkit.types import Padded
 

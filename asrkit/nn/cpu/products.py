@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asrkit.nn.paths import is_float32_inference_on_cpu
+from asrkit.nn.dispatch import is_float32_inference_on_cpu
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 TYPICAL_ROWS = 1024  # oneDNN chooses the layout of packed weights by it

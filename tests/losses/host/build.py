@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from asrkit.losses import backends
-from asrkit.losses.cuda.backend import CudaBackend
-from asrkit.losses.cuda.launcher import Launcher
-from asrkit.losses.cuda.source import DEFINES, KERNELS, SOURCE
+from asrkit.losses.transducer import backend as backends
+from asrkit.losses.transducer.cuda.backend import CudaBackend
+from asrkit.losses.transducer.cuda.launcher import Launcher
+from asrkit.losses.transducer.cuda.source import DEFINES, KERNELS, SOURCE
 
 AS_DRIVER = ["-DAS_DRIVER", "-Wl,-soname,libcuda.so.1"]
 

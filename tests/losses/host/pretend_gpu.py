@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import torch
 
-from asrkit.losses import backends
-from asrkit.losses.cuda.backend import CudaBackend
-from asrkit.losses.cuda.launcher import GpuLauncher
+from asrkit.losses.transducer import backend as backends
+from asrkit.losses.transducer.cuda.backend import CudaBackend
+from asrkit.losses.transducer.cuda.launcher import GpuLauncher
 
 STREAM = 0x7F00_1234_5678  # a pointer, as torch's side streams are
 

@@ -1,0 +1,45 @@
+"""Find when each word of a corpus's own transcripts was said.
+
+It uses the CTC head where the model has one, unless decoding.head says otherwise.
+
+example:
+  asrkit align runs/digits data/dev.jsonl -o dev.ctm
+"""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from asrkit.cli import model_arguments, output
+from asrkit.cli.console import Parser
+from asrkit.config.composition import compose, resolve
+
+if TYPE_CHECKING:
+    from asrkit.inference.recognizer import Outcome, Recognizer
+
+FORMATS = ("jsonl", "ctm")
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("align", __doc__, "MODEL DATA [-o FILE] [--format jsonl|ctm] [KEY=VALUE...]")
+    output.add_arguments(parser, FORMATS)
+    options = model_arguments.parse(parser, arguments, "DATA", "a corpus with transcripts")
+    keys = options.config["decoding"]
+    for key, default in resolve(compose("inference", []))["decoding"].items():
+        if key != "head" and keys.get(key) != default:
+            parser.error(f"decoding.{key} has no effect here, since nothing is searched for")
+    output.settle(parser, options, FORMATS)
+    return model_arguments.run_with_recognizer(align, options)
+
+
+def align(options: argparse.Namespace, recognizer: "Recognizer") -> int:
+    # Late, so that --help answers at once.
+    from asrkit.data.index import open_corpus
+    from asrkit.inference.aligning import align_corpus
+
+    allow_commands = options.config["data"]["allow_commands"]
+    corpora = [open_corpus(path, allow_commands=allow_commands) for path in options.inputs]
+
+    def work() -> list["Outcome"]:
+        return [outcome for corpus in corpora for outcome in align_corpus(recognizer, corpus)]
+
+    return output.write(options, corpora, work, is_rank_zero=recognizer.ranks.is_rank_zero)

@@ -1,0 +1,111 @@
+"""Read every row of DATA and its audio, and report each fault by file and line.
+
+It exits with 1 if it finds any. What it accepts will train.
+
+example:
+  asrkit check train.jsonl dev.jsonl --model runs/first
+"""
+
+import json
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from tqdm import tqdm
+
+from asrkit.cli.console import Parser, printable, refuse_to_overwrite
+from asrkit.config.composition import split_overrides
+from asrkit.errors import UserError
+from asrkit.files import atomic_write
+from asrkit.settings import CountOrZero, NonNegative, Positive, construct
+
+if TYPE_CHECKING:
+    from asrkit.data.validation.check import Checker
+    from asrkit.data.validation.report import Report
+
+KEYS_HELP = """keys:
+  data.min_duration    training drops shorter utterances (0.1 s)
+  data.max_duration    and longer ones (30 s)
+  data.num_workers     processes that read audio (one a core)
+  data.allow_commands  run the commands that DATA names (false)"""
+
+
+def main(arguments: list[str]) -> int:
+    usage = "DATA... [--json] [--model MODEL] [--write-good FILE] [KEY=VALUE...]"
+    parser = Parser("check", __doc__, usage)
+    parser.epilog = KEYS_HELP
+    parser.add_argument("data", metavar="DATA", nargs="+", help="a corpus in any format")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each DATA")
+    parser.add_argument("--model", help="also check the text against this model's tokenizer")
+    parser.add_trust_code()
+    parser.add_argument(
+        "--write-good", metavar="FILE", type=Path, help="write the usable rows as a NeMo manifest"
+    )
+    rest, config = split_overrides(arguments, "check")
+    options = parser.parse_intermixed_args(rest)
+    if output := options.write_good and options.write_good.expanduser():
+        from asrkit.data.scan import source_files
+
+        sources = [str(file) for path in options.data for file in source_files(path)]
+        refuse_to_overwrite(output, [*options.data, *sources])
+
+    def check(
+        min_duration: NonNegative,
+        max_duration: Positive,
+        num_workers: CountOrZero | None,
+        allow_commands: bool,
+    ) -> int:
+        checker = make_checker(options, min_duration, max_duration)
+        workers = usable_cores() if num_workers is None else num_workers
+        faulty = False
+        with atomic_write(output) if output else nullcontext() as good:
+            for path in options.data:
+                report = check_corpus(path, checker, workers, allow_commands, good)
+                text = json.dumps(report.as_json()) if options.json else printable(str(report))
+                print(text, flush=True)
+                faulty |= bool(report.problems)
+        return int(faulty)
+
+    return construct(check, config["data"], "data")
+
+
+def make_checker(options: Any, min_duration: float, max_duration: float) -> "Checker":
+    from asrkit.data.validation.check import Checker  # late, so that --help answers at once
+    from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
+
+    limits = (
+        max(min_duration, SHORTEST_SPEECH_SECONDS),
+        min(max_duration, LONGEST_UTTERANCE_SECONDS),
+    )
+    if options.model is None:
+        return Checker(*limits)
+    from asrkit.checkpoint.load import load_bundle  # loads torch
+
+    bundle = load_bundle(options.model, trust_code=options.trust_code)
+    frame_seconds = None if bundle.model.ctc is None else bundle.model.frame_seconds
+    return Checker(*limits, bundle.tokenizer, frame_seconds)
+
+
+def check_corpus(
+    path: str, checker: "Checker", workers: int, allow_commands: bool, good: BinaryIO | None
+) -> "Report":
+    from asrkit.data.readers.nemo import manifest_line
+    from asrkit.data.scan import scan
+    from asrkit.data.validation.report import Report
+
+    report = Report(path)
+    items = scan(path, strict=True, allow_commands=allow_commands, measure=False)
+    verdicts = checker.check(items, workers)
+    for verdict in tqdm(verdicts, printable(path), unit=" rows", leave=False, disable=None):
+        report.add(verdict)
+        if good and verdict.utterance and not verdict.problems:
+            good.write(manifest_line(verdict.utterance))
+    if not report.utterances and not report.problems:
+        raise UserError(f"{path}: there are no utterances in it. Check the path.")
+    return report
+
+
+def usable_cores() -> int:
+    """Those that this process may use, which on a cluster are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

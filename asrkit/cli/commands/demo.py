@@ -1,0 +1,77 @@
+"""Train a small model on the synthetic speech that comes with asrkit, score it, and use it.
+
+It takes about a minute on two cores, and prints each command that it runs. Each KEY=VALUE goes to
+`asrkit train`.
+
+example:
+  asrkit demo my-demo
+"""
+
+import json
+import logging
+import shlex
+from pathlib import Path
+
+import soundfile
+
+from asrkit.cli.console import Parser
+from asrkit.cli.main import run
+from asrkit.config.overrides import is_override
+from asrkit.files import atomic_write, make_folder, write_text
+
+log = logging.getLogger(__name__)
+
+CORPUS = Path(__file__).parents[2] / "demo_corpus"
+PARTS = ("train", "dev", "test")
+EXAMPLES = 3
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("demo", __doc__, "[DIR] [KEY=VALUE...]")
+    parser.add_argument(
+        "folder", metavar="DIR", nargs="?", default="asrkit-demo", help="default: %(default)s"
+    )
+    overrides = [argument for argument in arguments if is_override(argument)]
+    options = parser.parse_args([argument for argument in arguments if argument not in overrides])
+    folder = Path(options.folder).expanduser()
+    data, run_dir = folder / "demo-data", folder / "run"
+    log.info("Writing the demo's synthetic speech to %s", data)
+    train, dev, test = (unpack(part, data) for part in PARTS)
+    rows = [json.loads(line) for line in test.read_text().splitlines()[:EXAMPLES]]
+
+    show_and_run(
+        "train",
+        "experiment=demo",
+        f"data.train={train}",
+        f"data.val={dev}",
+        f"run_dir={run_dir}",
+        *overrides,
+    )
+    failed = show_and_run("evaluate", str(run_dir), str(test))
+    audio = [str(data / row["audio_filepath"]) for row in rows]
+    failed |= show_and_run("transcribe", str(run_dir), *audio)
+    log.info("\nWhat was said:\n%s", "\n".join(row["text"] for row in rows))
+    log.info("\nTo train on your own speech, write manifests like %s.", train)
+    return failed
+
+
+def show_and_run(*arguments: str) -> int:
+    log.info("\n$ asrkit %s", shlex.join(arguments))
+    return run(list(arguments))
+
+
+def unpack(part: str, folder: Path) -> Path:
+    """Write a part as WAV files, which load far faster than Opus, and return their manifest."""
+    make_folder(folder / part)
+    samples, rate = soundfile.read(CORPUS / f"{part}.opus", dtype="float32")
+    lines = []
+    for row in map(json.loads, (CORPUS / f"{part}.jsonl").read_text().splitlines()):
+        start = round(row.pop("offset") * rate)
+        row["audio_filepath"] = f"{part}/{row.pop('id')}.wav"
+        if not (path := folder / row["audio_filepath"]).exists():
+            with atomic_write(path) as file:
+                clip = samples[start : start + round(row["duration"] * rate)]
+                soundfile.write(file, clip, rate, format="WAV")
+        lines.append(json.dumps(row) + "\n")
+    write_text(manifest := folder / f"{part}.jsonl", "".join(lines))
+    return manifest

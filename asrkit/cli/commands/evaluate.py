@@ -1,0 +1,125 @@
+"""Score a model on data that has transcripts. Case and punctuation count in the raw figures.
+
+Where hypotheses and references plainly differ in those, normalised figures are given too.
+
+example:
+  asrkit evaluate runs/digits data/test.jsonl decoding.beam=4 --report errors.html
+"""
+
+import argparse
+import json
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from asrkit.cli import model_arguments
+from asrkit.cli.console import Parser, printable, refuse_to_overwrite
+from asrkit.files import atomic_write
+from asrkit.settings import construct
+
+if TYPE_CHECKING:
+    from asrkit.evaluation.evaluate import Evaluation
+    from asrkit.inference.recognizer import Recognizer
+
+log = logging.getLogger(__name__)
+
+KEYS_HELP = """
+  scoring.normalize    any of [unicode,english,case,punctuation], for a second set of figures;
+                       english is the Open ASR Leaderboard's, and [] gives none (auto)
+  scoring.substitutions  a file of lines such as `mr => mister`, likewise"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("evaluate", __doc__, "MODEL DATA... [--json] [--report FILE] [KEY=VALUE...]")
+    parser.epilog = KEYS_HELP
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each DATA")
+    parser.add_argument(
+        "--report", metavar="FILE", type=Path, help="write an HTML page of the errors"
+    )
+    meaning = "a NeMo or lhotse manifest, a Shar or Kaldi folder, or a table"
+    options = model_arguments.parse(parser, arguments, "DATA", meaning, "evaluate")
+    if options.config["decoding"].get("nbest") != 1:
+        parser.error("decoding.nbest has no effect here; `asrkit transcribe` lists the texts")
+    if options.report:
+        options.report = options.report.expanduser()
+        if options.report.suffix.lower() not in (".html", ".htm"):
+            parser.error(f"{options.report} will be a web page, so end its name in .html")
+        refuse_to_overwrite(options.report, [options.model])
+    return model_arguments.run_with_recognizer(score, options)
+
+
+def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
+    # Late, so that --help answers at once.
+    from asrkit.data.index import open_corpus
+    from asrkit.evaluation.evaluate import evaluate
+    from asrkit.evaluation.report import report_page
+    from asrkit.evaluation.scoring import ScoringConfig
+
+    scoring = construct(ScoringConfig, options.config["scoring"], "scoring")
+    normalizer = scoring.normalizer()
+    allow_commands, is_rank_zero = (
+        options.config["data"]["allow_commands"],
+        recognizer.ranks.is_rank_zero,
+    )
+    corpora = [open_corpus(path, allow_commands=allow_commands) for path in options.inputs]
+    evaluations = []
+    # Opened first, so that a report that cannot be written is refused before the work.
+    with atomic_write(options.report) if options.report and is_rank_zero else nullcontext() as page:
+        for corpus in corpora:
+            evaluation = evaluate(recognizer, corpus, normalizer, automatic=scoring.is_automatic)
+            evaluations.append(evaluation)
+            if is_rank_zero:
+                for reason in evaluation.unreadable:
+                    log.error("Not scored: %s", reason)
+                print(as_json(evaluation) if options.json else describe(evaluation), flush=True)
+        if page:
+            text = report_page(options.model, evaluations, metrics_beside(options.model))
+            page.write(text.encode(errors="replace"))
+    if page:
+        log.info("Wrote %s", options.report)
+    return int(any(evaluation.unreadable for evaluation in evaluations))
+
+
+def metrics_beside(model: str) -> Path | None:
+    """Of the run that MODEL is, or lies in."""
+    path = Path(model).expanduser().absolute()
+    folder = (
+        path if path.is_dir() else path.parent.parent if path.parent.name == "top" else path.parent
+    )
+    is_run = all((folder / name).is_file() for name in ("metrics.csv", "config.yaml"))
+    return folder / "metrics.csv" if is_run and path.exists() else None
+
+
+def as_json(evaluation: "Evaluation") -> str:
+    return json.dumps(evaluation.summary(), ensure_ascii=False)
+
+
+def describe(evaluation: "Evaluation") -> str:
+    def rates(figures: dict[str, Any]) -> str:
+        mixed = f", mixed {figures['mer']:.2%}" if "mer" in figures else ""
+        return f"WER {figures['wer']:.2%}, CER {figures['cer']:.2%}{mixed}"
+
+    def interval(figures: dict[str, Any]) -> str:
+        if figures["wer_interval"] is None:
+            return "too few utterances for a 95% interval"
+        return "95% interval of the WER: {:.2%} to {:.2%}".format(*figures["wer_interval"])
+
+    result = evaluation.summary()
+    normalized = result.get("normalized")
+    beside = f"; normalised WER {normalized['wer']:.2%}" if normalized else ""
+    lines = [
+        f"{printable(result['data'])}: {rates(result)} with the {result['head']} head{beside}",
+        "{substitutions:,} substituted, {deletions:,} deleted and {insertions:,} inserted, of "
+        "{words:,} words in {utterances:,} utterances; {rtfx:,.0f} times real time".format(
+            **result
+        ),
+        interval(result),
+    ]
+    if normalized:
+        steps = ", ".join(normalized["normalizers"])
+        lines.append(f"normalised: {rates(normalized)} ({steps}); {interval(normalized)}")
+    if result["unreadable"]:
+        lines.append(f"{result['unreadable']:,} more could not be read")
+    lines += [f"model: {printable(evaluation.describe_model())}", *evaluation.notes()]
+    return "\n  ".join(lines)

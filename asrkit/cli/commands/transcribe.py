@@ -1,0 +1,44 @@
+"""Turn audio of any length into text, in input order.
+
+txt is a line an utterance; jsonl and ctm add timed words; srt and vtt are subtitles.
+
+example:
+  asrkit transcribe runs/digits call.wav recordings/ -o out.jsonl
+"""
+
+import argparse
+from functools import partial
+from typing import TYPE_CHECKING
+
+from asrkit.cli import model_arguments, output
+from asrkit.cli.console import Parser
+from asrkit.config.overrides import exists
+
+if TYPE_CHECKING:
+    from asrkit.inference.recognizer import Recognizer
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("transcribe", __doc__, "MODEL INPUT... [-o FILE] [--format F] [KEY=VALUE...]")
+    output.add_arguments(parser, output.FORMATS)
+    meaning = "an audio file, a folder of audio, or DATA as for `evaluate`"
+    options = model_arguments.parse(parser, arguments, "INPUT", meaning)
+    output.settle(parser, options, output.FORMATS)
+    return model_arguments.run_with_recognizer(transcribe, options)
+
+
+def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
+    # Late, so that --help answers at once.
+    from asrkit.data.corpus import Corpus
+    from asrkit.data.index import open_input
+    from asrkit.data.readers.audio_files import has_audio_suffix
+    from asrkit.data.records import Utterance
+
+    def opened(path: str) -> Corpus:
+        if has_audio_suffix(path) and "{" not in path and not exists(path):
+            return Corpus.of([Utterance(path, path, path, 0, duration=0.0)])  # it fails alone
+        return open_input(path, allow_commands=options.config["data"]["allow_commands"])
+
+    corpora = [*map(opened, options.inputs)]
+    work = partial(recognizer.transcribe_corpora, corpora)
+    return output.write(options, corpora, work, is_rank_zero=recognizer.ranks.is_rank_zero)

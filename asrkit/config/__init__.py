@@ -1,0 +1,1 @@
+"""Hydra composition and its rules, for the command line and Python alike."""

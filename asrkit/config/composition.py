@@ -1,0 +1,94 @@
+"""Where the configs are, and Hydra's errors as messages that a user can act on."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from asrkit.config.overrides import is_override, mend_override
+from asrkit.errors import UserError, did_you_mean, first_line
+from asrkit.settings import flatten
+
+PACKAGE = Path(__file__).parents[1]
+# A wheel holds the configs inside the package; a checkout, beside it.
+CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+
+
+def compose(name: str, overrides: list[str]) -> DictConfig:
+    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        return hydra.compose(name, overrides)
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+
+
+def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[str, Any]]:
+    """The arguments that are not KEY=VALUE, and the config `name` under those that are."""
+    takes_path = ("-o", "--output", "--model", "--write-good", "--report")
+    rest: list[str] = []
+    overrides: list[str] = []
+    for previous, word in zip(["", *arguments], arguments, strict=False):
+        (overrides if is_override(word) and previous not in takes_path else rest).append(word)
+    with clear_config_errors(name):
+        config = resolve(compose(name, [mend_override(override) for override in overrides]))
+    if any(override.startswith("+") for override in overrides):  # nothing else can add a section
+        for key in config.keys() - resolve(compose(name, [])).keys():
+            raise UserError(explain_unknown_key(key, name))
+    return rest, config
+
+
+@contextmanager
+def clear_config_errors(name: str) -> Iterator[None]:
+    """Raise whatever goes wrong in composing the config `name` as a UserError."""
+    try:
+        yield
+    except OverrideParseException as error:
+        raise UserError(
+            f"Cannot read the argument {error.override} ({first_line(error)}). Write KEY=VALUE, "
+            "with quotes inside the shell's own around an unusual value: 'KEY=\"VALUE\"'."
+        ) from error
+    except MissingConfigException as error:
+        raise UserError(explain_missing_file(error)) from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+            raise UserError(explain_unknown_key(unknown[1], name)) from error
+        cause = re.sub(r"\s+", " ", f"{error} {error.__cause__ or ''}").split(" full_key:")[0]
+        raise UserError(f"The config cannot be put together: {cause.strip()}") from error
+
+
+def explain_missing_file(error: MissingConfigException) -> str:
+    group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+    if error.options:
+        hint = did_you_mean(choice, error.options)
+        return f"There is no {group}={choice}.{hint} Choices: {', '.join(error.options)}."
+    return f"There is no config {error.missing_cfg_file}. Name its folder with --config-dir."
+
+
+def explain_unknown_key(key: str, name: str) -> str:
+    keys = list(flatten(cast(dict[str, Any], OmegaConf.to_container(compose(name, [])))))
+    if key in keys or key in ("loss.sigma", "loss.omega"):
+        return f"{key} has no effect with the heads, optim or schedule chosen. Leave it out."
+    if name == "finetune" and key.partition(".")[0] in (
+        "model",
+        "size",
+        "encoder",
+        "heads",
+        "experiment",
+    ):
+        settable = ", ".join(known for known in keys if known.startswith("model."))
+        cause = f"{key} cannot be set: the architecture comes from MODEL."
+        return f"{cause} These can: finetune.add_head, {settable}."
+    if name == "train":
+        keys += [group.name for group in CONFIGS.iterdir() if group.is_dir()]
+    last_part = key.rpartition(".")[2]
+    same_name = [known for known in keys if known.rpartition(".")[2] == last_part]
+    hint = did_you_mean(key, same_name, cutoff=0) or did_you_mean(key, keys, cutoff=0)
+    return f"There is no key {key}.{hint}"

@@ -1,0 +1,1 @@
+"""Reading audio, and finding the speech in it."""

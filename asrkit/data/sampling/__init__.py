@@ -1,0 +1,1 @@
+"""Which rows each epoch holds, and in which batches."""

@@ -1,0 +1,70 @@
+"""What each training epoch holds: its rows, how it hears them, and its batches."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from asrkit.data.augment import Augmentation
+from asrkit.data.corpus import NO_SHARD
+from asrkit.data.dataset import SpeechDataset
+from asrkit.data.sampling.mix import mixed_rows
+from asrkit.data.sampling.planner import PlanRequest
+
+MOST_ROWS_TOKENIZED = 20_000  # of each corpus
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Epochs:
+    """Pure functions of the epoch's number, so that any run or rank finds the same."""
+
+    dataset: SpeechDataset
+    usable: list[np.ndarray]  # for each corpus, its rows of the dataset
+    passes: np.ndarray  # over each corpus in an epoch
+    augmentation: Augmentation
+    batch_duration: float
+    batch_tokens: float
+    buckets: int
+    seed: int
+    longest_joined: float = 0.0  # seconds
+
+    def augmented(self, epoch: int) -> SpeechDataset:
+        groups = []
+        for rows in self.usable if self.augmentation.join_share else ():
+            groups += np.split(rows, np.flatnonzero(np.diff(self.shards[rows])) + 1)  # by tar
+        return self.dataset.augmented(self.augmentation, epoch, groups, self.longest_joined)
+
+    def request(self, epoch: int, rows: np.ndarray | None = None) -> PlanRequest:
+        """For the plan of the whole epoch, or of the `rows` that are left of it."""
+        if rows is None:
+            rows = mixed_rows(self.usable, self.passes, self.seed, epoch)
+        # An utterance dense in tokens counts as longer, so that one bound holds both limits.
+        heard = self.augmented(epoch)
+        by_tokens = heard.with_partners(self.tokens)[rows] * (
+            self.batch_duration / self.batch_tokens
+        )
+        costs = np.maximum(heard.durations[rows], by_tokens)
+        options = {"batch_duration": self.batch_duration, "buckets": self.buckets}
+        options |= {"seed": self.seed, "epoch": epoch}
+        return PlanRequest(rows, costs, self.shards[rows], options)
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        """Each row's count. In a large corpus, most are estimated from their characters."""
+        counts = self.dataset.column("characters").astype(np.float32)
+        for rows in self.usable:
+            sample = rows[:: -(-len(rows) // MOST_ROWS_TOKENIZED)]
+            exact = [len(self.dataset.tokens(self.dataset.utterance(row).text)) for row in sample]
+            counts[rows] *= sum(exact) / counts[sample].sum()
+            counts[sample] = exact
+        return counts
+
+    @cached_property
+    def shards(self) -> np.ndarray:
+        """Each row's tar, numbered on across the corpora."""
+        numbered, first = [], 0
+        for corpus in self.dataset.corpora:
+            own = corpus.columns["shard"]
+            numbered.append(np.where(own == NO_SHARD, own, own + first))
+            first += int(own.max()) + 1
+        return np.concatenate(numbered)

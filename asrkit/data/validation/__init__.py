@@ -1,0 +1,1 @@
+"""Finding a corpus's faults."""

@@ -1,0 +1,1 @@
+"""N-gram language models, shallow fusion and phrase boosting."""

@@ -1,0 +1,1 @@
+"""Scoring a model on transcribed speech, and the report of its errors."""

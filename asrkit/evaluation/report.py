@@ -1,0 +1,172 @@
+"""One HTML page of a model's errors, which needs no other file and holds no script."""
+
+import base64
+import bisect
+import io
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from itertools import pairwise
+from pathlib import Path
+from typing import TypeVar
+
+import soundfile
+
+from asrkit.data.audio.loading import load_audio
+from asrkit.data.records import RowError, Utterance
+from asrkit.evaluation.curves import run_charts
+from asrkit.evaluation.evaluate import Evaluation, figures
+from asrkit.metrics.analysis import Comparison, Edit
+from asrkit.metrics.error_counts import Score
+
+Key = TypeVar("Key")
+
+MOST_UTTERANCES, MOST_PLAYABLE, MOST_ROWS = 200, 50, 15
+PLAYED_SECONDS, PLAYED_RATE = 30, 16000
+DURATION_BOUNDS = (1, 2, 4, 8, 16, 32)
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; media-src data:"
+
+
+def report_page(model: str, evaluations: Sequence[Evaluation], metrics: Path | None) -> str:
+    charts = run_charts(metrics) if metrics else {}
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f"<title>Errors of {escape(model)}</title>",
+            f"<style>{Path(__file__).with_suffix('.css').read_text()}</style>",
+            f"<h1>Errors of {escape(model)}</h1>",
+            f'<p class="note">Model: {escape(evaluations[0].describe_model())}</p>',
+            columns(charts),
+            *(part for evaluation in evaluations for part in corpus_section(evaluation)),
+            "</html>",
+        ]
+    )
+
+
+def corpus_section(evaluation: Evaluation) -> Iterator[str]:
+    normalized = evaluation.normalized
+    shown = normalized.comparison if normalized else evaluation.raw
+    utterances = [evaluation.corpus[row] for row in (normalized or evaluation).rows]
+    yield f"<h2>{escape(evaluation.corpus.path)}</h2>"
+    yield overview(evaluation)
+    yield from (f"<p>{escape(note)}</p>" for note in evaluation.notes())
+    text = f"normalised text ({', '.join(normalized.steps)})" if normalized else "raw text"
+    unread = f" {len(evaluation.unreadable):,} could not be read." if evaluation.unreadable else ""
+    yield (
+        f'<p class="note">{len(evaluation.rows):,} utterances, with the {evaluation.head} head.'
+        f"{unread} What follows is of the {text}.</p>"
+    )
+    confusions = [
+        (f"{said or '(inserted)'} → {heard or '(deleted)'}", f"{count:,}")
+        for (said, heard), count in shown.confusions().most_common(MOST_ROWS)
+    ]
+    tables = {"Top confusions": table(["said → heard", "times"], confusions)}
+    tables["WER by duration"] = by_duration(utterances, shown)
+    if any(utterance.speaker for utterance in utterances):
+        tables["WER by speaker, worst first"] = by_speaker(utterances, shown)
+    yield columns(tables)
+    yield from worst_utterances(utterances, shown)
+
+
+def overview(evaluation: Evaluation) -> str:
+    sides = {"raw": figures(evaluation.raw)}
+    if evaluation.normalized:
+        sides["normalised"] = figures(evaluation.normalized.comparison)
+    rows = []
+    for name, found in sides.items():
+        ends = [f"{end:.2%}" for end in found["wer_interval"] or ()]
+        rates = [f"{found['wer']:.2%}", " to ".join(ends) or "-"]
+        rates += [f"{found['cer']:.2%}", f"{found['mer']:.2%}" if "mer" in found else "-"]
+        counts = (found[kind] for kind in ("words", "substitutions", "deletions", "insertions"))
+        rows.append([name, *rates, *(f"{count:,}" for count in counts)])
+    head = (
+        "text",
+        "WER",
+        "95% interval",
+        "CER",
+        "mixed",
+        "words",
+        "substituted",
+        "deleted",
+        "inserted",
+    )
+    return table(head, rows)
+
+
+def by_duration(utterances: list[Utterance], comparison: Comparison) -> str:
+    bounds = [0, *DURATION_BOUNDS]
+    names = [*(f"{a} to {b} s" for a, b in pairwise(bounds)), f"over {bounds[-1]} s"]
+    groups = summed([bisect.bisect(DURATION_BOUNDS, u.duration) for u in utterances], comparison)
+    return score_table("duration", [(names[key], score) for key, score in sorted(groups.items())])
+
+
+def by_speaker(utterances: list[Utterance], comparison: Comparison) -> str:
+    groups = summed([utterance.speaker or "(none)" for utterance in utterances], comparison)
+    worst = sorted(groups.items(), key=lambda group: -group[1].words.rate)
+    return score_table("speaker", worst[:MOST_ROWS])
+
+
+def summed(keys: Sequence[Key], comparison: Comparison) -> dict[Key, Score]:
+    groups: dict[Key, Score] = defaultdict(Score)
+    for key, score in zip(keys, comparison.scores, strict=True):
+        groups[key] += score
+    return groups
+
+
+def score_table(name: str, groups: list[tuple[str, Score]]) -> str:
+    rows = [(key, f"{s.words.reference_length:,}", f"{s.words.rate:.1%}") for key, s in groups]
+    return table([name, "words", "WER"], rows)
+
+
+def worst_utterances(utterances: list[Utterance], comparison: Comparison) -> Iterator[str]:
+    counts = [score.words for score in comparison.scores]
+    wrong = [number for number, own in enumerate(counts) if own.errors]
+    wrong.sort(key=lambda number: (-counts[number].errors, -counts[number].rate))
+    yield (
+        f'<h3>Utterances with the most errors</h3><p class="note">{len(wrong):,} have errors, of '
+        f"which {min(len(wrong), MOST_UTTERANCES):,} are shown: <del>deleted</del>, "
+        f"<ins>inserted</ins>, {marked(('said', 'heard'))}.</p>"
+    )
+    for place, number in enumerate(wrong[:MOST_UTTERANCES]):
+        utterance, own = utterances[number], counts[number]
+        about = [utterance.id, utterance.speaker, f"{utterance.duration:.1f} s"]
+        about.append(f"{own.errors} of {own.reference_length} words")
+        yield (
+            f'<article><div><p class="note">{escape(", ".join(filter(None, about)))}</p>'
+            f'<p dir="auto">{" ".join(map(marked, comparison.edits(number)))}</p></div>'
+            f"{player(utterance) if place < MOST_PLAYABLE else ''}</article>"
+        )
+
+
+def marked(edit: Edit) -> str:
+    said, heard = map(escape, edit)
+    if said == heard:
+        return said
+    both = f"<del>{said}</del>" * bool(said) + f"<ins>{heard}</ins>" * bool(heard)
+    return f'<span class="swap">{both}</span>' if said and heard else both
+
+
+def player(utterance: Utterance) -> str:
+    if utterance.duration > PLAYED_SECONDS:
+        utterance = utterance.part(0, PLAYED_SECONDS)
+    try:
+        samples = load_audio(utterance, PLAYED_RATE)
+    except RowError:  # since it was decoded
+        return ""
+    soundfile.write(encoded := io.BytesIO(), samples.clip(-1, 1), PLAYED_RATE, format="MP3")
+    source = f"data:audio/mpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    return f'<audio controls preload="metadata" src="{source}"></audio>'
+
+
+def columns(parts: dict[str, str]) -> str:
+    cells = "".join(f"<div><h3>{title}</h3>{part}</div>" for title, part in parts.items())
+    return f'<div class="columns">{cells}</div>'
+
+
+def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    def line(cells: Iterable[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return f"<table>{line(head, 'th')}{''.join(line(row, 'td') for row in rows)}</table>"

@@ -1,0 +1,1 @@
+"""The RNN-T and TDT losses, fused with the joint network."""

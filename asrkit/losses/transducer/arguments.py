@@ -1,0 +1,103 @@
+"""Checks on the arguments of the transducer loss. The kernels trust what passes them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.losses.transducer.primitives import ACTIVATIONS
+
+MAX_CELLS = 2**31 - 1  # cells and rows are numbered in int32
+LONGEST_DURATION = 2**16
+
+
+def check_shapes(
+    encoded: Tensor, predicted: Tensor, weight: Tensor, bias: Tensor, targets: Tensor
+) -> None:
+    if encoded.ndim != 3 or 0 in (encoded.shape[0], encoded.shape[2]):
+        raise ValueError(f"encoded must be (B, T, H) with B, H > 0, not {tuple(encoded.shape)}")
+    batch, _, width = encoded.shape
+    if targets.ndim != 2 or len(targets) != batch:
+        raise ValueError(f"targets must be (B, U) with B = {batch}, not {tuple(targets.shape)}")
+    if weight.ndim != 2 or len(weight) == 0:
+        raise ValueError(f"weight must be (V + 1, H), not {tuple(weight.shape)}")
+    _check_shape("predicted", predicted, "(B, U + 1, H)", (batch, targets.shape[1] + 1, width))
+    _check_shape("weight", weight, "(V + 1, H)", (len(weight), width))
+    _check_shape("bias", bias, "(V + 1,)", (len(weight),))
+    _check_integers("targets", targets)
+
+    inputs = {"encoded": encoded, "predicted": predicted, "weight": weight, "bias": bias}
+    for name, tensor in inputs.items():
+        if not tensor.is_floating_point():
+            raise ValueError(f"{name} must hold floating-point numbers, not {tensor.dtype}")
+        if tensor.device != encoded.device:
+            raise ValueError(f"{name} is on {tensor.device}, but encoded is on {encoded.device}")
+
+
+def check_options(activation: str, dropout: float, fastemit: float, clamp: float | None) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
+    if not 0 <= fastemit < math.inf:
+        raise ValueError(f"fastemit must be finite and at least 0, not {fastemit}")
+    if clamp is not None and not clamp > 0:
+        raise ValueError(f"clamp must be above 0, or None for no bound, not {clamp}")
+
+
+def check_durations(durations: Sequence[int] | None, sigma: float, rows: int) -> tuple[int, ...]:
+    """The durations as plain integers; none for an ordinary transducer."""
+    given = [] if durations is None else list(durations)
+    if not 0 <= sigma < math.inf or (sigma and not given):
+        raise ValueError(f"sigma must be finite and at least 0, and needs durations, not {sigma}")
+    whole = tuple(int(duration) for duration in given)
+    in_range = all(0 <= duration <= LONGEST_DURATION for duration in whole)
+    if list(whole) != given or len(set(whole)) < len(whole) or not in_range or whole == (0,):
+        raise ValueError(
+            f"durations must be different whole numbers from 0 to {LONGEST_DURATION}, one of them "
+            f"above 0, not {given}"
+        )
+    if rows <= len(whole):
+        raise ValueError(f"weight must be (V + 1 + D, H) with D = {len(whole)}, not {rows} rows")
+    return whole
+
+
+def check_prune(prune: int | None, durations: tuple[int, ...]) -> None:
+    if prune is not None and (type(prune) is not int or prune < 2):
+        raise ValueError(f"prune must be a whole number, 2 or more, or None, not {prune!r}")
+    if prune and durations:
+        raise ValueError("prune is not offered for a TDT, whose arcs would jump out of the band")
+
+
+def read_lengths(
+    frame_lengths: Tensor, target_lengths: Tensor, encoded: Tensor, targets: Tensor
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each lattice's frames and states, on the host, checked against the padded tensors."""
+    frames = _read("frame_lengths", frame_lengths, "T", encoded)
+    states = _read("target_lengths", target_lengths, "U", targets) + 1
+    if (count := frames @ states) > MAX_CELLS:
+        raise ValueError(f"the batch has {count} cells, over the limit of {MAX_CELLS}: split it")
+    return frames, states
+
+
+def _read(name: str, lengths: Tensor, axis: str, padded: Tensor) -> np.ndarray:
+    batch, limit = padded.shape[:2]
+    _check_shape(name, lengths, "(B,)", (batch,))
+    _check_integers(name, lengths)
+    values = lengths.tolist()
+    for b, length in enumerate(values):
+        if not 0 <= length <= limit:
+            raise ValueError(f"{name}[{b}] is {length}, but must be from 0 to {axis} = {limit}")
+    return np.array(values, dtype=np.int64)
+
+
+def _check_shape(name: str, tensor: Tensor, axes: str, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must be {axes} = {shape}, not {tuple(tensor.shape)}")
+
+
+def _check_integers(name: str, tensor: Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise ValueError(f"{name} must hold integers, not {tensor.dtype}")

@@ -1,0 +1,117 @@
+"""Each primitive as a kernel launch: its grid, its block and its arguments."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.losses.transducer.cuda.launcher import Argument, Extent, Launcher
+from asrkit.losses.transducer.cuda.source import (
+    PACK_BYTES,
+    SCATTER_CELLS,
+    SCATTER_UNITS,
+    TYPE_NAMES,
+)
+from asrkit.losses.transducer.lattice import Cells, Lattices, upload
+from asrkit.losses.transducer.primitives import ACTIVATIONS, NUM_FLOWS, Backend, Joint
+from asrkit.losses.transducer.pytorch.backend import TorchBackend
+
+WARP = 32
+BLOCK = 128  # threads; small blocks even out the last wave
+WIDEST_DIAGONAL_BLOCK = 256
+CELLS_A_FLOW_THREAD = 4
+MOST_BLOCKS_IN_Y = 65_535
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    # Rows of whole packs. cuBLAS too keeps its fastest products for such rows, and V + 1 is odd.
+    alignment = 8
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.launch = launcher.launch
+        # At H=640 and V=1025 in 16 bits, 768 KiB is 235 rows: several tiles of a product for each
+        # multiprocessor, and longer to compute than Python takes to queue.
+        self.chunk_bytes = min(launcher.processors * 768 * 2**10, launcher.memory // 64)
+        self.trial_types = tuple(
+            dtype for dtype in TYPE_NAMES if dtype != torch.bfloat16 or launcher.has_bfloat16
+        )
+
+    def gather(self, joint: Joint, cells: Cells, hidden: Tensor) -> None:
+        self.launch(*_by_rows("gather", hidden), *_joint_arguments(joint, cells), hidden)
+
+    def score(self, joint: Joint, logits: Tensor, labels: Tensor, scores: Tensor) -> None:
+        self.launch(*_by_rows("score", logits), *_logit_arguments(joint, logits), labels, scores)
+
+    def lattice(self, scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
+        batch, durations = len(lattices.frames), len(lattices.durations)
+        sizes = np.stack([lattices.frames, lattices.states, lattices.offsets[:-1]], axis=1)
+        table = upload(np.array([*sizes.flat, *lattices.durations], np.int64), scores.device)
+        alpha, beta = (scores.new_empty(len(scores), dtype=torch.float64) for _ in range(2))
+        losses, flows = (
+            scores.new_empty(batch),
+            scores.new_empty(len(scores), NUM_FLOWS + durations),
+        )
+        jumps, sigma = table[sizes.size :], float(lattices.sigma)
+        shared = (scores, table, jumps, durations, sigma, alpha, beta)
+
+        longest_diagonal = int(np.minimum(lattices.frames, lattices.states).max(initial=1))
+        threads = min(WARP * _parts(longest_diagonal, WARP), WIDEST_DIAGONAL_BLOCK)
+        self.launch("sum_paths", (batch, 2), (threads, 1), *shared)
+        most_cells = int(np.diff(lattices.offsets).max(initial=1))
+        tiles = min(_parts(most_cells, BLOCK * CELLS_A_FLOW_THREAD), MOST_BLOCKS_IN_Y)
+        self.launch("arc_flows", (batch, tiles), (BLOCK, 1), *shared, losses, flows)
+        return losses, flows
+
+    def softmax_gradient(
+        self,
+        joint: Joint,
+        logits: Tensor,
+        labels: Tensor,
+        scores: Tensor,
+        flows: Tensor,
+        scales: Tensor,
+        clamp: float,
+    ) -> None:
+        arguments = (*_logit_arguments(joint, logits), labels, scores, flows, scales, float(clamp))
+        self.launch(*_by_rows("softmax_gradient", logits), *arguments)
+
+    def scatter(
+        self,
+        joint: Joint,
+        cells: Cells,
+        grad_hidden: Tensor,
+        grad_encoded: Tensor,
+        grad_predicted: Tensor,
+    ) -> None:
+        gradients = (grad_hidden, grad_encoded, grad_predicted)
+        if torch.are_deterministic_algorithms_enabled():  # atomic additions come in any order
+            TorchBackend(grad_hidden.device).scatter(joint, cells, *gradients)
+            return
+        count, width = grad_hidden.shape
+        warps = BLOCK // WARP
+        grid = _parts(count, warps * SCATTER_CELLS), _parts(width, WARP * SCATTER_UNITS)
+        kernel = f"scatter<{TYPE_NAMES[grad_hidden.dtype]}>"
+        self.launch(kernel, grid, (WARP, warps), *_joint_arguments(joint, cells), *gradients)
+
+
+def _by_rows(template: str, rows: Tensor) -> tuple[str, Extent, Extent]:
+    """Give each row a warp, or the part of one that a short row can keep busy."""
+    count, width = rows.shape
+    packs = width * rows.element_size() // PACK_BYTES
+    threads = min(WARP, 2 ** (packs.bit_length() - 1))
+    kernel = f"{template}<{TYPE_NAMES[rows.dtype]}>"
+    return kernel, (_parts(count, BLOCK // threads), 1), (threads, BLOCK // threads)
+
+
+def _joint_arguments(joint: Joint, cells: Cells) -> tuple[Argument, ...]:
+    dropout = joint.dropout.seed, joint.dropout.threshold, joint.dropout.gain
+    sides = joint.encoded, joint.predicted, ACTIVATIONS.index(joint.activation)
+    return *sides, *dropout, cells.frames, cells.states, len(cells), joint.encoded.shape[1]
+
+
+def _logit_arguments(joint: Joint, logits: Tensor) -> tuple[Argument, ...]:
+    return logits, *logits.shape, joint.blank, joint.num_durations
+
+
+def _parts(total: int, size: int) -> int:
+    return -(-total // size)

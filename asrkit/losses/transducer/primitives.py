@@ -1,0 +1,110 @@
+"""What a back end of the transducer loss supplies: five primitives, and how to run them.
+
+Every tensor is contiguous and on the loss's device, and every index is in range. Hidden vectors,
+logits and their gradients have the type of `Joint.weight`; all else is float32 unless marked.
+A primitive never waits for the device, and never turns NaN into a number.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from asrkit.losses.transducer.dropout import Dropout
+from asrkit.losses.transducer.lattice import Cells, Lattices
+
+ACTIVATIONS = ("relu", "tanh", "sigmoid")
+
+# Columns of a cell's `scores`: the log-probability of each arc that leaves it, then the
+# log-sum-exp of its logits. Its `flows`, the posterior probability of each arc, has the first two.
+# For a TDT, both go on with a column for each of its D durations.
+BLANK, LABEL, NORM = range(3)
+NUM_SCORES, NUM_FLOWS = 3, 2
+
+# Smaller logit gradients become zero: denormal numbers slow a CPU's matrix products many times.
+NEGLIGIBLE = 1e-20
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Joint:
+    """A cell's logits are `linear(dropout(activation(encoded[frame] + predicted[state])))`.
+
+    Their C columns are the V tokens, blank, any durations, and padding. Zeros pad C and H to
+    multiples of the back end's `alignment`.
+    """
+
+    encoded: Tensor  # (B * T, H)
+    predicted: Tensor  # (B * (U + 1), H)
+    weight: Tensor  # (C, H), in the type of the matrix products
+    bias: Tensor  # (C,), likewise
+    activation: str
+    dropout: Dropout
+    blank: int  # V
+    num_durations: int  # D
+
+
+class Backend(ABC):
+    name: str
+    chunk_bytes: int  # the budget for one chunk's hidden vectors and logits
+    alignment = 1
+    trial_types: tuple[torch.dtype, ...] = (torch.float32,)  # those with kernels of their own
+    fallback_reason: str | None = None  # why the device's first choice was passed over
+
+    @abstractmethod
+    def gather(self, joint: Joint, cells: Cells, hidden: Tensor) -> None:
+        """Fill `hidden` (n, H): add each cell's two rows, activate, and drop out."""
+
+    @abstractmethod
+    def score(self, joint: Joint, logits: Tensor, labels: Tensor, scores: Tensor) -> None:
+        """Fill `scores` (n, 3 + D) from `logits` (n, C), which may be overwritten.
+
+        `labels` (n,) int32 holds each cell's next token, or blank where none is left.
+        """
+
+    @abstractmethod
+    def lattice(self, scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
+        """Sum over paths in float64. Return the losses (B,) and every cell's flows (N, 2 + D).
+
+        A lattice with no frames has loss zero. One whose loss is not finite has NaN flows.
+        """
+
+    @abstractmethod
+    def softmax_gradient(
+        self,
+        joint: Joint,
+        logits: Tensor,
+        labels: Tensor,
+        scores: Tensor,
+        flows: Tensor,
+        scales: Tensor,
+        clamp: float,
+    ) -> None:
+        """Replace `logits` by their gradient, held within `clamp`, then times `scales` (n,).
+
+        The gradient is the softmax times the cell's total flow, less each arc's flow at its class.
+        Durations have a softmax of their own, and the gradient of the padding is zero.
+        """
+
+    @abstractmethod
+    def scatter(
+        self,
+        joint: Joint,
+        cells: Cells,
+        grad_hidden: Tensor,
+        grad_encoded: Tensor,
+        grad_predicted: Tensor,
+    ) -> None:
+        """Take `grad_hidden` (n, H) back through `gather`, adding to each cell's two rows."""
+
+    def count_lanes(self, joint: Joint, num_cells: int) -> int:
+        """Into how many parts to cut a pass over so many cells."""
+        return 1
+
+    def run_lanes(self, work: Callable[[slice], Result], lanes: Sequence[slice]) -> list[Result]:
+        """Do the parts of a pass, perhaps side by side, and return their results in order."""
+        return [work(lane) for lane in lanes]

@@ -1,0 +1,207 @@
+"""SentencePiece: between text and token ids."""
+
+import importlib
+import io
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import sentencepiece
+
+from asrkit.errors import UserError, first_line
+from asrkit.settings import Count
+
+WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
+# A mark in a field that SentencePiece ignores, so that it goes wherever the tokenizer does.
+ATTACHES_PUNCTUATION = "asrkit: no space before punctuation"
+Kind = Literal["bpe", "unigram", "char", "word"]
+LARGEST_FILE = 64 * 2**20
+LONGEST_WORD = 32  # characters
+NOT_IN_A_WORD = (WORD_START, "\0", "<unk>")  # SentencePiece has its own uses for them
+
+
+class SentencePieceTokenizer:
+    """Ids run from 0 to len - 1. Blank is not a token: the model's heads add it."""
+
+    def __init__(self, serialized: bytes) -> None:
+        if not serialized:
+            raise ValueError("the SentencePiece model is empty")
+        self.serialized = serialized
+        self.attaches_punctuation = ATTACHES_PUNCTUATION.encode() in serialized
+        try:
+            self.processor = sentencepiece.SentencePieceProcessor(model_proto=serialized)
+        except RuntimeError as error:
+            raise ValueError("not a SentencePiece model") from error
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        try:
+            with path.open("rb") as file:
+                return cls.from_foreign(file.read(LARGEST_FILE))
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise UserError(
+                f"{path}: {cause}. Give tokenizer.path a SentencePiece .model file, "
+                "or leave it out to train one."
+            ) from error
+
+    @classmethod
+    def from_foreign(cls, serialized: bytes) -> Self:
+        """A model file must hold no path of the machine on which its tokenizer was trained."""
+        proto = cls(serialized).proto()
+        proto.trainer_spec.ClearField("input")
+        proto.trainer_spec.ClearField("model_prefix")
+        proto.normalizer_spec.ClearField("normalization_rule_tsv")
+        return cls(proto.SerializeToString())
+
+    @classmethod
+    def of_characters(cls, characters: Sequence[str]) -> Self:
+        """Their ids are their places. <unk>, which SentencePiece insists on, comes after them."""
+        proto = _schema().ModelProto()
+        for character in characters:
+            proto.pieces.add(piece=character.replace(" ", WORD_START))
+        proto.pieces.add(piece="<unk>", type=proto.SentencePiece.UNKNOWN)
+        proto.trainer_spec.model_type = proto.trainer_spec.CHAR
+        proto.normalizer_spec.name, proto.normalizer_spec.add_dummy_prefix = "identity", False
+        return cls(proto.SerializeToString())
+
+    @classmethod
+    def train(
+        cls,
+        texts: Sequence[str],
+        *,
+        kind: Kind,
+        size: Count,
+        pieces: Sequence[str] = (),
+    ) -> Self:
+        """Learn about `size` pieces: fewer from a small text, more if it has more characters.
+
+        Each of `pieces` is one token wherever it occurs, and is never joined to another. With
+        "word", so are the commonest words, and others are made of those and of characters.
+        """
+        alphabet = {WORD_START}.union(*texts) - {" "}
+        if len(alphabet) == 1:
+            raise UserError("Every training transcript is empty. Check the text in data.train.")
+        if kind == "word":
+            return cls.train(texts, kind="char", size=size, pieces=with_words(pieces, texts, size))
+        smallest, serialized = len(alphabet) + len(pieces) + 1, io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=filter(None, texts),
+                model_writer=serialized,
+                model_type=kind,
+                vocab_size=smallest if kind == "char" else max(size, smallest),
+                user_defined_symbols=list(pieces),
+                hard_vocab_limit=False,
+                character_coverage=1.0,
+                normalization_rule_name="identity",  # so the model can write its references
+                max_sentence_length=2**20,
+                bos_id=-1,
+                eos_id=-1,
+                num_threads=1,  # unigram's result depends on the number of threads
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            raise UserError(
+                f"SentencePiece could not learn from the training text ({first_line(error)}). "
+                "Try tokenizer.kind=char, or give tokenizer.path."
+            ) from error
+        return cls(serialized.getvalue())
+
+    def __len__(self) -> int:
+        return self.processor.vocab_size()
+
+    @property
+    def unknown_id(self) -> int:
+        return self.processor.unk_id()
+
+    def encode(self, text: str) -> list[int]:
+        return self.processor.encode(text)
+
+    def encode_known(self, text: str) -> list[int]:
+        """Without <unk>, which a model should never learn to say."""
+        tokens, unknown = self.encode(text), self.unknown_id
+        return [token for token in tokens if token != unknown] if unknown in tokens else tokens
+
+    @property
+    def pieces(self) -> list[str]:
+        return self.processor.id_to_piece(list(range(len(self))))
+
+    def proto(self) -> Any:
+        return _schema().ModelProto.FromString(self.serialized)
+
+    def unknown_characters(self, text: str) -> Counter[str]:
+        """Those that it cannot write, among them any that it reads as another, such as A as a."""
+        if self.processor.decode(self.encode(text)) == text:
+            return Counter()
+        unknown = set(filter(self.lacks, set(text)))
+        return Counter(character for character in text if character in unknown)
+
+    def lacks(self, character: str) -> bool:
+        if character in (" ", WORD_START):
+            return self.processor.piece_to_id(WORD_START) == self.unknown_id
+        return self.processor.decode(self.encode(character)) != character
+
+    def is_space(self, token: int) -> bool:
+        return self.processor.id_to_piece(token) == WORD_START
+
+    def decode(self, tokens: list[int]) -> str:
+        return " ".join(word for word, _ in self.words(tokens))
+
+    def words(self, tokens: list[int]) -> list[tuple[str, slice]]:
+        """Each word that `tokens` spell, with the stretch of `tokens` that spells it."""
+        return [
+            (word, span) for span in self.word_spans(tokens) for word in self.spell(tokens[span])
+        ]
+
+    def spell(self, tokens: list[int]) -> list[str]:
+        """One word, unless <unk> is in it, which SentencePiece sets apart."""
+        words = self.processor.decode(tokens).split()
+        return ["".join(words)] if words and self.unknown_id not in tokens else words
+
+    def word_spans(self, tokens: list[int]) -> list[slice]:
+        pieces = self.processor.id_to_piece(tokens)
+        starts = [
+            place
+            for place, piece in enumerate(pieces)
+            if place == 0 or (piece.startswith(WORD_START) and not self.attaches(pieces, place))
+        ]
+        return [*map(slice, starts, [*starts[1:], len(tokens)])]
+
+    def attaches(self, pieces: list[str], place: int) -> bool:
+        following = "".join(pieces[place : place + 2])[1:2] if self.attaches_punctuation else ""
+        return bool(following) and unicodedata.category(following).startswith("P")
+
+    def attaching_punctuation(self) -> Self:
+        """One that writes no space before punctuation, as NeMo's do."""
+        if self.attaches_punctuation:
+            return self
+        proto = self.proto()
+        proto.trainer_spec.accept_language.append(ATTACHES_PUNCTUATION)
+        return type(self)(proto.SerializeToString())
+
+
+def with_words(pieces: Sequence[str], texts: Sequence[str], size: int) -> list[str]:
+    """`pieces`, all characters, and as many words as a vocabulary of `size` has room for."""
+    # SentencePiece would leave out the characters that occur only inside pieces.
+    characters = sorted(set().union(*texts) - {" ", *NOT_IN_A_WORD, *pieces})
+    words = [word for word in commonest_words(texts) if not any(x in word for x in pieces)]
+    room = size - len([*pieces, *characters, WORD_START, "<unk>"])
+    return [*pieces, *characters, *words[: max(0, room)]]
+
+
+def commonest_words(texts: Sequence[str]) -> list[str]:
+    """Those that can be pieces, in order."""
+    uses = Counter(word for text in texts for word in text.split())
+    return [
+        word
+        for word, _ in uses.most_common()
+        if 1 < len(word) <= LONGEST_WORD and not any(x in word for x in NOT_IN_A_WORD)
+    ]
+
+
+def _schema() -> Any:
+    """Imported late, because protobuf is slow to load and decoding does not need it."""
+    return importlib.import_module("sentencepiece.sentencepiece_model_pb2")

@@ -1,0 +1,1 @@
+"""Finding a batch size that fits, and holding less."""

@@ -1,0 +1,205 @@
+"""Try batches before training does, and find the size that fits in memory."""
+
+import gc
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from asrkit.data.sampling.epochs import Epochs
+from asrkit.data.sampling.plan import Plan
+from asrkit.errors import UserError, first_line
+from asrkit.nn.model import SpeechModel
+from asrkit.nn.spec_augment import SpecAugment
+from asrkit.training.finetune.freezing import set_modes
+from asrkit.training.objective import Objective
+from asrkit.training.speed import keeping_buffers
+from asrkit.types import Batch, Padded
+
+HEADROOM = 0.85  # batches of changing shapes leave holes in a GPU's memory
+SHARE_OF_FREE_MEMORY = 0.5  # for a CPU's activations, since running out there ends the process
+COPIES_OF_THE_WEIGHTS = 3  # that a step adds to a trial: the optimiser's two, and DDP's
+BISECTIONS = 3
+
+
+class Shape(NamedTuple):
+    utterances: int
+    seconds: float
+    tokens: int
+
+    @classmethod
+    def of(cls, batch: Batch, sample_rate: int) -> Self:
+        samples, tokens = batch.audio.values.shape[1], batch.tokens.values.shape[1]
+        return cls(len(batch), samples / sample_rate, tokens)
+
+    def __str__(self) -> str:
+        return f"{self.utterances} x {self.seconds:.1f} s with up to {self.tokens} tokens"
+
+
+def costliest(plan: Plan, epochs: Epochs, epoch: int) -> list[Shape]:
+    """For the encoder, whose cost grows faster than a batch's length, and for the lattice."""
+    heard, is_used = epochs.augmented(epoch), plan.sizes > 0
+    if not is_used.any():
+        return []
+    counts, starts = plan.sizes[is_used], plan.bounds[:-1][is_used]
+    amounts = heard.durations, heard.with_partners(epochs.tokens)
+    seconds, tokens = (np.maximum.reduceat(x[plan.rows], starts) for x in amounts)
+    costs = counts * seconds * (60 + seconds), counts * seconds * (1 + tokens)
+    worst = sorted({int(cost.argmax()) for cost in costs})
+    return [Shape(int(counts[n]), float(seconds[n]), math.ceil(tokens[n])) for n in worst]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
+    is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_named or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Passes over made-up batches. They change nothing, and make no collective call."""
+
+    model: SpeechModel
+    objective: Objective
+    optimizer: torch.optim.Optimizer
+    precision: torch.dtype
+    ranks_on_node: int
+
+    def fits(self, shape: Shape) -> bool:
+        try:
+            with (
+                keeping_buffers(self.model),
+                at_its_costliest(self.model),
+                unstretched(self.model) as stretch,
+            ):
+                self.run(shape._replace(seconds=shape.seconds * stretch))
+            return True
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                refuse_if_from_compiler(error)
+                raise
+        gc.collect()
+        return False
+
+    def run(self, shape: Shape) -> None:
+        model, device = self.model, self.model.device
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        numbers = COPIES_OF_THE_WEIGHTS * sum(parameter.numel() for parameter in trained)
+        states = (x for state in self.optimizer.state.values() for x in state.values())
+        numbers -= sum(
+            x.numel() for x in states if isinstance(x, Tensor)
+        )  # which are there already
+        held = torch.empty(max(0, numbers), device=device)
+        with torch.autocast(device.type, self.precision, self.precision != torch.float32):
+            batch = made_up(shape, model.sample_rate).to(device)
+            loss = self.objective(model, batch).total
+        torch.autograd.grad(loss, trained, allow_unused=True)
+        del held
+
+    def has_room_for(self, shape: Shape) -> bool:
+        """On the CPU, by the sum of what one utterance keeps for the backward pass."""
+        if self.model.device.type != "cpu":
+            return self.fits(shape)
+        weights = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
+        sizes: dict[int, int] = {}
+
+        def count(tensor: Tensor) -> Tensor:
+            if tensor.untyped_storage().data_ptr() not in weights:
+                sizes[tensor.data_ptr()] = tensor.nbytes
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            fits_alone = self.fits(shape._replace(utterances=1))
+        room = SHARE_OF_FREE_MEMORY * free_memory() / self.ranks_on_node
+        return fits_alone and shape.utterances * sum(sizes.values()) <= room and self.fits(shape)
+
+    def largest(self, longest: Shape, limit: float) -> float | None:
+        """The batch_duration, up to `limit`, with room for batches of the `longest` utterance."""
+        low, high = 0, max(1, int(limit / HEADROOM / longest.seconds) + 1)
+
+        def has_room(count: int) -> bool:
+            return self.has_room_for(longest._replace(utterances=count))
+
+        while low < high and has_room(count := min(high, max(1, 2 * low))):
+            low = count
+        high = min(high, 2 * low)
+        for _ in range(BISECTIONS):
+            if (middle := (low + high) // 2) > low:
+                low, high = (middle, high) if has_room(middle) else (low, middle)
+        return max(1, int(min(limit, HEADROOM * low * longest.seconds))) if low else None
+
+    def out_of_memory(self, shape: Shape, longest: Shape, batch_duration: float) -> UserError:
+        self.model.zero_grad()
+        gc.collect()
+        if fitting := self.largest(longest, HEADROOM * batch_duration):
+            remedy = f"data.batch_duration={fitting:g} would fit, and auto finds the largest"
+        else:
+            remedy = f"Even one of {longest.seconds:.1f} s does not fit, so lower data.max_duration"
+        return UserError(
+            f"Out of memory on {self.model.device} with a batch of {shape}. {remedy}. "
+            "speed.activation_checkpointing=true saves memory too."
+        )
+
+
+@contextmanager
+def at_its_costliest(model: SpeechModel) -> Iterator[None]:
+    """In training mode, even after a validation, and with no block skipped."""
+    set_modes(model.train())
+    chances = getattr(model.encoder, "skip_chances", [])
+    before, chances[:] = [*chances], [1e-30 * chance for chance in chances]
+    try:
+        yield
+    finally:
+        chances[:] = before
+
+
+@contextmanager
+def unstretched(model: SpeechModel) -> Iterator[float]:
+    """Yield the most by which training lengthens a batch, and meanwhile draw no such factor."""
+    if not isinstance(augment := model.augment, SpecAugment):
+        yield 1.0
+        return
+    stretch, augment.time_stretch = augment.time_stretch, 0.0
+    try:
+        yield 1 + stretch
+    finally:
+        augment.time_stretch = stretch
+
+
+def refuse_if_from_compiler(error: Exception) -> None:
+    if isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+        raise UserError(
+            f"torch.compile failed ({first_line(error)}). It needs a C++ compiler, and on a GPU "
+            "Triton too. Install those, or leave speed.compile out."
+        ) from error
+
+
+def free_memory() -> int:
+    """In bytes, within any limit that Slurm or a container sets through cgroup v2."""
+    free, own, root = (
+        psutil.virtual_memory().available,
+        psutil.Process().memory_info().rss,
+        Path("/sys/fs/cgroup"),
+    )
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2])
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # it is absent, or says "max"
+                free = min(free, int((root / folder / "memory.max").read_text()) - own)
+    return free
+
+
+def made_up(shape: Shape, sample_rate: int) -> Batch:
+    count, samples = shape.utterances, round(shape.seconds * sample_rate)
+    noise = torch.randn(samples, generator=torch.Generator().manual_seed(0)) / 10
+    audio = Padded(noise.repeat(count, 1), torch.full((count,), samples))
+    ids = torch.arange(shape.tokens).repeat(count, 1) % 2
+    names = [""] * count
+    return Batch(audio, Padded(ids, torch.full((count,), shape.tokens)), names, names, [0] * count)

@@ -1,0 +1,90 @@
+"""The shipped scripts on real Slurm: two nodes on loopback, which `scripts/local-slurm` starts."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.distributed.kills import EVERYTHING_ON
+from tests.helpers import ROOT
+from tests.processes import has_reached, logged_steps, wait_until
+from tests.training.test_continuing import saved_state
+
+EXAMPLES = ROOT / "examples/slurm"
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    """Run a command against the cluster."""
+    if not os.environ.get("ASRKIT_TEST_SLURM"):
+        pytest.skip("install slurmctld, slurmd, slurm-client and munge, and set ASRKIT_TEST_SLURM")
+    folder = tempfile.mkdtemp(prefix="slurm-")  # a socket's path must be short
+    script = ROOT / "scripts/local-slurm"
+    exports = subprocess.run([script, "up", folder], stdout=subprocess.PIPE, text=True, check=True)
+    environment = os.environ | dict(word.split("=") for word in exports.stdout.split()[1:])
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    environment["OMP_NUM_THREADS"] = "1"
+
+    def run(*command):
+        options = {"capture_output": True, "text": True, "timeout": 400, "cwd": folder}
+        return subprocess.run([*map(str, command)], env=environment, check=False, **options)
+
+    yield run
+    subprocess.run([script, "down", folder], check=True)
+    shutil.rmtree(folder)
+
+
+@pytest.mark.slow
+def test_the_script_survives_three_preemptions(slurm, train_arguments, tmp_path):
+    run, log = tmp_path / "run", tmp_path / "slurm.out"
+    arguments = train_arguments(*EVERYTHING_ON, "trainer.max_steps=60")
+    script = EXAMPLES / "train.sbatch"
+    # Under Slurm too, since rounding depends on the number of threads.
+    unbroken = slurm("sbatch", "--wait", script, *arguments[1:], f"run_dir={tmp_path / 'unbroken'}")
+    assert unbroken.returncode == 0, unbroken.stderr
+    job = slurm("sbatch", "--parsable", f"--output={log}", script, *arguments[1:]).stdout.strip()
+    # The warning before the time limit, the start of a grace time, and a requeue by Slurm itself.
+    stops = [["scancel", "--signal=USR1"], ["scancel", "--signal=TERM"], ["scontrol", "requeue"]]
+    for count, stop in enumerate(stops, start=1):
+        wait_until(has_reached(run, max(logged_steps(run), default=0) + 3))
+        slurm(*stop, job)
+        wait_until(lambda n=count: log.read_text().count("Stopped by a signal") == n)
+        assert saved_state(run)["step"] == logged_steps(run)[-1] < 60
+    wait_until((run / "last.safetensors").exists)
+    assert log.read_text().count("Ranks      2 on 2 nodes, started by srun") == 4
+    assert "Traceback" not in log.read_text()
+    ends = [(folder / "last.safetensors").read_bytes() for folder in (run, tmp_path / "unbroken")]
+    assert ends[0] == ends[1]
+
+
+def test_sruns_in_a_row_keep_their_exit_codes(slurm, train_arguments, speech, tmp_path):
+    script = tmp_path / "script"
+    script.write_text(
+        f"""#!/bin/bash
+        srun asrkit "$@" data.num_workers=1; echo "exit $?"
+        srun asrkit "$@" trainer.max_steps=6; echo "exit $?"
+        srun asrkit "$@" optim.lr=0.5; echo "exit $?"
+        srun asrkit "$@" trainer.devices=4; echo "exit $?"
+        srun asrkit transcribe {tmp_path / "run"} {speech} --format jsonl data.batch_duration=9
+        """
+    )
+    log = tmp_path / "slurm.out"
+    slurm("sbatch", "--wait", "--nodes=2", f"--output={log}", script, *train_arguments())
+    lines = log.read_text().splitlines()
+    assert [line[5:] for line in lines if line.startswith("exit ")] == ["0", "0", "2", "2"], lines
+    different, tasks = (line for line in lines if line.startswith("error: "))
+    assert "different run" in different
+    assert "#SBATCH --ntasks-per-node=4" in tasks
+    assert sum(line.startswith('{"id"') for line in lines) == 30
+
+
+@pytest.mark.slow
+def test_the_submitit_sweep(slurm, train_arguments, tmp_path):
+    result = slurm(EXAMPLES / "sweep.sh", *train_arguments("hydra.launcher.nodes=2")[1:])
+    assert result.returncode == 0, result.stderr
+    runs = sorted(tmp_path.glob("run/*/last.ckpt"))
+    assert [saved_state(file.parent)["data"]["ranks"] for file in runs] == [2, 2]

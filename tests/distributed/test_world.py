@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asrkit.data.sampling.plan import plan_epoch, shard_across_ranks
+from asrkit.distributed.environment import first_host, launched_world
+from tests.helpers import assert_refused
+
+STEP = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "0",
+    "SLURM_STEP_NUM_TASKS": "4",
+    "SLURM_STEP_NUM_NODES": "2",
+    "SLURM_STEP_NODELIST": "gpu[07-08]",
+}
+
+
+@pytest.fixture
+def setenv(monkeypatch):
+    return lambda **variables: [monkeypatch.setenv(*item) for item in variables.items()]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("a", "a"),
+        ("a,b", "a"),
+        ("g[07-09,12],c1", "g07"),
+        ("r[1,3]n[2-4]", "r1n2"),
+        ("a,b[1]", "a"),
+    ],
+)
+def test_the_first_host_of_a_node_list(nodes, first):
+    assert first_host(nodes) == first
+
+
+def test_each_srun_has_a_port_of_its_own(setenv):
+    setenv(**STEP)
+    first = launched_world()
+    assert (first.launcher, first.size, first.nodes, first.address) == ("srun", 4, 2, "gpu07")
+    setenv(SLURM_STEP_ID="1")
+    assert launched_world().port != first.port
+
+
+@pytest.mark.parametrize("shell", [{"SLURM_STEP_ID": "4294967290"}, {"SLURM_PTY_PORT": "1"}])
+def test_an_interactive_shell_is_no_launcher(setenv, shell):
+    setenv(**STEP | shell)
+    assert launched_world().launcher is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "lines"),
+    [
+        (["trainer.devices=4"], "#SBATCH --nodes=2 and #SBATCH --ntasks-per-node=4"),
+        (["trainer.devices=2", "trainer.num_nodes=3"], "--nodes=3 and #SBATCH --ntasks-per-node=2"),
+    ],
+)
+def test_tasks_that_disagree_with_the_keys_name_the_line(train, setenv, tmp_path, keys, lines):
+    setenv(**STEP)
+    assert_refused(train(*keys), "4 task(s) on 2 node(s)", lines)
+    assert not (tmp_path / "run").exists()
+
+
+def test_what_cannot_be_had_is_refused_by_name(train):
+    assert_refused(train("trainer.num_nodes=2"), "srun or torchrun")
+    assert_refused(train("trainer.sync_batchnorm=true"), "sync_batchnorm", "convolution_norm=layer")
+    assert_refused(train("trainer.devices=0"), "trainer.devices")
+
+
+@given(rows=st.integers(1, 400), ranks=st.integers(1, 9))
+def test_dealing_keeps_each_row_once_and_gives_equal_steps(rows, ranks):
+    durations = np.random.default_rng(rows).uniform(1, 20, rows)
+    plan = plan_epoch(durations, batch_duration=40, buckets=5, seed=0, epoch=0)
+    dealt = shard_across_ranks(plan, durations, ranks)
+    assert sorted(map(tuple, filter(len, dealt))) == sorted(map(tuple, plan))
+    assert len(dealt) == -(-len(plan) // ranks) * ranks
+
+
+def test_a_steps_batches_are_alike_in_length_and_the_steps_stay_shuffled():
+    durations = np.random.default_rng(1).uniform(1, 20, 20_000)
+    plan = plan_epoch(durations, batch_duration=100, buckets=30, seed=0, epoch=0)
+    longest = np.array(
+        [durations[r].max(initial=0) for r in shard_across_ranks(plan, durations, 4)]
+    )
+    steps = longest.reshape(-1, 4)[:-1]
+    assert np.ptp(steps, axis=1).mean() < 0.5
+    assert abs(np.corrcoef(steps[:-1, 0], steps[1:, 0])[0, 1]) < 0.15
