@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -62,6 +62,7 @@ class Batch:
     rows: list[int]  # positions in the dataset, to restore input order
     unreadable: dict[int, str] = field(default_factory=dict)  # row left out -> why
     clamped: list[int] = field(default_factory=list)  # rows that ran just past their file's end
+    fields: list[dict[str, Any]] = field(default_factory=list)  # each row's others, as `language`
 
     def __len__(self) -> int:
         return len(self.ids)

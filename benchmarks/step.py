@@ -50,10 +50,12 @@ def hybrid(encoder_options: dict[str, int]) -> SpeechModel:
         features=nn.LogMel(),
         augment=nn.SpecAugment(),
         encoder=nn.ConformerEncoder(input_dim=80, **encoder_options),
-        transducer=Transducer(
-            predictor, nn.Joint(encoder_dim=dim, predictor_dim=width, dim=width, **sizes)
-        ),
-        ctc=nn.CtcHead(input_dim=dim, **sizes),
+        heads={
+            "transducer": Transducer(
+                predictor, nn.Joint(encoder_dim=dim, predictor_dim=width, dim=width, **sizes)
+            ),
+            "ctc": nn.CtcHead(input_dim=dim, **sizes),
+        },
     )
 
 

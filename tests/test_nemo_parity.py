@@ -11,7 +11,7 @@ import torch
 from asrkit.checkpoint.load import load_bundle
 from asrkit.data.dataset import SpeechDataset
 from asrkit.data.index import open_corpus
-from asrkit.decoding.search import search
+from asrkit.heads.search import search
 from asrkit.nn import LogMel
 from asrkit.training.config import SpeedConfig
 from asrkit.training.objective import Objective

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import asrkit.nn
 from asrkit.errors import UserError, did_you_mean, first_line
-from asrkit.nn.heads import Transducer
+from asrkit.heads import HEADS
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import construct, flatten
 
@@ -32,36 +32,25 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
         options = {key: value for key, value in section.items() if key != TARGET}
         return construct(factory, options, name, **sizes)
 
-    def build_transducer(predictor: Any, joint: Any, encoder_dim: int) -> Transducer:
-        predictor = part(predictor, "transducer.predictor", vocabulary_size=vocabulary_size)
-        sizes = {"encoder_dim": encoder_dim, "predictor_dim": predictor.output_dim}
-        joint = part(joint, "transducer.joint", vocabulary_size=vocabulary_size, **sizes)
-        return Transducer(predictor, joint)
-
-    def assemble(
-        features: Any, encoder: Any, augment: Any = None, transducer: Any = None, ctc: Any = None
-    ) -> SpeechModel:
-        if transducer is None and ctc is None:
-            raise ValueError("it has no head. Choose heads=hybrid, heads=transducer or heads=ctc")
+    def assemble(features: Any, encoder: Any, augment: Any = None) -> SpeechModel:
+        if not any(config.get(name) is not None for name in HEADS):
+            raise ValueError(f"it has no head. Choose heads={'|'.join([*HEADS, 'hybrid'])}")
         features = part(features, "features")
         encoder = part(encoder, "encoder", input_dim=features.output_dim)
         for name, meaning in OF_AN_ENCODER.items():
             if not isinstance(getattr(encoder, name, None), int):
                 raise ValueError(f"its encoder has no whole number `{name}`. Set that to {meaning}")
-        dim = encoder.output_dim
         if augment is not None:
             augment = part(augment, "augment")
-        if transducer is not None:
-            transducer = construct(
-                build_transducer, transducer, "model.transducer", encoder_dim=dim
-            )
-        if ctc is not None:
-            ctc = part(ctc, "ctc", input_dim=dim, vocabulary_size=vocabulary_size)
-        return SpeechModel(
-            features=features, augment=augment, encoder=encoder, transducer=transducer, ctc=ctc
-        )
+        heads: dict[str, Any] = dict.fromkeys(HEADS)
+        for name, kind in HEADS.items():
+            if config.get(name) is not None:
+                heads[name] = kind.build(config[name], part, encoder.output_dim, vocabulary_size)
+        return SpeechModel(features=features, augment=augment, encoder=encoder, heads=heads)
 
-    return construct(assemble, config, "model")
+    if not isinstance(config, Mapping):
+        raise UserError(f"model is a group of keys and cannot be {config!r}. Set model.KEY.")
+    return construct(assemble, {key: x for key, x in config.items() if key not in HEADS}, "model")
 
 
 def build_meta_model(config: Any, vocabulary_size: int) -> SpeechModel:

@@ -4,17 +4,9 @@ import torch
 from torch import Tensor
 
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.heads import BY_TOKEN
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 
-# Each has a row for each token, then blank's, and for a TDT then its durations'.
-BY_TOKEN = (
-    "transducer.predictor.embedding.weight",
-    *(
-        f"{layer}.output.{part}"
-        for layer in ("transducer.joint", "ctc")
-        for part in ("weight", "bias")
-    ),
-)
 # A mean of logits is at most the best of them. Less this, an untrained piece never wins.
 HANDICAP = 1.0
 

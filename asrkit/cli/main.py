@@ -8,7 +8,6 @@ import time
 import traceback
 
 from asrkit import __version__
-from asrkit.cli.console import log_to_stderr
 from asrkit.distributed.environment import launched_world
 from asrkit.errors import (
     BROKEN_JOB,
@@ -19,6 +18,7 @@ from asrkit.errors import (
     UserError,
     did_you_mean,
 )
+from asrkit.logs import log_to_stderr
 
 log = logging.getLogger(__name__)
 

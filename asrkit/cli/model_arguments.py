@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from asrkit.cli.console import Parser, log_to_stderr
+from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
 from asrkit.distributed.launch import Job, launch
+from asrkit.logs import log_to_stderr
 
 if TYPE_CHECKING:
     from asrkit.distributed.collectives import Ranks

@@ -1,16 +1,14 @@
-"""From a batch of audio to hypotheses, for validation, `evaluate` and `transcribe`."""
+"""What every search shares: its options, and the encoder states that it starts from."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from asrkit.decoding.ctc_beam import beam_ctc
-from asrkit.decoding.greedy import greedy_ctc, greedy_transducer
+from asrkit.decoding.greedy import greedy_transducer
 from asrkit.decoding.lm.fusion import Fusion
-from asrkit.decoding.transducer_beam import beam_transducer
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.nn.heads import Transducer
@@ -33,24 +31,6 @@ class Method:
 
 
 GREEDY = Method()
-
-
-@torch.no_grad()
-def search(
-    model: SpeechModel,
-    audio: Padded,
-    heads: Sequence[str],
-    precision: torch.dtype = torch.float32,
-    method: Method = GREEDY,
-) -> dict[str, list[Hypothesis]]:
-    """Decode with each of `heads`. Only the encoder is autocast to `precision`."""
-    if not len(audio):
-        return {head: [] for head in heads}
-    with torch.autocast(audio.values.device.type, enabled=False):
-        encoded = encode(model, audio, precision)
-        found = {head: search_head(model, head, encoded, method) for head in heads}
-    refuse_bad_scores(hypothesis for own in found.values() for hypothesis in own)
-    return found
 
 
 def refuse_bad_scores(hypotheses: Iterable[Hypothesis]) -> None:
@@ -79,15 +59,3 @@ def refuse_non_finite(states: Tensor) -> Tensor:
             "trainer.precision=32)."
         )
     return states
-
-
-def search_head(model: SpeechModel, head: str, encoded: Padded, method: Method) -> list[Hypothesis]:
-    beam = method.beam, method.nbest, method.fusion
-    if head == "transducer" and model.transducer is not None:
-        if method.is_greedy:
-            return method.greedy_transducer(model.transducer, encoded)
-        return beam_transducer(model.transducer, encoded, *beam)
-    if head == "ctc" and model.ctc is not None:
-        log_probs = model.ctc(encoded)
-        return greedy_ctc(log_probs) if method.is_greedy else beam_ctc(log_probs, *beam)
-    raise ValueError(f"the model has no {head} head")

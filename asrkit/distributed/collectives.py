@@ -25,6 +25,7 @@ class Ranks:
     world: World = field(default_factory=World)
     watchdog: Watchdog = field(default_factory=Watchdog)
     stop: StopRequest = field(default_factory=StopRequest)
+    group: distributed.ProcessGroup | None = None  # of gloo; None is the default group
 
     def __len__(self) -> int:
         return self.world.size
@@ -42,7 +43,7 @@ class Ranks:
         """Each rank's value, in their order."""
         values = [value] * len(self)
         if len(self) > 1:
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, self.group)
         return values
 
     def merge(self, own: dict[int, Value]) -> dict[int, Value]:
@@ -51,7 +52,7 @@ class Ranks:
     def sum(self, *numbers: float) -> list[float]:
         if len(self) == 1:
             return [*numbers]
-        distributed.all_reduce(sums := torch.tensor(numbers, dtype=torch.float64))
+        distributed.all_reduce(sums := torch.tensor(numbers, dtype=torch.float64), group=self.group)
         return sums.tolist()
 
     def barrier(self) -> None:

@@ -62,10 +62,9 @@ def with_heads(bundle: ModelBundle, heads: Sequence[str]) -> ModelBundle:
         features=whole.features,
         augment=whole.augment,
         encoder=whole.encoder,
-        transducer=whole.transducer if "transducer" in heads else None,
-        ctc=whole.ctc if "ctc" in heads else None,
+        heads={name: getattr(whole, name) if name in heads else None for name in whole.head_names},
     )
-    dropped = {"transducer", "ctc"} - set(heads)
+    dropped = set(whole.head_names) - set(heads)
     config = {part: section for part, section in bundle.config.items() if part not in dropped}
     return replace(bundle, model=model.eval(), config=config)
 

@@ -20,10 +20,10 @@ from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.index import open_input
 from asrkit.data.records import RowError, Utterance
 from asrkit.data.sampling.plan import plan_in_length_order
-from asrkit.decoding.search import search
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
+from asrkit.heads.search import search
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, number_types
 from asrkit.inference.stream import Stream, refuse_unless_streaming, streamed

@@ -1,5 +1,7 @@
 """The whole model: features, an encoder, and one head or both."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import nn
 
@@ -12,21 +14,25 @@ from asrkit.types import Padded
 class SpeechModel(nn.Module):
     """Calling it encodes raw audio. Losses and decoders then use the heads as they need."""
 
+    # Each head is an attribute, which is None if the model lacks it.
+    transducer: Transducer | None
+    ctc: nn.Module | None
+
     def __init__(
         self,
         *,
         features: LogMel,
         augment: nn.Module | None,
         encoder: nn.Module,
-        transducer: Transducer | None,
-        ctc: nn.Module | None,
+        heads: Mapping[str, nn.Module | None],
     ) -> None:
         super().__init__()
         self.features = features
         self.augment = augment
         self.encoder = encoder
-        self.transducer = transducer
-        self.ctc = ctc
+        for name, head in heads.items():
+            setattr(self, name, head)
+        self.head_names = tuple(heads)
 
     def forward(self, audio: Padded) -> Padded:
         features = self.masked(self.features(audio))
@@ -40,7 +46,13 @@ class SpeechModel(nn.Module):
     @property
     def heads(self) -> list[str]:
         """The names of the heads that it has, the default first."""
-        return [name for name in ("transducer", "ctc") if getattr(self, name) is not None]
+        return [name for name in self.head_names if getattr(self, name) is not None]
+
+    @property
+    def has_block_states(self) -> bool:
+        """Whether `encoder.states` yields them. An inherited one would bypass a new `forward`."""
+        classes = type(self.encoder).__mro__
+        return "states" in vars(next(x for x in classes if {"forward", "states"} & {*vars(x)}))
 
     @property
     def width(self) -> int:

@@ -25,6 +25,8 @@ NOT_IN_A_WORD = (WORD_START, "\0", "<unk>")  # SentencePiece has its own uses fo
 class SentencePieceTokenizer:
     """Ids run from 0 to len - 1. Blank is not a token: the model's heads add it."""
 
+    kind = "sentencepiece"
+
     def __init__(self, serialized: bytes) -> None:
         if not serialized:
             raise ValueError("the SentencePiece model is empty")
@@ -117,10 +119,10 @@ class SentencePieceTokenizer:
     def unknown_id(self) -> int:
         return self.processor.unk_id()
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, language: str | None = None) -> list[int]:
         return self.processor.encode(text)
 
-    def encode_known(self, text: str) -> list[int]:
+    def encode_known(self, text: str, language: str | None = None) -> list[int]:
         """Without <unk>, which a model should never learn to say."""
         tokens, unknown = self.encode(text), self.unknown_id
         return [token for token in tokens if token != unknown] if unknown in tokens else tokens

@@ -16,9 +16,10 @@ from asrkit.checkpoint.build import (
     only_affects_training,
 )
 from asrkit.checkpoint.model_file import ModelBundle, longest_of
-from asrkit.checkpoint.vocabulary import BY_TOKEN, weights_for
+from asrkit.checkpoint.vocabulary import weights_for
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
+from asrkit.heads import BY_TOKEN
 from asrkit.settings import flatten
 from asrkit.text.extension import extend
 from asrkit.text.normalization import without_punctuation

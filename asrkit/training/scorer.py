@@ -7,10 +7,10 @@ import numpy as np
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.dataset import SpeechDataset
-from asrkit.decoding.search import search
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.evaluation.evaluate import nothing_left_to_score, nothing_to_score
+from asrkit.heads.search import search
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
 from asrkit.metrics.error_counts import Score
 from asrkit.text.normalization import Normalizer

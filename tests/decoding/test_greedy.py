@@ -4,8 +4,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from asrkit.decoding.greedy import greedy_ctc, greedy_transducer
-from asrkit.decoding.search import encode, search
+from asrkit.decoding.search import encode
 from asrkit.errors import UserError
+from asrkit.heads.search import search
 from asrkit.nn.heads import Joint, LstmPredictor, Transducer
 from asrkit.types import Padded
 from tests.decoding import reference

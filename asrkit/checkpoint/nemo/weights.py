@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asrkit.checkpoint.build import build_meta_model
-from asrkit.checkpoint.vocabulary import BY_TOKEN
+from asrkit.heads import BY_TOKEN
 
 NEVER = -10_000.0  # as a bias; fp16 can hold it
 IN_A_BLOCK = {

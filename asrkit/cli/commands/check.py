@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tqdm import tqdm
 
-from asrkit.cli.console import Parser, printable, refuse_to_overwrite
+from asrkit.cli.console import Parser, refuse_to_overwrite
 from asrkit.config.composition import split_overrides
 from asrkit.errors import UserError
 from asrkit.files import atomic_write
+from asrkit.logs import printable
 from asrkit.settings import CountOrZero, NonNegative, Positive, construct
 
 if TYPE_CHECKING:

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asrkit.cli import model_arguments
-from asrkit.cli.console import Parser, printable, refuse_to_overwrite
+from asrkit.cli.console import Parser, refuse_to_overwrite
 from asrkit.files import atomic_write
+from asrkit.logs import printable
 from asrkit.settings import construct
 
 if TYPE_CHECKING:

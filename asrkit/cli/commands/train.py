@@ -20,12 +20,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from asrkit.checkpoint.hub import is_repository_id
-from asrkit.cli.console import log_to_stderr
 from asrkit.config.composition import CONFIGS, clear_config_errors, resolve
 from asrkit.config.overrides import MODEL_KEY, PATH_KEYS, join_expanded, mend_override, override_key
 from asrkit.config.resume import CONTINUABLE_KEYS
 from asrkit.distributed.launch import Job, launch
 from asrkit.errors import UserError
+from asrkit.logs import log_to_stderr
 
 if TYPE_CHECKING:
     from asrkit.distributed.collectives import Ranks

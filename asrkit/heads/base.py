@@ -1,0 +1,93 @@
+"""The extension points `Head` and `LossTerm`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from asrkit.decoding.search import Method
+from asrkit.nn.model import SpeechModel
+from asrkit.types import Batch, Hypothesis, Padded
+
+
+@dataclass(frozen=True)
+class Forward:
+    """What the model made of a batch of B utterances.
+
+    Attributes:
+        model: The model in training.
+        features: (B, frames, mels), before SpecAugment.
+        encoded: The encoder's output, (B, T, dim).
+        states: The encoder's (B, T, dim) after each block. An encoder without the method `states`
+            gives only its output.
+        outputs: By head. "ctc" is a `Padded` of log-probabilities (B, T, V + 1). "transducer" is
+            the joint's two inputs, of shapes (B, T, H) and (B, U + 1, H).
+    """
+
+    model: SpeechModel
+    features: Padded
+    encoded: Padded
+    states: list[Padded]
+    outputs: dict[str, Any] = field(default_factory=dict)
+
+
+class LossTerm(Protocol):
+    """One term of the objective: a function, or an `nn.Module` whose parameters are trained too."""
+
+    def __call__(self, forward: Forward, batch: Batch, step: int, /) -> Tensor:
+        """Return a scalar, summed over the batch. Training divides it by `batch.count`.
+
+        Args:
+            forward: The model's outputs for `batch`.
+            batch: Its `audio` (B, samples), `tokens` (B, U), `texts` and `ids`.
+            step: The optimiser step that this batch belongs to, counted from 1.
+        """
+
+
+WeightedTerms = dict[str, tuple[float, LossTerm]]
+# Builds the module that a section of the model's config names: (section, key, **sizes).
+BuildPart = Callable[..., Any]
+
+
+class HeadLoss(NamedTuple):
+    """A head's part of the objective."""
+
+    terms: WeightedTerms  # the one named after the head is its validation loss too
+    backend: Callable[[torch.device], str]  # names the implementation, for the log
+    weight: float | None = None  # beside other heads; None takes what they leave of 1
+    views: int = 1  # copies of each utterance, each under masks of its own
+    needs_states: bool = False  # of every block
+
+
+class Head(Protocol):
+    """All that depends on the kind of head. It wraps the model's submodule called `name`."""
+
+    name: ClassVar[str]
+    by_token: ClassVar[tuple[str, ...]]  # its weights that have a row for each token
+    one_token_a_frame: ClassVar[bool]  # at most, so its loss leaves denser utterances out
+    Options: ClassVar[type[Any]]  # a dataclass of its `loss.*` keys, all with defaults
+
+    def __init__(self, module: Any) -> None: ...
+
+    @staticmethod
+    def build(section: Any, part: BuildPart, input_dim: int, vocabulary_size: int) -> nn.Module:
+        """The submodule, from the section `model.NAME` of the config."""
+
+    @staticmethod
+    def new_section(width: int) -> dict[str, Any]:
+        """The section with which `finetune.add_head` adds it to an encoder of this width."""
+
+    @property
+    def title(self) -> str:
+        """Its name in messages."""
+
+    def outputs(self, encoded: Padded, tokens: Padded) -> Any:
+        """What its loss terms find in `Forward.outputs`."""
+
+    def loss(self, options: Any, model: SpeechModel) -> HeadLoss:
+        """Raises a `UserError` for an option that has no effect on `model`."""
+
+    def search(self, encoded: Padded, method: Method) -> list[Hypothesis]:
+        """One hypothesis for each utterance of `encoded` (B, T, dim)."""

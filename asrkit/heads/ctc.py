@@ -1,0 +1,87 @@
+"""The CTC head, with InterCTC and CR-CTC."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from asrkit.decoding.ctc_beam import beam_ctc
+from asrkit.decoding.greedy import greedy_ctc
+from asrkit.decoding.search import Method
+from asrkit.errors import UserError
+from asrkit.heads.base import BuildPart, Forward, HeadLoss, WeightedTerms
+from asrkit.losses.ctc import consistency_loss, ctc_loss
+from asrkit.nn.model import SpeechModel
+from asrkit.settings import Fraction, NonNegative
+from asrkit.types import Batch, Hypothesis, Padded
+
+
+@dataclass(frozen=True)
+class CtcOptions:
+    ctc_weight: Fraction = 0.3  # in a hybrid
+    intermediate_ctc: Fraction = 0.0
+    consistency: NonNegative = 0.0
+
+
+class Ctc:
+    name: ClassVar[str] = "ctc"
+    by_token: ClassVar[tuple[str, ...]] = ("output.weight", "output.bias")
+    one_token_a_frame: ClassVar[bool] = True
+    Options: ClassVar[type[Any]] = CtcOptions
+    title = "CTC"
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    @staticmethod
+    def build(section: Any, part: BuildPart, input_dim: int, vocabulary_size: int) -> nn.Module:
+        return part(section, "ctc", input_dim=input_dim, vocabulary_size=vocabulary_size)
+
+    @staticmethod
+    def new_section(width: int) -> dict[str, Any]:
+        return {"_target_": "asrkit.nn.CtcHead"}
+
+    def outputs(self, encoded: Padded, tokens: Padded) -> Padded:
+        return self.module(encoded)
+
+    def loss(self, options: CtcOptions, model: SpeechModel) -> HeadLoss:
+        if len(model.heads) == 1 and options.ctc_weight != CtcOptions.ctc_weight:
+            raise UserError("loss.ctc_weight has no effect without a second head. Leave it out.")
+        terms: WeightedTerms = {"ctc": (1 - options.intermediate_ctc, ctc)}
+        if options.intermediate_ctc:
+            if not model.has_block_states:
+                raise UserError(
+                    "loss.intermediate_ctc needs an encoder whose method `states` yields each "
+                    "block's output. Set it to 0."
+                )
+            terms["inter_ctc"] = options.intermediate_ctc, inter_ctc
+        if options.consistency:
+            terms["cr_ctc"] = options.consistency, cr_ctc
+        return HeadLoss(
+            terms,
+            backend=lambda _: "torch's CTC",
+            weight=options.ctc_weight if len(model.heads) > 1 else None,
+            views=2 if options.consistency else 1,
+            needs_states=bool(options.intermediate_ctc),
+        )
+
+    def search(self, encoded: Padded, method: Method) -> list[Hypothesis]:
+        log_probs = self.module(encoded)
+        if method.is_greedy:
+            return greedy_ctc(log_probs)
+        return beam_ctc(log_probs, method.beam, method.nbest, method.fusion)
+
+
+def ctc(forward: Forward, batch: Batch, step: int) -> Tensor:
+    return ctc_loss(forward.outputs["ctc"], batch.tokens).sum()
+
+
+def inter_ctc(forward: Forward, batch: Batch, step: int) -> Tensor:
+    """InterCTC: the same head on the middle block's output (Lee and Watanabe, 2021)."""
+    middle = forward.states[(len(forward.states) - 1) // 2]
+    return ctc_loss(forward.model.get_submodule("ctc")(middle), batch.tokens).sum()
+
+
+def cr_ctc(forward: Forward, batch: Batch, step: int) -> Tensor:
+    """CR-CTC: two views of an utterance must agree (Yao et al., 2024)."""
+    return consistency_loss(forward.outputs["ctc"]).sum()

@@ -1,0 +1,35 @@
+"""From a batch of audio to hypotheses, for validation, `evaluate` and `transcribe`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from asrkit.decoding.search import GREEDY, Method, encode, refuse_bad_scores
+from asrkit.heads import heads_of
+from asrkit.nn.model import SpeechModel
+from asrkit.types import Hypothesis, Padded
+
+
+@torch.no_grad()
+def search(
+    model: SpeechModel,
+    audio: Padded,
+    heads: Sequence[str],
+    precision: torch.dtype = torch.float32,
+    method: Method = GREEDY,
+) -> dict[str, list[Hypothesis]]:
+    """Decode with each of `heads`. Only the encoder is autocast to `precision`."""
+    if not len(audio):
+        return {head: [] for head in heads}
+    return decode(model, encode(model, audio, precision), heads, method)
+
+
+@torch.no_grad()
+def decode(
+    model: SpeechModel, encoded: Padded, heads: Sequence[str], method: Method = GREEDY
+) -> dict[str, list[Hypothesis]]:
+    """As `search`, from the states that `encode` gives."""
+    with torch.autocast(encoded.values.device.type, enabled=False):
+        found = {head: heads_of(model)[head].search(encoded, method) for head in heads}
+    refuse_bad_scores(hypothesis for own in found.values() for hypothesis in own)
+    return found

@@ -1,0 +1,29 @@
+"""asrkit's log on standard error."""
+
+import logging
+import re
+import sys
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # late, since it is half of the time that --help takes
+
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        # Above a progress bar, not through it.
+        tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Messages quote users' text, which must not be able to drive the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def log_to_stderr() -> None:
+    logger = logging.getLogger("asrkit")
+    logger.setLevel(logging.DEBUG)  # a run's log file takes more than the screen does
+    logger.propagate = False
+    if not any(isinstance(handler, StderrHandler) for handler in logger.handlers):
+        logger.addHandler(StderrHandler(logging.INFO))

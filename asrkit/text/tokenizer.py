@@ -1,0 +1,44 @@
+"""What training, decoding and model files need of a tokenizer."""
+
+from collections import Counter
+from typing import Protocol
+
+
+class Tokenizer(Protocol):
+    """Text to token ids and back. Ids run from 0 to len - 1; the heads add blank after them."""
+
+    @property
+    def kind(self) -> str:
+        """Names the class that can read `serialized`."""
+
+    @property
+    def serialized(self) -> bytes:
+        """All that a model file stores of it."""
+
+    @property
+    def pieces(self) -> list[str]:
+        """Each token's text, by id."""
+
+    @property
+    def unknown_id(self) -> int:
+        """The id that `encode` gives to what it cannot write."""
+
+    def __len__(self) -> int: ...
+
+    def encode(self, text: str, language: str | None = None) -> list[int]:
+        """The ids of `text`. A tokenizer that serves all languages alike ignores `language`."""
+
+    def encode_known(self, text: str, language: str | None = None) -> list[int]:
+        """As `encode`, without `unknown_id`, which a model should never learn to emit."""
+
+    def decode(self, tokens: list[int]) -> str:
+        """The words that `tokens` spell, with one space between them."""
+
+    def words(self, tokens: list[int]) -> list[tuple[str, slice]]:
+        """Each word with the slice of `tokens` that spells it, from which it gets its times."""
+
+    def unknown_characters(self, text: str) -> Counter[str]:
+        """The characters of `text` that it cannot write."""
+
+    def lacks(self, character: str) -> bool:
+        """Whether it cannot write `character` on its own."""
