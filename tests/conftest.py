@@ -13,6 +13,10 @@ from asrkit.cli.main import main
 from tests.helpers import MICRO, MICRO_TRANSDUCER, read_rows, run_process, write_rows
 from tests.processes import start_server
 
+# No test may call home.
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
+)
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,5 +1,6 @@
 """Small models, and ways to run the command line."""
 
+import csv
 import json
 import os
 import subprocess
@@ -75,6 +76,16 @@ def read_rows(path):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def metrics(folder):
+    """The rows of a run's metrics.csv, by column name."""
+    with (folder / "metrics.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def saved_state(folder):
+    return torch.load(folder / "last.ckpt", weights_only=True)["training"]
 
 
 def snapshot(folder):

@@ -7,9 +7,8 @@ import torch
 
 from asrkit.checkpoint.load import load_bundle
 from tests.distributed.test_ranks import FRAGILE, too_loud  # noqa: F401
-from tests.helpers import assert_refused
+from tests.helpers import assert_refused, saved_state
 from tests.processes import Launched, has_reached, logged_steps
-from tests.training.test_continuing import saved_state
 from tests.training.test_memory import large  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")

@@ -12,9 +12,7 @@ import torch
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.data.index import open_corpus
-from tests.helpers import assert_refused, read_rows, write_rows
-from tests.training.test_continuing import saved_state
-from tests.training.test_train import metrics
+from tests.helpers import assert_refused, metrics, read_rows, saved_state, write_rows
 
 FRAGILE = "model.features._target_=tests.distributed.parts.FragileFeatures"
 NOTHING_RANDOM = [

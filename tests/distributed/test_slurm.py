@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.distributed.kills import EVERYTHING_ON
-from tests.helpers import ROOT
+from tests.helpers import ROOT, saved_state
 from tests.processes import has_reached, logged_steps, wait_until
-from tests.training.test_continuing import saved_state
 
 EXAMPLES = ROOT / "examples/slurm"
 

@@ -10,9 +10,8 @@ import pytest
 
 from asrkit.checkpoint.load import load_bundle
 from tests.distributed.kills import EVERYTHING_ON, kill_repeatedly
-from tests.helpers import command
+from tests.helpers import command, saved_state
 from tests.processes import Launched, has_reached, logged_steps, wait_until
-from tests.training.test_continuing import saved_state
 
 ENDLESS = "trainer.max_steps=99999", "trainer.log_every_n_steps=1"
 KILLS = int(os.environ.get("ASRKIT_TEST_KILLS", 3))
