@@ -4,7 +4,7 @@
 SHORTEST_SPEECH_SECONDS = 0.05
 # The memory that attention takes grows with the square of the length.
 LONGEST_UTTERANCE_SECONDS = 300.0
-MAX_TOKENS_A_FRAME = 10  # a transducer's search then moves on
+MAX_SYMBOLS_PER_STEP = 10  # a transducer's search then moves on
 
 
 def too_long(origin: str, seconds: float) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn.heads import OWN_PREDICTORS, Joint, Transducer
 from asrkit.types import Hypothesis, Padded
 
@@ -61,7 +61,7 @@ class LabelLoop:
         self.score = zeros(batch, dtype=torch.float32)
         self.seeking = zeros(batch, dtype=torch.bool)
         self.flags = zeros(2, dtype=torch.bool)  # whether any is seeking; and any has frames left
-        room = frames * MAX_TOKENS_A_FRAME + 1
+        room = frames * MAX_SYMBOLS_PER_STEP + 1
         self.tokens, self.token_frames = zeros(2, batch, room)
         self.log_probs = zeros(batch, room, dtype=torch.float32)
         self.predicted, self.memory = self.first_step()
@@ -126,7 +126,7 @@ class LabelLoop:
 
         on_frame = self.on_frame * (~self.seeking | (blanks == 0)) + found
         after_token, after_blank = (
-            jump.maximum(on_frame == MAX_TOKENS_A_FRAME),
+            jump.maximum(on_frame == MAX_SYMBOLS_PER_STEP),
             jump.clamp(min=1) - 1,
         )
         jump = after_token.where(found, after_blank) * self.seeking

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.decoding.greedy import among_tokens, best_arcs
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn.heads import Transducer
 from asrkit.types import Hypothesis, Padded
 
@@ -66,7 +66,7 @@ class TransducerStream(GreedyStream):
             if emits := int(token) != joint.blank:
                 self.emit(int(token), self.frame, float(among_tokens(logits, joint.blank).max()))
                 self.predicted, self.memory = self.transducer.step(token, self.memory)
-            moves = max(int(jump), not emits or self.on_frame + 1 == MAX_TOKENS_A_FRAME)
+            moves = max(int(jump), not emits or self.on_frame + 1 == MAX_SYMBOLS_PER_STEP)
             self.frame, self.on_frame = self.frame + moves, 0 if moves else self.on_frame + 1
             score += float(arc_score)
         return score

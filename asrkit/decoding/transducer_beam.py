@@ -9,7 +9,7 @@ from asrkit.decoding.backpointers import NO_TOKEN, Trail, extended
 from asrkit.decoding.greedy import among_tokens
 from asrkit.decoding.lm.fusion import Fusion
 from asrkit.errors import UserError
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn.heads import Transducer
 from asrkit.types import Hypothesis, Padded
 
@@ -63,7 +63,7 @@ def beam_transducer(
         trail.add(source, token.where(emits, NO_TOKEN), before, sure)
 
         on_frame = on_frame[rows, source] + 1
-        jumps = jumps.maximum(~emits | (on_frame == MAX_TOKENS_A_FRAME))
+        jumps = jumps.maximum(~emits | (on_frame == MAX_SYMBOLS_PER_STEP))
         frames, on_frame = (before + jumps).minimum(lengths), on_frame * (jumps == 0)
         hashes = hashes[rows, source]
         hashes = extended(hashes, token).where(emits, hashes)

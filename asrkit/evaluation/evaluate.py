@@ -28,7 +28,7 @@ class Normalized:
     def of(
         cls, raw: Comparison, rows: list[int], normalizer: Normalizer, is_automatic: bool
     ) -> "Normalized":
-        pairs = map(normalizer.pair, raw.references, raw.transcripts)
+        pairs = map(normalizer.pair, raw.references, raw.hypotheses)
         kept = {row: pair for row, pair in zip(rows, pairs, strict=True) if pair}
         comparison = Comparison([x[0] for x in kept.values()], [x[1] for x in kept.values()])
         return cls(normalizer, is_automatic, [*kept], comparison)
@@ -121,7 +121,7 @@ def figures(comparison: Comparison) -> dict[str, Any]:
 
 
 def mismatch_in(comparison: Comparison) -> str | None:
-    return mismatch(Style.of(comparison.references), Style.of(comparison.transcripts))
+    return mismatch(Style.of(comparison.references), Style.of(comparison.hypotheses))
 
 
 def evaluate(

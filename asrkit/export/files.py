@@ -15,7 +15,7 @@ from asrkit.export.graphs import CTC_OUTPUTS, Decoder, DecoderJoint, Encoder, Jo
 from asrkit.export.runtimes import BLANK
 from asrkit.export.tracing import Exported
 from asrkit.files import atomic_folder
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def onnx_asr_config(bundle: ModelBundle) -> dict[str, object]:
     kind = "ctc" if transducer is None else "tdt" if transducer.joint.durations else "rnnt"
     return {
         "model_type": f"nemo-conformer-{kind}",
-        "max_tokens_per_step": MAX_TOKENS_A_FRAME,
+        "max_tokens_per_step": MAX_SYMBOLS_PER_STEP,
         "features_size": bundle.model.features.output_dim,
         "subsampling_factor": bundle.model.encoder.subsampling,
     }

@@ -13,7 +13,7 @@ from asrkit.distributed.device import Precision, autocast_type
 from asrkit.errors import UserError
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
-from asrkit.nn.cpu.products import FEWEST_WEIGHTS, Bfloat16Linear, has_bfloat16
+from asrkit.nn.cpu.products import MIN_WEIGHTS, Bfloat16Linear, has_bfloat16
 from asrkit.nn.heads import Joint, LstmPredictor
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Padded
@@ -84,7 +84,7 @@ def quantize_transducer(transducer: Any) -> None:
     """A search reads these matrices for each token, and only in int8 do they stay in the cache."""
 
     def is_worth_it(weight: Tensor) -> bool:
-        return weight.numel() >= FEWEST_WEIGHTS and weight.shape[1] % 2 == 0
+        return weight.numel() >= MIN_WEIGHTS and weight.shape[1] % 2 == 0
 
     def uncalibrated(weight: Tensor, bias: Tensor) -> nn.Module:
         return Int8Linear(weight, bias, torch.zeros_like(weight[:1]), packed=True)

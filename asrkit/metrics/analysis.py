@@ -20,11 +20,11 @@ Edit = tuple[str, str]  # a reference word and its transcript's; either may be e
 @dataclass(frozen=True)
 class Comparison:
     references: Sequence[str]
-    transcripts: Sequence[str]
+    hypotheses: Sequence[str]
 
     @cached_property
     def scores(self) -> list[Score]:
-        pairs = zip(self.references, self.transcripts, strict=True)
+        pairs = zip(self.references, self.hypotheses, strict=True)
         return [Score.between([reference], [transcript]) for reference, transcript in pairs]
 
     @cached_property
@@ -36,8 +36,7 @@ class Comparison:
         if not any(map(CJK.search, self.references)):
             return None
         sides = (
-            [CJK.sub(r" \1 ", text) for text in side]
-            for side in (self.references, self.transcripts)
+            [CJK.sub(r" \1 ", text) for text in side] for side in (self.references, self.hypotheses)
         )
         return Score.between(*sides).words
 
@@ -55,7 +54,7 @@ class Comparison:
 
     def edits(self, number: int) -> Iterator[Edit]:
         """One utterance's words, side by side."""
-        sides = [" ".join(side[number].split()) for side in (self.references, self.transcripts)]
+        sides = [" ".join(side[number].split()) for side in (self.references, self.hypotheses)]
         output = jiwer.process_words(sides[0], sides[1])
         for chunk in output.alignments[0]:
             said = output.references[0][chunk.ref_start_idx : chunk.ref_end_idx]

@@ -1,9 +1,8 @@
 """The model and its parts. Configs and model files name the classes exported here."""
 
 from asrkit.nn.conformer import ConformerEncoder
-from asrkit.nn.features import LogMel
+from asrkit.nn.features import LogMel, SpecAugment
 from asrkit.nn.heads import CtcHead, Joint, LstmPredictor, StatelessPredictor
-from asrkit.nn.spec_augment import SpecAugment
 from asrkit.types import Padded
 
 __all__ = [

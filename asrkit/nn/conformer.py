@@ -69,7 +69,7 @@ class ConformerEncoder(nn.Module):
             raise ValueError("chunked and global_tokens have no effect without contexts")
         self.contexts, self.chunked, self.global_tokens = contexts, chunked, global_tokens
         self.kernel, self.convolution_lookahead = kernel, lookahead
-        self.skip_chances = [stochastic_depth * n / max(1, layers - 1) for n in range(layers)]
+        self.drop_probabilities = [stochastic_depth * n / max(1, layers - 1) for n in range(layers)]
         if dim % heads or dim % 2:
             raise ValueError(f"dim ({dim}) must be even and a multiple of heads ({heads})")
         self.output_dim = dim
@@ -114,7 +114,7 @@ class ConformerEncoder(nn.Module):
         subsampled = self.subsample(features)
         x = self.dropout(subsampled.values * self.input_scale)
         frames = self.describe(subsampled.mask())
-        for block, chance in zip(self.blocks, self.skip_chances, strict=True):
+        for block, chance in zip(self.blocks, self.drop_probabilities, strict=True):
             if not (self.training and chance):
                 x = block(x, frames)
             elif torch.rand((), device="cpu") >= chance:

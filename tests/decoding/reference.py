@@ -4,7 +4,7 @@ from itertools import product
 
 import torch
 
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.types import Hypothesis
 
 
@@ -38,7 +38,7 @@ def greedy_transducer(transducer, encoded):
             tokens.append(best)
             frames.append(frame)
             token_log_probs.append(float(row[best] - row[:-1].logsumexp(0)))
-        must_move = best == joint.blank or frames.count(frame) == MAX_TOKENS_A_FRAME
+        must_move = best == joint.blank or frames.count(frame) == MAX_SYMBOLS_PER_STEP
         frame += max(duration, must_move)
     return Hypothesis(tokens, frames, token_log_probs, score)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from asrkit.nn import Padded, SpecAugment
 from asrkit.nn.convolution import MaskedBatchNorm
 from asrkit.nn.dropout import Dropout
-from asrkit.nn.spec_augment import stretched
+from asrkit.nn.features import stretched
 
 
 @pytest.fixture(autouse=True)

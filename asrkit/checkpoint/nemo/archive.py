@@ -31,7 +31,7 @@ from asrkit.checkpoint.nemo.config import (
 )
 from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
 from asrkit.errors import UserError, first_line
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.settings import construct, flatten
 from asrkit.text.sentencepiece import LARGEST_FILE, SentencePieceTokenizer
 
@@ -78,10 +78,10 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
         add_unknown_token(weights, tokenizer.unknown_id)
     model = model_with_weights(config, len(tokenizer), weights, trust_code=False)
     limit = flatten(nemo.values).get("decoding.greedy.max_symbols")
-    if isinstance(limit, int) and limit < MAX_TOKENS_A_FRAME:
+    if isinstance(limit, int) and limit < MAX_SYMBOLS_PER_STEP:
         log.warning(
             f"{path}: decoding.greedy.max_symbols is {limit}, but asrkit's search allows "
-            f"{MAX_TOKENS_A_FRAME} tokens a frame, so its text may differ from NeMo's."
+            f"{MAX_SYMBOLS_PER_STEP} tokens a frame, so its text may differ from NeMo's."
         )
     own = Section(nemo.get(OWN_SECTION) or {}, f"{OWN_SECTION}.")
     if own.get("attaches_punctuation", True, bool):

@@ -8,7 +8,7 @@ from asrkit.checkpoint.build import TARGET, with_defaults
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.nemo.config import OWN_LOSS_OPTIONS, OWN_SECTION, Config
 from asrkit.checkpoint.obstacles import uncommon_classes
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn import LogMel
 
 MODULES = "nemo.collections.asr.modules"
@@ -181,7 +181,7 @@ def transducer(own: Config, width: int, pieces: list[str]) -> Config:
             },
             "vocabulary": [*pieces],
         },
-        "decoding": {"strategy": "greedy_batch", "greedy": {"max_symbols": MAX_TOKENS_A_FRAME}},
+        "decoding": {"strategy": "greedy_batch", "greedy": {"max_symbols": MAX_SYMBOLS_PER_STEP}},
         "loss": {"loss_name": "default"},
     }
     if durations:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from asrkit.checkpoint.foreign_config import Section
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.settings import Count
 
 CTC, RNNT, TDT = MODEL_TYPES = ("parakeet_ctc", "parakeet_rnnt", "parakeet_tdt")
@@ -109,7 +109,7 @@ def transducer(model: Section, kind: str) -> Config:
         durations = model.get("durations", [0, 1, 2, 3, 4], list[int])
         model.get("max_symbols_per_step")  # for a TDT it only bounds the whole search
     else:
-        model.one_of("max_symbols_per_step", MAX_TOKENS_A_FRAME)
+        model.one_of("max_symbols_per_step", MAX_SYMBOLS_PER_STEP)
     return {
         "predictor": {
             "_target_": "asrkit.nn.LstmPredictor",

@@ -23,7 +23,7 @@ from asrkit.checkpoint.transformers.folder import (
 )
 from asrkit.checkpoint.transformers.weights import transformers_name
 from asrkit.files import atomic_folder
-from asrkit.limits import MAX_TOKENS_A_FRAME
+from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn import LogMel
 from asrkit.nn.lora import merged_weights
 from asrkit.settings import flatten
@@ -168,7 +168,7 @@ def model_config(own: Config, kind: str, blank: int) -> Config:
             "decoder_hidden_size": predictor["dim"],
             "num_decoder_layers": predictor["layers"],
             "hidden_act": joint["activation"],
-            "max_symbols_per_step": MAX_TOKENS_A_FRAME,
+            "max_symbols_per_step": MAX_SYMBOLS_PER_STEP,
         }
         if kind == TDT:
             config["durations"] = joint["durations"]

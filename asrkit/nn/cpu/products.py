@@ -12,7 +12,7 @@ from asrkit.nn.dispatch import is_float32_inference_on_cpu
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 TYPICAL_ROWS = 1024  # oneDNN chooses the layout of packed weights by it
-FEWEST_WEIGHTS = 2**16  # with fewer, a call to another library costs more than it saves
+MIN_WEIGHTS = 2**16  # with fewer, a call to another library costs more than it saves
 
 
 def linear(layer: nn.Module, x: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def has_faster_product(x: Tensor, weight: Tensor) -> bool:
-    return is_float32_inference_on_cpu(x) and weight.numel() >= FEWEST_WEIGHTS
+    return is_float32_inference_on_cpu(x) and weight.numel() >= MIN_WEIGHTS
 
 
 @cache

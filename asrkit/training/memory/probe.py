@@ -16,8 +16,8 @@ from torch import Tensor
 from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.plan import Plan
 from asrkit.errors import UserError, first_line
+from asrkit.nn.features import SpecAugment
 from asrkit.nn.model import SpeechModel
-from asrkit.nn.spec_augment import SpecAugment
 from asrkit.training.finetune.freezing import set_modes
 from asrkit.training.objective import Objective
 from asrkit.training.speed import keeping_buffers
@@ -152,7 +152,7 @@ class Trials:
 def at_its_costliest(model: SpeechModel) -> Iterator[None]:
     """In training mode, even after a validation, and with no block skipped."""
     set_modes(model.train())
-    chances = getattr(model.encoder, "skip_chances", [])
+    chances = getattr(model.encoder, "drop_probabilities", [])
     before, chances[:] = [*chances], [1e-30 * chance for chance in chances]
     try:
         yield
