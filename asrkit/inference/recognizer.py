@@ -14,7 +14,7 @@ from tqdm import tqdm
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.audio.loading import as_samples, prepare_samples
-from asrkit.data.audio.vad import find_pieces, levels_of, pieces_of
+from asrkit.data.audio.vad import chunks_of, find_chunks, levels_of
 from asrkit.data.corpus import Corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.index import open_input
@@ -138,7 +138,7 @@ class Recognizer:
         cut = self.for_each(
             whole,
             np.flatnonzero(is_long).tolist(),
-            partial(pieces_of, window=self.window),
+            partial(chunks_of, window=self.window),
             "Finding pauses",
         )
         pieces = [piece for own in cut.values() if isinstance(own, list) for piece in own]
@@ -201,7 +201,7 @@ class Recognizer:
         long = {key for key, clip in clips.items() if len(clip) > self.longest_uncut * rate}
         for key, clip in clips.items():
             spans = (
-                find_pieces(levels_of(clip, rate), self.window)
+                find_chunks(levels_of(clip, rate), self.window)
                 if key in long
                 else [(0.0, len(clip) / rate)]
             )

@@ -9,7 +9,7 @@ import numpy as np
 
 from asrkit.data.corpus import Corpus
 from asrkit.data.index import open_corpus
-from asrkit.data.sampling.mix import passes_an_epoch
+from asrkit.data.sampling.mix import passes_per_epoch
 from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
@@ -34,7 +34,7 @@ class Corpora:
         self.usable = [self.find_usable(corpus, config) for corpus in self.train]
         self.seconds = [c.durations[rows].sum() for c, rows in self.with_usable_rows()]
         self.longest = max(float(c.durations[rows].max()) for c, rows in self.with_usable_rows())
-        self.passes = passes_an_epoch(self.seconds, config.weights, config.temperature)
+        self.passes = passes_per_epoch(self.seconds, config.weights, config.temperature)
 
     def find_usable(self, corpus: Corpus, config: DataConfig) -> np.ndarray:
         shortest, longest = max(config.min_duration, SHORTEST_SPEECH_SECONDS), config.max_duration

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import asrkit
 from asrkit.data.audio.loading import load_audio
-from asrkit.data.audio.vad import HOP, find_pieces
+from asrkit.data.audio.vad import HOP, find_chunks
 from asrkit.data.index import open_corpus
 from asrkit.inference.aligning import spell_out
 from asrkit.inference.formats import lines_of, subtitles
@@ -114,7 +114,7 @@ def test_any_tokens_give_a_time_and_a_confidence_for_each_word(tokens):
 def test_pieces_fit_the_window_and_hold_all_sound(stretches, window):
     levels = np.array([level for level, hops in stretches for _ in range(hops)], float)
     covered = np.zeros(len(levels), int)
-    for start, end in find_pieces(levels, window):
+    for start, end in find_chunks(levels, window):
         assert 0 < end - start <= window + 1e-6
         covered[round(start / HOP) : round(end / HOP)] += 1
     assert covered.max(initial=0) <= 1

@@ -9,7 +9,7 @@ from asrkit.data.augment import Augmentation
 from asrkit.data.dataset import SpeechDataset
 from asrkit.data.index import open_corpus
 from asrkit.data.sampling.epochs import Epochs
-from asrkit.data.sampling.mix import mixed_rows, passes_an_epoch
+from asrkit.data.sampling.mix import mixed_rows, passes_per_epoch
 from asrkit.data.sampling.plan import SHARDS_OPEN_AT_ONCE, plan_epoch
 from asrkit.data.sampling.planner import FEWEST_ROWS_TO_KEEP, PlanAhead, PlanRequest
 from tests.data.files import row, write_audio, write_rows
@@ -58,7 +58,7 @@ def test_each_usable_row_comes_once_within_both_limits(manifest, rows, buckets, 
     ],
 )
 def test_corpora_get_their_shares_of_the_audio(weights, temperature, shares):
-    passes = passes_an_epoch([900, 100], weights, temperature)
+    passes = passes_per_epoch([900, 100], weights, temperature)
     assert passes * [900, 100] / 1000 == pytest.approx(shares)
 
 

@@ -17,12 +17,12 @@ SHORTEST_SILENCE, MARGIN = 100, 20  # hops: of a silence that is left out, and k
 PAUSES = (11, 41)  # hops. A cut must be quiet over both: so it prefers a long pause to a stop
 
 
-def pieces_of(utterance: Utterance, window: float) -> list[Utterance]:
+def chunks_of(utterance: Utterance, window: float) -> list[Utterance]:
     """Each lasts at most `window` seconds. Faults raise `RowError`."""
     rate = native_rate(utterance)
     rate = rate if rate % 100 == 0 and utterance.speed == 1 else RATE
     levels = np.concatenate([levels_of(block, rate) for block in load_blocks(utterance, rate)])
-    return [utterance.part(start, end) for start, end in find_pieces(levels, window)]
+    return [utterance.part(start, end) for start, end in find_chunks(levels, window)]
 
 
 def levels_of(samples: np.ndarray, rate: int) -> np.ndarray:
@@ -36,7 +36,7 @@ def levels_of(samples: np.ndarray, rate: int) -> np.ndarray:
     return 10 * np.log10(np.maximum(mean_square - mean**2, 10 ** (QUIETEST / 10)))
 
 
-def find_pieces(levels: np.ndarray, window: float) -> list[tuple[float, float]]:
+def find_chunks(levels: np.ndarray, window: float) -> list[tuple[float, float]]:
     """Starts and ends, in seconds."""
     if not len(levels):
         return []

@@ -8,7 +8,7 @@ import numpy as np
 MIX_STREAM = 3  # keeps these draws apart from the plan's and the augmentation's
 
 
-def passes_an_epoch(
+def passes_per_epoch(
     seconds: Sequence[float], weights: Sequence[float] | None, temperature: float
 ) -> np.ndarray:
     """How often an epoch goes through each corpus. It has as much audio as all of them together."""
