@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,17 @@ from asrkit.data.corpus import Corpus
 from asrkit.data.records import RowError, Utterance
 from asrkit.data.workers import loader
 from asrkit.types import Batch, Padded
+
+
+class Example(NamedTuple):
+    """One loaded utterance of a batch."""
+
+    row: int
+    id: str
+    samples: np.ndarray  # (samples,) float32
+    text: str
+    tokens: list[int]
+    fields: dict[str, Any]
 
 
 class SpeechDataset(Dataset[Batch]):
@@ -74,7 +85,7 @@ class SpeechDataset(Dataset[Batch]):
 
     def __getitem__(self, rows: Iterable[int]) -> Batch:
         """Bad audio never raises: its row is left out and named in `Batch.unreadable`."""
-        audio, texts, ids, kept, unreadable, clamped = [], [], [], [], {}, []
+        examples, unreadable, clamped = [], {}, []
         for row in map(int, rows):
             utterance, speed = self.utterance(row), self._speeds[row]
             try:
@@ -85,15 +96,10 @@ class SpeechDataset(Dataset[Batch]):
             if is_clamped(utterance, len(samples) * speed / self.sample_rate):
                 clamped.append(row)
             samples, text = self.joined(samples, utterance.text, int(self._partners[row]))
-            audio.append(
-                torch.from_numpy(self._effects(samples, row=row) if self._effects else samples)
-            )
-            texts.append(text)
-            ids.append(utterance.id)
-            kept.append(row)
-        tokens = [torch.tensor(self.tokens(text), dtype=torch.int64) for text in texts]
-        padded = _stack(audio, torch.float32), _stack(tokens, torch.int64)
-        return Batch(*padded, texts, ids, kept, unreadable, clamped)
+            if self._effects:
+                samples = self._effects(samples, row=row)
+            examples.append(Example(row, utterance.id, samples, text, self.tokens(text), {}))
+        return collate(examples, unreadable, clamped)
 
     def joined(self, samples: np.ndarray, text: str, partner: int) -> tuple[np.ndarray, str]:
         if partner != ALONE:
@@ -116,6 +122,21 @@ def batch_loader(
 ) -> DataLoader[Batch]:
     """Load `batches` in their order. The loader's length is theirs."""
     return loader(dataset, sampler=batches, num_workers=num_workers, pin_memory=pin_memory)
+
+
+def collate(
+    examples: Sequence[Example], unreadable: dict[int, str], clamped: Sequence[int] = ()
+) -> Batch:
+    return Batch(
+        audio=_stack([torch.from_numpy(x.samples) for x in examples], torch.float32),
+        tokens=_stack([torch.tensor(x.tokens, dtype=torch.int64) for x in examples], torch.int64),
+        texts=[x.text for x in examples],
+        ids=[x.id for x in examples],
+        rows=[x.row for x in examples],
+        unreadable=unreadable,
+        clamped=list(clamped),
+        fields=[x.fields for x in examples],
+    )
 
 
 def _stack(sequences: list[Tensor], dtype: torch.dtype) -> Padded:

@@ -54,7 +54,7 @@ def prepare_samples(samples: np.ndarray, from_rate: int, to_rate: int) -> np.nda
         samples = samples[:, None]
     elif samples.shape[0] < samples.shape[1]:
         samples = samples.T
-    return _downmix_and_resample(samples, from_rate, to_rate)
+    return to_mono(samples, from_rate, to_rate, "The audio")
 
 
 def load_audio(utterance: Utterance, sample_rate: int, speed: float = 1.0) -> np.ndarray:
@@ -78,9 +78,7 @@ def load_audio(utterance: Utterance, sample_rate: int, speed: float = 1.0) -> np
                 "Count channels from 0."
             )
         samples = samples[:, utterance.channels]
-    if not np.abs(samples).max(initial=0) <= _LOUDEST:
-        raise RowError(f"{path} has NaN or absurdly large samples. Replace it or leave it out.")
-    return _downmix_and_resample(samples, rate * speed, sample_rate)
+    return to_mono(samples, rate * speed, sample_rate, path)
 
 
 def load_blocks(utterance: Utterance, sample_rate: int) -> Iterator[np.ndarray]:
@@ -189,8 +187,10 @@ def _to_float(samples: np.ndarray) -> np.ndarray:
     return scaled - 1 if kind == "u" else scaled
 
 
-def _downmix_and_resample(samples: np.ndarray, from_rate: float, to_rate: int) -> np.ndarray:
-    """(samples, channels) -> (samples,)"""
+def to_mono(samples: np.ndarray, from_rate: float, to_rate: int, name: str) -> np.ndarray:
+    """Downmix and resample (samples, channels) to float32 (samples,). `name` is for the error."""
+    if not np.abs(samples).max(initial=0) <= _LOUDEST:
+        raise RowError(f"{name} has NaN or absurdly large samples. Replace it or leave it out.")
     mono = samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)
-    mono = np.require(mono, requirements=["C", "W"])  # as torch.from_numpy needs
+    mono = np.require(mono, np.float32, ["C", "W"])  # as torch.from_numpy needs
     return mono if from_rate == to_rate else soxr.resample(mono, from_rate, to_rate, quality="HQ")

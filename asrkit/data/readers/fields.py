@@ -12,6 +12,7 @@ from asrkit.data.readers.lines import is_unicode
 from asrkit.data.records import RowError
 
 LONGEST_TRANSCRIPT = 10_000  # characters: over 30 a second for the longest utterance
+_SHAR_BOOKKEEPING = ("shard_origin", "shar_epoch")
 _SPEEDS = (0.1, 10.0)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
@@ -98,6 +99,18 @@ def channel_numbers(value: object, name: str) -> tuple[int, ...]:
     if not numbers or not all(number.isdecimal() and len(number) < 5 for number in numbers):
         raise invalid(name, value, "a channel number, counted from 0")
     return tuple(map(int, numbers))
+
+
+def lhotse_fields(language: object, custom: object) -> dict[str, Any]:
+    """A cut's or supervision's language and plain custom values, without attached manifests."""
+    given = {**(custom if isinstance(custom, dict) else {})}
+    if language:
+        given["language"] = language
+    return {
+        key: value
+        for key, value in given.items()
+        if isinstance(value, str | int | float | list) and key not in _SHAR_BOOKKEEPING
+    }
 
 
 def invalid(name: str, value: object, expected: str) -> RowError:

@@ -1,0 +1,148 @@
+"""Turn a lhotse `CutSet` into a `Batch`, so that lhotse's samplers and mixing work as they are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from lhotse import CutSet, SupervisionSegment
+from lhotse.cut import Cut, MixedCut
+from torch.utils.data import Dataset
+
+from asrkit.data.audio.loading import to_mono
+from asrkit.data.dataset import Example, collate
+from asrkit.data.readers.fields import clean_text, lhotse_fields
+from asrkit.data.records import RowError
+from asrkit.errors import UserError, first_line
+from asrkit.text.tokenizer import Tokenizer
+from asrkit.types import Batch
+
+OVERHANG_TOLERANCE = 0.05  # seconds; it covers rounded times, and is too short to hold a word
+
+
+class CutDataset(Dataset[Batch]):
+    """A function from a `CutSet` to a `Batch`, for use with any of lhotse's samplers.
+
+        sampler = DynamicBucketingSampler(cuts, max_duration=100, shuffle=True)
+        loader = DataLoader(CutDataset(module.tokenizer), sampler=sampler, batch_size=None)
+
+    lhotse loads each cut's audio, which is then averaged over channels and resampled. A cut's
+    transcript is its supervisions' texts in time order, and is empty if it has none. A track
+    that is mixed over the speech at an SNR is noise, and adds no text.
+
+    Args:
+        tokenizer: The model's, as `module.tokenizer`. It gets each supervision's language.
+        sample_rate: The model's rate in hertz. Cuts may have any rate.
+        cut_transforms: Functions from a `CutSet` to a `CutSet`, applied in order to each batch
+            before it is loaded, such as lhotse's `CutMix` and `PerturbSpeed`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        sample_rate: int = 16000,
+        *,
+        cut_transforms: Sequence[Callable[[CutSet], CutSet]] | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.sample_rate = sample_rate
+        self.cut_transforms = list(cut_transforms or ())
+
+    def __getitem__(self, cuts: CutSet) -> Batch:
+        """Load one batch.
+
+        Args:
+            cuts: What a sampler yields: B cuts of any type.
+
+        Returns:
+            `audio` (B, samples) and `tokens` (B, U), in the order of the transformed `cuts`.
+            `ids` are cut ids and `rows` are positions in `cuts`. A cut whose audio cannot be
+            read, or that holds only part of a supervision, is left out: `unreadable` maps its
+            position to the reason.
+
+        Raises:
+            UserError: A cut has no recording, or `cuts` is not a set of cuts.
+        """
+        if not isinstance(cuts, CutSet):
+            raise UserError(
+                f"CutDataset takes a CutSet, and got {type(cuts).__name__}. Give the DataLoader "
+                "a lhotse sampler as sampler=, and batch_size=None."
+            )
+        for transform in self.cut_transforms:
+            cuts = transform(cuts)
+        examples, unreadable = [], {}
+        for row, cut in enumerate(cuts):
+            try:
+                examples.append(self._example(cut, row))
+            except RowError as error:
+                unreadable[row] = f"cut {cut.id}: {error}"
+        return collate(examples, unreadable)
+
+    def _example(self, cut: Cut, row: int) -> Example:
+        samples = self._load(cut)
+        tracks = list(_speech_tracks(cut))
+        supervisions = [s.with_offset(start) for start, track in tracks for s in _inside(track)]
+        supervisions.sort(key=lambda supervision: supervision.start)
+        texts, tokens = [], []
+        for language, run in groupby(supervisions, lambda supervision: supervision.language):
+            texts.append(clean_text(" ".join(supervision.text for supervision in run)))
+            tokens += self.tokenizer.encode_known(texts[-1], language)
+        fields: dict[str, Any] = {}
+        for item in [*(track for _, track in tracks), *supervisions]:
+            own = lhotse_fields(getattr(item, "language", None), item.custom)
+            fields = own | fields
+        return Example(row, cut.id, samples, " ".join(texts), tokens, fields)
+
+    def _load(self, cut: Cut) -> np.ndarray:
+        parts = [track.cut for track in cut.tracks] if isinstance(cut, MixedCut) else [cut]
+        if not all(part.has_recording for part in parts):
+            raise UserError(
+                f"cut {cut.id} has no recording, and CutDataset reads audio, not stored features. "
+                "Use cuts that keep their recordings."
+            )
+        try:
+            samples = cut.load_audio()
+        except Exception as error:  # lhotse asserts, and each audio backend has its own errors
+            raise RowError(
+                f"lhotse cannot load its audio ({first_line(error)}). Fix or remove the cut."
+            ) from error
+        if not samples.size:
+            raise RowError("its audio is empty. Remove the cut.")
+        return to_mono(samples.T, cut.sampling_rate, self.sample_rate, "its audio")
+
+
+def _speech_tracks(cut: Cut, offset: float = 0.0) -> Iterator[tuple[float, Cut]]:
+    """The unmixed cuts within `cut` that are not added noise, each with its start in seconds."""
+    if not isinstance(cut, MixedCut):
+        yield offset, cut
+        return
+    tracks = [track for track in cut.tracks if not track.mute]
+    speech = [t for t in tracks if t.snr is None and any(s.text for s in t.cut.supervisions)]
+    # lhotse covers a cut with several noise tracks at one SNR, of which some may miss the speech.
+    noise_snrs = {t.snr for t in tracks if any(_overlap(t, other) for other in speech)} - {None}
+    for track in tracks:
+        if track.snr not in noise_snrs:
+            yield from _speech_tracks(track.cut, offset + track.offset)
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    """Whether two tracks of a mixed cut sound at the same time."""
+    end = min(a.offset + a.cut.duration, b.offset + b.cut.duration)
+    return end - max(a.offset, b.offset) > OVERHANG_TOLERANCE
+
+
+def _inside(cut: Cut) -> Iterator[SupervisionSegment]:
+    """The supervisions that transcribe `cut`. One that is cut through raises `RowError`."""
+    for supervision in cut.supervisions:
+        inside = min(supervision.end, cut.duration) - max(supervision.start, 0)
+        overhang = max(-supervision.start, supervision.end - cut.duration)
+        if not supervision.text or supervision.text.isspace():
+            continue
+        if overhang <= OVERHANG_TOLERANCE:
+            yield supervision
+        elif inside > OVERHANG_TOLERANCE:
+            raise RowError(
+                f"supervision {supervision.id} reaches {overhang:.2f} s beyond it, so the text "
+                "has words that the audio lacks. Cut between supervisions, as "
+                "trim_to_supervisions(keep_overlapping=False) does."
+            )
