@@ -5,14 +5,18 @@ The signature is the only schema: its names are the keys, its annotations their 
 
 import inspect
 import math
+import pkgutil
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from asrkit.errors import UserError, did_you_mean, first_line
 
 Result = TypeVar("Result")
+TARGET = "_target_"
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,22 @@ def construct_named(
         raise UserError(f"{name}.name cannot be {choice!r}. Choose {name}={'|'.join(factories)}.")
     options = {key: value for key, value in section.items() if key != "name"}
     return construct(factories[choice], options, name, **given)
+
+
+def import_target(target: Any, name: str) -> Callable[..., Any]:
+    """The class or function that the `_target_` of the section `name` names."""
+    if (here := str(Path.cwd())) not in sys.path:  # as `python -m asrkit` has it
+        sys.path.append(here)
+    try:
+        found = pkgutil.resolve_name(str(target))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{name}: cannot import {target} ({first_line(error)}). "
+            "Install its package, work in its folder, or add that to PYTHONPATH."
+        ) from error
+    if not callable(found):
+        raise UserError(f"{name}.{TARGET} cannot be {target}. Name a class or a function.")
+    return found
 
 
 def check_section(factory: Callable[..., Any], section: Any, name: str, /, *given: str) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 from asrkit.checkpoint.build import build_meta_model
 from asrkit.config.composition import compose, resolve
-from asrkit.config.overrides import mend_override
+from asrkit.config.overrides import fix_override
 from asrkit.training.config import RunConfig
 from asrkit.training.objective import Objective
 from tests.checkpoint.transformers_files import write_parakeet
@@ -83,4 +83,4 @@ def test_links_and_keys_exist(page):
         assert not anchor or anchor in headings, (target, anchor)
     for words in commands(page):
         if words[:2] == ["asrkit", "train"] and not any(w.startswith(("-", "[")) for w in words):
-            compose("train", [mend_override(word) for word in words[2:] if word != "..."])
+            compose("train", [fix_override(word) for word in words[2:] if word != "..."])

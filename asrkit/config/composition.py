@@ -1,29 +1,70 @@
 """Where the configs are, and Hydra's errors as messages that a user can act on."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-import hydra
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from asrkit.config.overrides import is_override, mend_override
+from asrkit.config.overrides import fix_override, is_override
 from asrkit.errors import UserError, did_you_mean, first_line
 from asrkit.settings import flatten
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout, beside it.
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
+GROUPS = {
+    folder.name: sorted(path.stem for path in folder.glob("*.yaml"))
+    for folder in sorted(CONFIGS.iterdir())
+    if folder.is_dir()
+}
+HYDRA_LOCK = threading.Lock()  # its parser and its singletons are shared by all threads
+
+
+def compose_with_hydra_node(name: str, overrides: list[str]) -> DictConfig:
+    """`hydra.compose` needs GlobalHydra, which the caller's own Hydra app may be holding."""
+    with HYDRA_LOCK:
+        if not OmegaConf.has_resolver("now"):
+            setup_globals()
+        version_base = VersionBase.instance().version_base
+        try:
+            loader = ConfigLoaderImpl(create_config_search_path(str(CONFIGS)))
+            return loader.load_configuration(name, overrides, RunMode.RUN)
+        finally:
+            VersionBase.instance().version_base = version_base  # loading sets one that was unset
 
 
 def compose(name: str, overrides: list[str]) -> DictConfig:
-    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        return hydra.compose(name, overrides)
+    config = compose_with_hydra_node(name, overrides)
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+@cache
+def defaults(name: str, *overrides: str) -> dict[str, Any]:
+    """The config `name`, unresolved. Callers share the result, so they must not change it."""
+    return cast(dict[str, Any], OmegaConf.to_container(compose(name, list(overrides))))
+
+
+def parse(overrides: list[str]) -> dict[str, Any]:
+    """Each override's value by its key."""
+    with HYDRA_LOCK:
+        parsed = OverridesParser.create().parse_overrides(overrides)
+    return {x.key_or_group: None if x.is_delete() else x.value() for x in parsed}
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
@@ -38,7 +79,7 @@ def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[st
     for previous, word in zip(["", *arguments], arguments, strict=False):
         (overrides if is_override(word) and previous not in takes_path else rest).append(word)
     with clear_config_errors(name):
-        config = resolve(compose(name, [mend_override(override) for override in overrides]))
+        config = resolve(compose(name, [fix_override(override) for override in overrides]))
     if any(override.startswith("+") for override in overrides):  # nothing else can add a section
         for key in config.keys() - resolve(compose(name, [])).keys():
             raise UserError(explain_unknown_key(key, name))
@@ -73,7 +114,7 @@ def explain_missing_file(error: MissingConfigException) -> str:
 
 
 def explain_unknown_key(key: str, name: str) -> str:
-    keys = list(flatten(cast(dict[str, Any], OmegaConf.to_container(compose(name, [])))))
+    keys = list(flatten(defaults(name)))
     if key in keys or key in ("loss.sigma", "loss.omega"):
         return f"{key} has no effect with the heads, optim or schedule chosen. Leave it out."
     if name == "finetune" and key.partition(".")[0] in (

@@ -1,8 +1,11 @@
-"""Mend KEY=VALUE arguments that Hydra's grammar would reject or misread."""
+"""Fix KEY=VALUE arguments that Hydra's grammar would reject or misread."""
 
+import os
 import re
+from collections.abc import Mapping
 from itertools import groupby, pairwise
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -13,6 +16,8 @@ DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.rever
 MODEL_KEY = "finetune.model"
 DECODING_FILES = {"decoding.lm", "decoding.boost", "scoring.substitutions"}
 PATH_KEYS = {"run_dir", "tokenizer.path", MODEL_KEY, *DATA_KEYS, *DECODING_FILES}
+# Sections whose keys are those of a class that the user may choose, so that none needs a `+`.
+OPEN_SECTIONS = ("optim", "schedule", "logger")
 NUMBER = re.compile(r"(\d+)")
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)=(?P<value>.*)", re.DOTALL)
 # An item is quoted, or runs to the next comma that is not inside braces.
@@ -55,12 +60,14 @@ def join_expanded(overrides: list[str]) -> list[str]:
     return joined
 
 
-def mend_override(argument: str, *, sweeping: bool = False) -> str:
+def fix_override(argument: str, *, sweeping: bool = False) -> str:
     match = OVERRIDE.fullmatch(argument)
     if match is None:
         return argument
     prefix, key, value = match.groups()
-    if prefix == "+" and "." in key:
+    if key in ("experiment", "logger") and value == "null":
+        return f"~{key}"  # Hydra takes no null for a group
+    if "." in key and (prefix == "+" or (not prefix and key.partition(".")[0] in OPEN_SECTIONS)):
         prefix = "++"  # whether a config file happens to list the key is not the user's concern
     if key in (*PATH_KEYS, "tokenizer.pieces") and value != "null":
         value = quote_paths(value, sweeping)
@@ -87,8 +94,25 @@ def quote_path(path: str) -> str:
     if path.startswith("~/"):  # Hydra makes a sweep's folder itself
         path = f"{Path.home()}{path[1:]}"
     if exists(path):
-        path = path.replace("${", "\\${")  # a name, not an interpolation
+        path = literal(path)
     return QuotedString(path, Quote.single).with_quotes()
+
+
+def literal(text: str) -> str:
+    """Escape what OmegaConf would take for an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def to_config_value(value: Any, key: str) -> Any:
+    """A Python value as OmegaConf can hold it. A path is a name, never an interpolation."""
+    if isinstance(value, Mapping):
+        return {name: to_config_value(item, key) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_config_value(item, key) for item in value]
+    is_path = isinstance(value, str) and key in PATH_KEYS and exists(value)
+    if is_path or isinstance(value, os.PathLike):
+        return literal(os.fspath(value))
+    return value.tolist() if hasattr(value, "tolist") else value  # numpy's numbers
 
 
 def is_quoted(value: str) -> bool:

@@ -6,7 +6,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.config.overrides import mend_override
+from asrkit.config.overrides import fix_override
 from tests.helpers import ROOT, assert_refused, run_process
 
 
@@ -42,7 +42,7 @@ from tests.helpers import ROOT, assert_refused, run_process
         ("loss.backend=cuda", "NVIDIA GPUs only"),
         ("schedule.warmup=-1", "0 or more"),
         ("trainer.precision=8", "bf16-mixed"),
-        ("trainer.max_steps=null", "max_epochs or max_steps"),
+        ("trainer.max_steps=-1", "max_epochs or max_steps"),
         ("stray", "stray"),
     ],
 )
@@ -81,7 +81,7 @@ def test_missing_keys_are_all_named(cli):
 
 @given(st.text("aé /\\~=(){},:;'\"[]#*", min_size=1).filter(lambda p: p[0] not in "['\"~"))
 def test_any_path_gets_through_hydras_grammar(path):
-    assert OverridesParser.create().parse_override(mend_override(f"run_dir={path}")).value() == path
+    assert OverridesParser.create().parse_override(fix_override(f"run_dir={path}")).value() == path
 
 
 def test_ordinary_paths_work_as_the_shell_passed_them(train, speech, tmp_path, monkeypatch):
