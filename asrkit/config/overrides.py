@@ -2,22 +2,23 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from datetime import timedelta
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import ListConfig
 
 from asrkit.errors import UserError
 from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES
+from asrkit.settings import TARGET
 
 DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.reverb"}
 MODEL_KEY = "finetune.model"
 DECODING_FILES = {"decoding.lm", "decoding.boost", "scoring.substitutions"}
 PATH_KEYS = {"run_dir", "tokenizer.path", MODEL_KEY, *DATA_KEYS, *DECODING_FILES}
-# Sections whose keys are those of a class that the user may choose, so that none needs a `+`.
-OPEN_SECTIONS = ("optim", "schedule", "logger")
 NUMBER = re.compile(r"(\d+)")
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)=(?P<value>.*)", re.DOTALL)
 # An item is quoted, or runs to the next comma that is not inside braces.
@@ -36,7 +37,21 @@ def is_override(word: str) -> bool:
     return "." in key or not word.lower().endswith(AUDIO_SUFFIXES + MODEL_SUFFIXES)  # epoch=3.ckpt
 
 
-def join_expanded(overrides: list[str]) -> list[str]:
+def is_argument_of_target(key: str, given: Collection[str | None]) -> bool:
+    """The keys of a class that the user has chosen are in no config file, so they need no `+`."""
+    if re.match(r"trainer\.(callbacks|logger)\.", key):
+        return True
+    section, dot, _ = key.partition(".")
+    is_chosen = f"{section}.{TARGET}" in given or (section == "logger" and section in given)
+    return bool(dot) and section in ("optim", "schedule", "logger") and is_chosen
+
+
+def fix_overrides(overrides: Sequence[str], *, sweeping: bool = False) -> list[str]:
+    given = {override_key(override) for override in overrides}
+    return [fix_override(override, given, sweeping) for override in join_expanded(overrides)]
+
+
+def join_expanded(overrides: Sequence[str]) -> list[str]:
     """A shell makes `data.train=a_{0..3}.tar` four overrides, of which Hydra keeps the last.
 
     So neighbours that differ only in one number become a pattern again.
@@ -60,14 +75,14 @@ def join_expanded(overrides: list[str]) -> list[str]:
     return joined
 
 
-def fix_override(argument: str, *, sweeping: bool = False) -> str:
+def fix_override(argument: str, given: Collection[str | None] = (), sweeping: bool = False) -> str:
     match = OVERRIDE.fullmatch(argument)
     if match is None:
         return argument
     prefix, key, value = match.groups()
     if key in ("experiment", "logger") and value == "null":
         return f"~{key}"  # Hydra takes no null for a group
-    if "." in key and (prefix == "+" or (not prefix and key.partition(".")[0] in OPEN_SECTIONS)):
+    if "." in key and (prefix == "+" or (not prefix and is_argument_of_target(key, given))):
         prefix = "++"  # whether a config file happens to list the key is not the user's concern
     if key in (*PATH_KEYS, "tokenizer.pieces") and value != "null":
         value = quote_paths(value, sweeping)
@@ -103,15 +118,20 @@ def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def to_config_value(value: Any, key: str) -> Any:
+def to_config_value(value: Any, key: str = "") -> Any:
     """A Python value as OmegaConf can hold it. A path is a name, never an interpolation."""
     if isinstance(value, Mapping):
-        return {name: to_config_value(item, key) for name, item in value.items()}
-    if isinstance(value, list | tuple):
+        return {name: to_config_value(x, f"{key}.{name}".lstrip(".")) for name, x in value.items()}
+    if isinstance(value, list | tuple | ListConfig):
         return [to_config_value(item, key) for item in value]
     is_path = isinstance(value, str) and key in PATH_KEYS and exists(value)
     if is_path or isinstance(value, os.PathLike):
         return literal(os.fspath(value))
+    if isinstance(value, timedelta):
+        hours, seconds = divmod(value.seconds, 3600)
+        return f"{value.days:02}:{hours:02}:{seconds // 60:02}:{seconds % 60:02}"
+    if key.endswith(TARGET) and hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
     return value.tolist() if hasattr(value, "tolist") else value  # numpy's numbers
 
 

@@ -2,6 +2,7 @@
 # A token-and-duration transducer (TDT) alone.
 defaults:
   - transducer
+  - _self_
 
 model:
   transducer:

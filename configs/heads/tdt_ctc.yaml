@@ -2,6 +2,7 @@
 # The hybrid, with a token-and-duration transducer (TDT): its search skips frames.
 defaults:
   - hybrid
+  - _self_
 
 model:
   transducer:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -18,10 +18,11 @@ from hydra.core.override_parser.types import Sweep
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from asrkit.config.composition import CONFIGS, clear_config_errors, parse
-from asrkit.config.overrides import PATH_KEYS, fix_override, join_expanded, override_key
+from asrkit.config.composition import CONFIGS, clear_config_errors, defaults, parse
+from asrkit.config.overrides import PATH_KEYS, fix_overrides, override_key
 from asrkit.config.resume import CONTINUABLE_KEYS
-from asrkit.config.run import refuse_keys_without_effect, replaced_lengths, run_config
+from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
+from asrkit.config.run import Command, run_config
 from asrkit.distributed.launch import Job, launch
 from asrkit.errors import UserError
 from asrkit.logs import log_to_stderr
@@ -38,19 +39,19 @@ HYDRA_WRITES_NOTHING = [
 LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
 
 
-def main(arguments: list[str], command: Literal["train", "finetune"] = "train") -> int:
+def main(arguments: list[str], command: Command = "train") -> int:
     sweeping = "-m" in arguments or "--multirun" in arguments
     with clear_config_errors(command):
         flags, overrides = split_arguments(arguments)
-        overrides = [
-            fix_override(override, sweeping=sweeping) for override in join_expanded(overrides)
-        ]
+        overrides = fix_overrides(overrides, sweeping=sweeping)
         given = parse(overrides)
         if isinstance(given.get("run_dir"), Sweep):
             raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
         # A config of the user's own may have chosen another vocabulary.
         is_ours = not any(flag.startswith(("--config-name", "-cn")) for flag in flags)
-        refuse_keys_without_effect(given, "keep" if is_ours and command == "finetune" else None)
+        refuse_keys_without_effect(
+            given, defaults(command) if is_ours and command == "finetune" else {}
+        )
         overrides = [*replaced_lengths(given), *overrides]
         fixed = {key for key, value in parse(overrides).items() if not isinstance(value, Sweep)}
         refusals: list[UserError] = []
@@ -93,7 +94,7 @@ def hydra_arguments(arguments: list[str]) -> Iterator[None]:
         sys.argv = command_line
 
 
-def run_job(config: DictConfig, command: Literal["train", "finetune"], unnamed: set[str]) -> None:
+def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     log_to_stderr()  # again, since a launcher may have moved this job to a new process
     hydra_config = HydraConfig.get()
     folders = [x.path for x in hydra_config.runtime.config_sources if x.provider == "command-line"]
