@@ -14,14 +14,34 @@ class UserError(Exception):
     """
 
 
-class Preempted(SystemExit):
-    """A run was told to stop, and the same command continues it. No `except Exception` hides it."""
+class Preempted(Exception):
+    """A signal stopped the run after it had saved. The same call or command resumes it.
+
+    The command line exits with `CODE`, 75, on which a Slurm script requeues the job.
+    """
 
     CODE = 75
-    MESSAGE = "Stopped by a signal. Run the same command to continue."
+    MESSAGE = "Stopped by a signal. Run the same command to resume."
 
-    def __init__(self, *_: object) -> None:
-        super().__init__(self.CODE)
+    def __init__(self, message: str = MESSAGE) -> None:
+        super().__init__(message)
+
+
+class JobFailed(RuntimeError):
+    """A rank crashed, died or stalled. The message has its traceback, or each rank's stack.
+
+    The command line prints it and exits with code 70.
+    """
+
+
+# The exception that each exit code of a rank becomes in the process that started it.
+ERRORS: dict[int, type[BaseException]] = {
+    USER_ERROR: UserError,
+    BROKEN_JOB: JobFailed,
+    Preempted.CODE: Preempted,
+    INTERRUPTED: KeyboardInterrupt,
+    BROKEN_PIPE: BrokenPipeError,
+}
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:

@@ -12,7 +12,7 @@ from multiprocessing import forkserver
 import torch
 
 from asrkit.cli.main import main, prepare_environment
-from asrkit.distributed.signals import STOP_SIGNALS, held_back
+from asrkit.distributed.signals import STOP_SIGNALS, signals_blocked
 
 PATIENCE = 180  # seconds
 
@@ -23,7 +23,7 @@ def start_server():
     multiprocessing.set_forkserver_preload(
         ["asrkit.training.run", "asrkit.cli.commands.train", "lhotse"]
     )
-    with held_back():
+    with signals_blocked():
         forkserver.ensure_running()
 
 

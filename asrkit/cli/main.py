@@ -8,12 +8,13 @@ import time
 import traceback
 
 from asrkit import __version__
-from asrkit.distributed.environment import launched_world
+from asrkit.distributed.environment import is_command_line, launched_world
 from asrkit.errors import (
     BROKEN_JOB,
     BROKEN_PIPE,
     INTERRUPTED,
     USER_ERROR,
+    JobFailed,
     Preempted,
     UserError,
     did_you_mean,
@@ -54,8 +55,12 @@ KERNELS_OF_ONE_STEP = 64
 def main() -> int:
     log_to_stderr()
     prepare_environment()
+    token = is_command_line.set(True)
     try:
         return run(sys.argv[1:])
+    except JobFailed as error:
+        log.error("%s", error)
+        return BROKEN_JOB
     except UserError as error:
         say_once(logging.ERROR, str(error))
         return USER_ERROR
@@ -71,6 +76,8 @@ def main() -> int:
     except Exception:  # Python's own code would be 1, which here means that some inputs failed
         traceback.print_exc()
         return BROKEN_JOB
+    finally:
+        is_command_line.reset(token)
 
 
 def prepare_environment() -> None:

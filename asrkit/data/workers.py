@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from asrkit.distributed.signals import held_back
+from asrkit.distributed.signals import signals_blocked
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -46,7 +46,7 @@ class _Loader(DataLoader):
     """Slurm signals every process of a job. A worker that died would crash its rank unsaved."""
 
     def __iter__(self) -> Any:
-        with held_back():
+        with signals_blocked():
             return super().__iter__()
 
 

@@ -39,6 +39,10 @@ class Ranks:
         """This rank's part of a sequence."""
         return slice(self.world.rank, None, self.world.size)
 
+    def progress(self, place: str) -> None:
+        """The heartbeat: this rank has reached `place`, which a report of a stall names."""
+        self.watchdog.place, self.watchdog.idle = place, 0.0
+
     def gather(self, value: Value) -> list[Value]:
         """Each rank's value, in their order."""
         values = [value] * len(self)

@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -19,6 +20,8 @@ Nodes = Count | Literal["auto"]
 LOOPBACK = "127.0.0.1"
 SLURM_PORTS = range(15_000, 32_000)  # below those that Linux hands out by itself
 FIRST_SPECIAL_STEP = 0xFFFF_FFF0  # Slurm numbers its batch and interactive shells from here
+# Only the command line owns its process, so only there may a stall of a single rank end it.
+is_command_line = ContextVar("is_command_line", default=False)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Ranks find each other, work, and end together."""
+"""The rendezvous: ranks connect to each other, and their watchdogs do too."""
 
 import itertools
 import logging
@@ -6,105 +6,100 @@ import os
 import secrets
 import socket
 import sys
-import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 
 from torch import distributed
 
 from asrkit.distributed.collectives import Ranks
-from asrkit.distributed.environment import LOOPBACK, World
-from asrkit.distributed.signals import StopRequest
-from asrkit.distributed.watchdog import Watchdog
-from asrkit.errors import (
-    BROKEN_JOB,
-    BROKEN_PIPE,
-    INTERRUPTED,
-    USER_ERROR,
-    Preempted,
-    UserError,
-    first_line,
-)
+from asrkit.distributed.environment import LOOPBACK, World, is_command_line
+from asrkit.distributed.signals import StopNow, StopRequest
+from asrkit.distributed.watchdog import Report, Watchdog
+from asrkit.errors import USER_ERROR, Preempted, UserError, first_line
 
-log = logging.getLogger(__name__)
-
-SECONDS_TO_MEET = 600  # importing torch from a busy network disk can take minutes
+RENDEZVOUS_SECONDS = 600  # importing torch from a busy network disk can take minutes
 NO_TIMEOUT = timedelta(days=7)  # of collective calls: the watchdog knows better what a stall is
-# Others say what rank 0 says too. These speak of the rank's own device and files.
+# These loggers speak of a rank's own device and files. All others would repeat rank zero.
 OWN_LOGGERS = ("asrkit.losses", "asrkit.data.augment", "asrkit.distributed")
 _jobs = itertools.count()  # a sweep runs several in the same processes
 
 
 @contextmanager
-def together(world: World, stop: StopRequest) -> Iterator[Ranks]:
-    """An exception on any of several ranks ends them all, with one message and one exit code."""
-    if not world.is_distributed:
-        with (watchdog := Watchdog()).watching():
-            yield Ranks(world, watchdog, stop)
-        return
-    if world.rank:
-        for handler in logging.getLogger("asrkit").handlers:
-            handler.addFilter(lambda record: record.name.startswith(OWN_LOGGERS))
-    try:
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        store = distributed.PrefixStore(f"asrkit/{attempt}/{next(_jobs)}", open_store(world))
-        watchdog = Watchdog(world.rank, connect_watchdogs(world, store))
-    except (OSError, RuntimeError) as error:
-        log.error("%s", cannot_meet(world, error))
-        raise SystemExit(USER_ERROR) from error
-    ranks = Ranks(world, watchdog, stop)
-    with watchdog.watching():
+def rendezvous(world: World, stop: StopRequest, report: Report) -> Iterator[Ranks]:
+    """An exception on any of several ranks ends them all, with one report and one exit code."""
+    with ExitStack() as stack:
+        if world.rank:
+            for handler in logging.getLogger("asrkit").handlers:
+                handler.addFilter(is_ranks_own)
+                stack.callback(handler.removeFilter, is_ranks_own)
         try:
-            with watchdog.allowing(SECONDS_TO_MEET):
-                join_group(world, store)
-            yield ranks
-            ranks.barrier()
-        except Preempted:
-            if stop.on_signal == stop.stop_now:  # otherwise all have agreed on it
-                watchdog.fail(Preempted.CODE, Preempted.MESSAGE * (world.launcher != "asrkit"))
-            raise
-        except KeyboardInterrupt:
-            watchdog.fail(INTERRUPTED, "")
-        except UserError as error:
-            watchdog.fail(USER_ERROR, str(error))
-        except BrokenPipeError:  # the reader of standard output, such as `head`, has had enough
-            watchdog.fail(BROKEN_PIPE, "")
-        except Exception:
-            watchdog.fail(BROKEN_JOB, f"Rank {world.rank} failed.\n{traceback.format_exc()}")
-    distributed.destroy_process_group()
+            store = open_job_store(world) if world.is_distributed else None
+            peers = connect_watchdogs(world, store) if store and world.size > 1 else {}
+        except (OSError, RuntimeError) as error:
+            if world.size == 1:
+                raise rendezvous_error(world, error) from error
+            report(USER_ERROR, str(rendezvous_error(world, error)))  # rank zero cannot be told
+            raise SystemExit(USER_ERROR) from error
+        watchdog = Watchdog(world.rank, peers, report if peers or is_command_line.get() else None)
+        with watchdog.watching():
+            try:
+                group = None
+                if store:
+                    with watchdog.allowing(RENDEZVOUS_SECONDS):
+                        group = join_group(world, store)
+                    stack.callback(distributed.destroy_process_group, group)
+                yield (ranks := Ranks(world, watchdog, stop, group))
+                ranks.barrier()
+            except (Exception, KeyboardInterrupt, StopNow) as error:
+                if peers and not isinstance(error, Preempted):  # all ranks raise that together
+                    watchdog.fail(error)
+                raise
 
 
-def join_group(world: World, store: distributed.Store) -> None:
+def is_ranks_own(record: logging.LogRecord) -> bool:
+    return record.name.startswith(OWN_LOGGERS)
+
+
+def open_job_store(world: World) -> distributed.Store:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    return distributed.PrefixStore(f"asrkit/{attempt}/{next(_jobs)}", open_store(world))
+
+
+def join_group(world: World, store: distributed.Store) -> distributed.ProcessGroup | None:
+    """Make the default group, or return a second one if the user's script has made that."""
     if world.nodes == 1 and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's name may not resolve
     try:
+        if distributed.is_initialized():
+            return distributed.new_group(backend="gloo", timeout=NO_TIMEOUT)
         distributed.init_process_group(
             "gloo", store=store, timeout=NO_TIMEOUT, rank=world.rank, world_size=world.size
         )
     except RuntimeError as error:
-        raise cannot_meet(world, error) from error
+        raise rendezvous_error(world, error) from error
+    return None
 
 
-def cannot_meet(world: World, error: Exception) -> UserError:
+def rendezvous_error(world: World, error: Exception) -> UserError:
     return UserError(
-        f"Rank {world.rank} of {world.size} cannot meet the others at {world.address}:{world.port} "
-        f"({first_line(error)}). Check that all have started. Set MASTER_ADDR to an address of "
-        "the first node that all can reach, MASTER_PORT to a free port, or GLOO_SOCKET_IFNAME to "
-        "the network that joins them."
+        f"Rank {world.rank} of {world.size} cannot join the rendezvous at "
+        f"{world.address}:{world.port} ({first_line(error)}). Check that all ranks have started. "
+        "Set MASTER_ADDR to an address of the first node that all can reach, MASTER_PORT to a free "
+        "port, or GLOO_SOCKET_IFNAME to the network that joins them."
     )
 
 
 @cache
 def open_store(world: World) -> distributed.Store:
     is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    hosts = world.rank == 0 and not is_torchruns
+    hosts = world.rank == 0 and not is_torchruns and not distributed.is_initialized()
     return distributed.TCPStore(
         LOOPBACK if world.nodes == 1 and not is_torchruns else world.address,
         world.port,
         is_master=hosts,
-        timeout=timedelta(seconds=SECONDS_TO_MEET),
+        timeout=timedelta(seconds=RENDEZVOUS_SECONDS),
         wait_for_workers=False,
         master_listen_fd=listen(world, world.port).detach() if hosts else None,
     )
@@ -123,13 +118,13 @@ def connect_watchdogs(world: World, store: distributed.Store) -> dict[int, socke
     if world.rank:
         port, password = store.get("watchdog").split()
         address = LOOPBACK if world.nodes == 1 else world.address
-        link = socket.create_connection((address, int(port)), SECONDS_TO_MEET)
+        link = socket.create_connection((address, int(port)), RENDEZVOUS_SECONDS)
         link.sendall(password + world.rank.to_bytes(4))
         return {0: kept_alive(link)}
     peers: dict[int, socket.socket] = {}
     password = secrets.token_hex(8).encode()
     with listen(world, 0) as server:
-        server.settimeout(SECONDS_TO_MEET)
+        server.settimeout(RENDEZVOUS_SECONDS)
         store.set("watchdog", f"{server.getsockname()[1]} {password.decode()}")
         while len(peers) < world.size - 1:
             link, _ = server.accept()

@@ -1,57 +1,78 @@
-"""Signals that ask a job to stop and be run again."""
+"""The signals that pre-empt a job, and ways to change signal handling for one block."""
 
 import signal
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from asrkit.errors import Preempted
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
+class StopNow(BaseException):
+    """Raised by a signal handler at any line, so no `except Exception` may swallow it."""
+
+
 class StopRequest:
-    """Until there is something to save, a signal stops the job at once. Then it sets a flag."""
+    """A signal stops the job at once until `defer` is called. Later it is only recorded."""
 
     def __init__(self) -> None:
         self.received: set[int] = set()
-        self.on_signal: Callable[[], None] = self.stop_now
+        self.on_signal: Callable[[], None] | None = None
         self.requeue: Callable[..., object] | None = None  # submitit's handler of SIGUSR2
 
-    def stop_now(self) -> None:
-        raise Preempted
-
-    def defer(self, action: Callable[[], None] = lambda: None) -> None:
-        self.on_signal = action
+    def defer(self, on_signal: Callable[[], None] = lambda: None) -> None:
+        self.on_signal = on_signal
 
     def handle(self, number: int, _: FrameType | None) -> None:
-        if number == signal.SIGUSR2 and self.requeue and self.on_signal == self.stop_now:
-            self.requeue(number, None)
-        else:
+        if self.on_signal:
             self.received.add(number)
             self.on_signal()
+        elif number == signal.SIGUSR2 and self.requeue:
+            self.requeue(number, None)
+        else:
+            raise StopNow
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        before = {number: signal.signal(number, self.handle) for number in STOP_SIGNALS}
-        self.requeue = handler if callable(handler := before[signal.SIGUSR2]) else None
+        self.requeue = handler if callable(handler := signal.getsignal(signal.SIGUSR2)) else None
         try:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            yield
-        except Preempted:
-            if signal.SIGUSR2 in self.received and self.requeue:  # now that the run is saved
-                self.requeue(signal.SIGUSR2, None)
-            raise
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+            with signals_handled(dict.fromkeys(STOP_SIGNALS, self.handle)):
+                try:
+                    yield
+                except Preempted:
+                    if signal.SIGUSR2 in self.received and self.requeue:  # the run is saved now
+                        self.requeue(signal.SIGUSR2, None)
+                    raise
+        except StopNow:
+            raise Preempted from None
 
 
 @contextmanager
-def held_back() -> Iterator[None]:
-    """A process started in here is deaf to these signals until it unblocks them."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+def signals_handled(handlers: Mapping[signal.Signals, Any]) -> Iterator[None]:
+    """Install and unblock `handlers` for the block. Python lets only the main thread do so."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, handlers)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)  # None if C code had installed it
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A process started in the block gets no stop signal until it unblocks them."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -23,8 +23,9 @@ from asrkit.config.overrides import PATH_KEYS, fix_overrides, override_key
 from asrkit.config.resume import CONTINUABLE_KEYS
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
 from asrkit.config.run import Command, run_config
+from asrkit.distributed.environment import is_command_line
 from asrkit.distributed.launch import Job, launch
-from asrkit.errors import UserError
+from asrkit.errors import JobFailed, Preempted, UserError
 from asrkit.logs import log_to_stderr
 
 if TYPE_CHECKING:
@@ -54,19 +55,26 @@ def main(arguments: list[str], command: Command = "train") -> int:
         )
         overrides = [*replaced_lengths(given), *overrides]
         fixed = {key for key, value in parse(overrides).items() if not isinstance(value, Sweep)}
-        refusals: list[UserError] = []
+        refusals: list[Exception] = []
 
         @hydra.main(str(CONFIGS), command, version_base="1.3")
         def job(config: DictConfig) -> None:
             try:
                 run_job(config, command, unnamed=fixed & (PATH_KEYS | CONTINUABLE_KEYS))
-            except UserError as error:
+            except Preempted as error:
+                refusals.append(error)
+                raise SystemExit(Preempted.CODE) from error  # or Hydra would start the next job
+            except (UserError, JobFailed) as error:
                 if HydraConfig.get().mode == RunMode.MULTIRUN:
                     raise
                 refusals.append(error)  # Hydra would add a line naming the job
 
         with hydra_arguments([f"asrkit {command}", *HYDRA_WRITES_NOTHING, *overrides, *flags]):
-            job()
+            try:
+                job()
+            except SystemExit:
+                if not refusals:
+                    raise
     if refusals:
         raise refusals[0]
     return 0
@@ -96,6 +104,7 @@ def hydra_arguments(arguments: list[str]) -> Iterator[None]:
 
 def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     log_to_stderr()  # again, since a launcher may have moved this job to a new process
+    is_command_line.set(True)
     hydra_config = HydraConfig.get()
     folders = [x.path for x in hydra_config.runtime.config_sources if x.provider == "command-line"]
     sys.path += folders  # a class of the user's own may lie beside the config that names it
@@ -106,8 +115,7 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     job = Job(
         partial(train_on_rank, raw, folders), log_to_stderr, "asrkit.training.run", resumable=True
     )
-    if code := launch(job, raw.get("trainer")):
-        raise SystemExit(code)  # its ranks have said why
+    launch(job, raw.get("trainer"))
 
 
 def train_on_rank(config: dict[str, Any], config_folders: list[str], ranks: "Ranks") -> int:
