@@ -41,7 +41,7 @@ class Ranks:
 
     def progress(self, place: str) -> None:
         """The heartbeat: this rank has reached `place`, which a report of a stall names."""
-        self.watchdog.place, self.watchdog.idle = place, 0.0
+        self.watchdog.progress(place)
 
     def gather(self, value: Value) -> list[Value]:
         """Each rank's value, in their order."""

@@ -77,7 +77,7 @@ class Watchdog:
         self.rank, self.report = rank, report
         self.links = {Connection(sock.detach()): peer for peer, sock in (peers or {}).items()}
         self.limit: float | None = None  # seconds without a heartbeat
-        self.place, self.idle = "start-up", 0.0  # the heartbeat, which `Ranks.progress` sets
+        self.place, self.idle = "start-up", 0.0  # of the last heartbeat, and the seconds since
         self.unread: list[tuple[Any, ...]] = []
         self.watched = threading.get_ident()
         self.stall = ""  # its description, once the watched thread has been interrupted
