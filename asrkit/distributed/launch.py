@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -75,10 +76,11 @@ def launch(job: Job[Result], trainer: Any) -> Result:
 
 @contextmanager
 def process_restored() -> Iterator[None]:
-    """torch and Lightning set environment variables, and Lightning ignores Ctrl-C after one."""
+    """torch and Lightning set variables and warning filters, and Lightning disables Ctrl-C."""
     environment = dict(os.environ)
+    ctrl_c = {signal.SIGINT: signal.getsignal(signal.SIGINT) or signal.SIG_DFL}
     try:
-        with signals_handled({signal.SIGINT: signal.getsignal(signal.SIGINT) or signal.SIG_DFL}):
+        with signals_handled(ctrl_c), warnings.catch_warnings():
             yield
     finally:
         for name in os.environ.keys() - environment.keys():

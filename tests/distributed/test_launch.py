@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ def process_is_left_as_found():
         environment = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
         return (
             environment,
+            list(warnings.filters),
             [signal.getsignal(number) for number in signal.valid_signals()],
             signal.pthread_sigmask(signal.SIG_BLOCK, []),
             torch.get_num_threads(),
@@ -57,12 +59,13 @@ def test_a_closure_runs_on_each_rank_and_rank_zero_returns(devices, capsys):
     def work(ranks):
         os.environ["SET_BY_THE_JOB"] = "1"
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        print(f"<{ranks.world.rank}>")
+        warnings.simplefilter("ignore")
+        print(ranks.world.rank, end="")
         return ranks.world.rank, ranks.sum(addend)
 
     for addend in (3, 4):
         assert run(work, devices) == (0, [addend * devices])
-        assert sorted(capsys.readouterr().out.split()) == ["<0>", "<1>"][:devices]
+        assert sorted(capsys.readouterr().out) == ["0", "1"][:devices]
 
 
 @pytest.mark.parametrize("devices", [1, 2])
