@@ -71,17 +71,18 @@ hydra:
     template: |
       usage: asrkit finetune MODEL data.train=DATA data.val=DATA run_dir=DIR [KEY=VALUE...]
 
-      Go on training a model on your own speech. The same command again continues the run.
+      Fine-tune a pretrained model. The same command again resumes the run.
       MODEL is a Hugging Face id, a Transformers folder, a run folder, or a .nemo, .safetensors or
-      .ckpt file.
+      .ckpt file. --trust-code lets it name classes outside asrkit.
 
       example:
         asrkit finetune nvidia/parakeet-ctc-0.6b data.train=train.jsonl data.val=dev.jsonl run_dir=runs/tuned
 
-      groups:
-      optim: adamw, muon, novograd
-      schedule: cosine, noam, wsd
+      keys of fine-tuning:
+        vocabulary               keep; extend, with new tokens; or replace, with a new tokenizer
+        finetune.freeze          parts that do not learn, such as [encoder]
+        finetune.lora_rank       with a rank, the encoder learns through LoRA alone
+        finetune.add_head        a head that MODEL lacks: ctc or transducer
+        finetune.interpolate     weights at which to average the result with MODEL, against forgetting
 
-      keys:
-      $CONFIG
-      --trust-code lets MODEL name classes outside asrkit. Hydra's flags are as for `asrkit train`.
+      ${hydra.help.footer}

@@ -81,3 +81,28 @@ trainer:  # Lightning's names
 hydra:
   job:
     chdir: false
+  help:
+    footer: |-  # the end of both commands' --help
+      keys of both train and finetune:
+        data.train, data.val     a NeMo or lhotse manifest, a Shar or Kaldi folder, or a table;
+                                 several as [a,b]
+        data.batch_duration      the batch size, in padded seconds of audio per device; or auto
+        data.num_workers         loader processes per device
+        optim=, schedule=        adamw, muon or novograd; cosine, noam or wsd
+        optim.lr                 the peak learning rate
+        schedule.warmup          in steps, or below 1 a fraction of the run
+        optim._target_           any optimiser, with its arguments as optim.KEY: torch.optim.SGD
+        schedule._target_        any learning-rate scheduler, with its arguments as schedule.KEY
+        trainer.max_epochs       the run's length; or trainer.max_steps
+        trainer.devices          per node: a count, -1 for all GPUs, or [0,2]
+        trainer.precision        32, bf16-mixed or 16-mixed
+        logger=wandb|mlflow      log there too, beside metrics.csv and TensorBoard
+        trainer.logger           any Lightning loggers, as a list of _target_ sections
+        trainer.callbacks        any Lightning callbacks, likewise:
+          'trainer.callbacks=[{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val/wer}]'
+        trainer.fast_dev_run     true tries one batch of training and of validation
+        trainer.overfit_batches  train on the same few batches, to see that the model can learn
+        trainer.profiler         simple, advanced or pytorch
+
+      --cfg job prints every key with its value. --multirun sweeps: optim.lr=1e-3,2e-3.
+      --config-dir and --config-name take a config of your own; --hydra-help lists other flags.

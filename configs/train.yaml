@@ -56,15 +56,19 @@ hydra:
     template: |
       usage: asrkit train [GROUP=CHOICE...] data.train=DATA data.val=DATA run_dir=DIR [KEY=VALUE...]
 
-      Train a model. The same command again continues the run.
-      DATA is a NeMo or lhotse manifest, a Shar or Kaldi folder, or a table; give several as [a,b].
+      Train a model from scratch. The same command again resumes the run.
 
       example:
         asrkit train size=tiny data.train=train.jsonl data.val=dev.jsonl run_dir=runs/first
 
-      groups:
-      $APP_CONFIG_GROUPS
-      keys:
-      $CONFIG
-      --cfg job prints the config and stops. --multirun sweeps: optim.lr=1e-3,2e-3.
-      --hydra-help lists Hydra's other flags.
+      keys of the model:
+        experiment=              a whole recipe: an4, digits, librispeech_fastconformer_small, ...
+        size=                    micro, tiny, small, medium or large
+        encoder=                 fastconformer, conformer, streaming (cache-aware) or own
+        heads=                   hybrid (RNN-T and CTC), transducer (RNN-T), ctc, tdt or tdt_ctc
+        tokenizer.size           of the SentencePiece model that is trained; or tokenizer.path
+        loss.intermediate_ctc    the weight of InterCTC
+        loss.consistency         the weight of CR-CTC
+        model.augment            SpecAugment's keys; null turns it off
+
+      ${hydra.help.footer}
