@@ -44,9 +44,9 @@ ERRORS: dict[int, type[BaseException]] = {
 }
 
 
-def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the known word nearest to `word`, or "" if none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

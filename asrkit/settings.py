@@ -3,20 +3,23 @@
 The signature is the only schema: its names are the keys, its annotations their types and ranges.
 """
 
+import difflib
 import inspect
 import math
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from asrkit.errors import UserError, did_you_mean, first_line
+from asrkit.errors import UserError, first_line
 
 Result = TypeVar("Result")
 TARGET = "_target_"
+# Other toolkits' names for our keys, where no likeness of spelling would find them.
+SYNONYMS = {"batch_size": "batch_duration", "learning_rate": "lr", "gpus": "devices"}
 
 
 @dataclass(frozen=True)
@@ -91,16 +94,32 @@ def check_section(factory: Callable[..., Any], section: Any, name: str, /, *give
         if key in offered:
             check_value(f"{prefix}{key}", value, offered[key].annotation)
         elif key in given or not takes_any_key:
-            keys = [prefix + known for known in offered]
-            hint = (
-                did_you_mean(f"{prefix}{key}", keys) or f" Here are: {', '.join(keys) or 'none'}."
-            )
-            raise UserError(f"There is no key {prefix}{key}.{hint}")
+            raise unknown_key(f"{prefix}{key}", [prefix + known for known in offered])
     for key, parameter in offered.items():
         if parameter.default is parameter.empty and key not in section:
             raise UserError(
                 f"{prefix}{key} is missing. Set it to {describe(parameter.annotation)}."
             )
+
+
+def unknown_key(key: str, known: Collection[str]) -> UserError:
+    """Suggest one of the dotted keys `known` if it is close to `key`, or else list the choices."""
+    *sections, name = key.split(".")
+    name = SYNONYMS.get(name, name)
+    close = [other for other in known if other.rpartition(".")[2] == name]
+    path, listing = "", ""
+    for part in [*sections, name]:  # one at a time, or a shared section would make keys look alike
+        below = [other.removeprefix(path) for other in known if other.startswith(path)]
+        choices = dict.fromkeys(other.partition(".")[0] for other in below)
+        if part not in choices and not listing:
+            listing = f"{path[:-1] or 'The config'} has: {', '.join(choices) or 'no keys'}."
+        if not (nearest := difflib.get_close_matches(part, choices, n=1)):
+            break
+        path += f"{nearest[0]}."
+    if nearest and (path[:-1] in close or not close):
+        close = [path[:-1]]
+    hint = f"Did you mean {' or '.join(close)}?" if close else listing
+    return UserError(f"There is no key {key}. {hint}")
 
 
 def check_value(key: str, value: Any, annotation: Any) -> None:

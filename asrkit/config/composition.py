@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from asrkit.config.overrides import fix_override, is_override
 from asrkit.errors import UserError, did_you_mean, first_line
-from asrkit.settings import flatten
+from asrkit.settings import flatten, unknown_key
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout, beside it.
@@ -31,6 +31,9 @@ GROUPS = {
     for folder in sorted(CONFIGS.iterdir())
     if folder.is_dir()
 }
+# The groups that add keys to a section of another name.
+GROUPS_OF_SECTION = {"model": ["encoder", "predictor"], "loss": ["heads"]}
+ARCHITECTURE = {"model", "size", "encoder", "predictor", "heads", "experiment"}
 HYDRA_LOCK = threading.Lock()  # its parser and its singletons are shared by all threads
 
 
@@ -55,9 +58,9 @@ def compose(name: str, overrides: list[str]) -> DictConfig:
 
 
 @cache
-def defaults(name: str, *overrides: str) -> dict[str, Any]:
+def defaults(name: str) -> dict[str, Any]:
     """The config `name`, unresolved. Callers share the result, so they must not change it."""
-    return cast(dict[str, Any], OmegaConf.to_container(compose(name, list(overrides))))
+    return cast(dict[str, Any], OmegaConf.to_container(compose(name, [])))
 
 
 def parse(overrides: list[str]) -> dict[str, Any]:
@@ -81,8 +84,8 @@ def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[st
     with clear_config_errors(name):
         config = resolve(compose(name, [fix_override(override) for override in overrides]))
     if any(override.startswith("+") for override in overrides):  # nothing else can add a section
-        for key in config.keys() - resolve(compose(name, [])).keys():
-            raise UserError(explain_unknown_key(key, name))
+        for key in config.keys() - defaults(name).keys():
+            raise explain_unknown_key(key, name)
     return rest, config
 
 
@@ -100,9 +103,13 @@ def clear_config_errors(name: str) -> Iterator[None]:
         raise UserError(explain_missing_file(error)) from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-            raise UserError(explain_unknown_key(unknown[1], name)) from error
+            raise explain_unknown_key(unknown[1], name) from error
         cause = re.sub(r"\s+", " ", f"{error} {error.__cause__ or ''}").split(" full_key:")[0]
         raise UserError(f"The config cannot be put together: {cause.strip()}") from error
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):  # Hydra has no class for it
+            raise
+        raise UserError(f"A group takes a name, as in size=tiny ({first_line(error)}).") from error
 
 
 def explain_missing_file(error: MissingConfigException) -> str:
@@ -113,23 +120,19 @@ def explain_missing_file(error: MissingConfigException) -> str:
     return f"There is no config {error.missing_cfg_file}. Name its folder with --config-dir."
 
 
-def explain_unknown_key(key: str, name: str) -> str:
-    keys = list(flatten(defaults(name)))
-    if key in keys or key in ("loss.sigma", "loss.omega"):
-        return f"{key} has no effect with the heads, optim or schedule chosen. Leave it out."
-    if name == "finetune" and key.partition(".")[0] in (
-        "model",
-        "size",
-        "encoder",
-        "heads",
-        "experiment",
-    ):
+def explain_unknown_key(key: str, name: str) -> UserError:
+    """The error for a `key` that the config `name` lacks, under the choices made in its groups."""
+    keys, section = list(flatten(defaults(name))), key.partition(".")[0]
+    if any(f"{known}.".startswith(f"{key}.") for known in keys):
+        return UserError(f"{key} has no effect with the groups chosen. Leave it out.")
+    if name == "finetune" and section in ARCHITECTURE:
         settable = ", ".join(known for known in keys if known.startswith("model."))
         cause = f"{key} cannot be set: the architecture comes from MODEL."
-        return f"{cause} These can: finetune.add_head, {settable}."
-    if name == "train":
-        keys += [group.name for group in CONFIGS.iterdir() if group.is_dir()]
-    last_part = key.rpartition(".")[2]
-    same_name = [known for known in keys if known.rpartition(".")[2] == last_part]
-    hint = did_you_mean(key, same_name, cutoff=0) or did_you_mean(key, keys, cutoff=0)
-    return f"There is no key {key}.{hint}"
+        return UserError(f"{cause} These can: finetune.add_head, {settable}.")
+    groups = {"train": [*GROUPS], "finetune": [*GROUPS.keys() - ARCHITECTURE]}.get(name, [])
+    own_groups = GROUPS_OF_SECTION.get(section, [section] if section != "experiment" else [])
+    for group in (group for group in own_groups if group in groups):
+        if choices := [x for x in GROUPS[group] if key in flatten(defaults(f"{group}/{x}"))]:
+            needed = f"{group}={'|'.join(choices)}"
+            return UserError(f"{key} has no effect without {needed}. Leave it out.")
+    return unknown_key(key, keys + sorted(groups))

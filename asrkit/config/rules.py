@@ -11,19 +11,20 @@ from asrkit.errors import UserError
 from asrkit.settings import TARGET, flatten
 
 LENGTHS = {"trainer.max_steps": "trainer.max_epochs", "trainer.max_epochs": "trainer.max_steps"}
-# Keys that have no effect beside another key with this value, where ... is any but null.
+# By section and key, the overrides beside which the key has no effect.
 NO_EFFECT_BESIDE = {
-    "tokenizer.kind": {"tokenizer.path": ...},
-    "tokenizer.pieces": {"tokenizer.path": ...},
-    "tokenizer.size": {"tokenizer.path": ..., "tokenizer.kind": "char"},
-    "optim.name": {"optim._target_": ...},
-    "schedule.name": {"schedule._target_": ...},
+    "tokenizer": {
+        "kind": ["tokenizer.path"],
+        "pieces": ["tokenizer.path"],
+        "size": ["tokenizer.path", "tokenizer.kind=char"],
+    },
+    "optim": {"name": ["optim._target_"]},
+    "schedule": {"name": ["schedule._target_"]},
 }
-# Keys and sections that, in fine-tuning, have an effect with only one `vocabulary`.
+# By section and key, the one `vocabulary` with which the key has an effect in fine-tuning.
 NEEDS_VOCABULARY = {
-    "finetune.max_unknown_share": "keep",
-    "finetune.new_pieces": "extend",
-    "tokenizer": "replace",
+    "tokenizer": dict.fromkeys(["path", "kind", "size", "pieces"], "replace"),
+    "finetune": {"max_unknown_share": "keep", "new_pieces": "extend"},
 }
 
 
@@ -36,21 +37,28 @@ def replaced_lengths(given: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def refuse_keys_without_effect(given: Mapping[str, Any], finetune: Mapping[str, Any]) -> None:
-    """`finetune` holds the defaults of fine-tuning, or nothing if they do not apply."""
-    vocabulary = given.get("vocabulary", finetune.get("vocabulary"))
-    for key, choice in given.items():
-        for other, value in NO_EFFECT_BESIDE.get(key, {}).items():
-            if given.get(other) and value in (..., given[other]):
-                cause = other if value is ... else f"{other}={value}"
-                raise UserError(f"{key} has no effect beside {cause}. Leave one out.")
-        needed = NEEDS_VOCABULARY.get(key) or NEEDS_VOCABULARY.get(key.partition(".")[0])
-        if needed and finetune and isinstance(vocabulary, str) and vocabulary != needed:
+def refuse_keys_without_effect(given: Mapping[str, Any], command: str | None) -> None:
+    """Refuse a key that another makes pointless. `Head.loss` does so for the keys of `loss`.
+
+    Args:
+        given: The user's values by dotted key.
+        command: Whose defaults hold for the other keys, or None for a config of the user's own.
+    """
+    present = {text for key, x in given.items() if x for text in (key, f"{key}={x}")}
+    vocabulary = None
+    if command == "finetune":
+        vocabulary = given.get("vocabulary", defaults(command)["vocabulary"])
+    for key in given:
+        section, _, name = key.partition(".")
+        if causes := present.intersection(NO_EFFECT_BESIDE.get(section, {}).get(name, [])):
+            raise UserError(f"{key} has no effect beside {min(causes)}. Leave one out.")
+        needed = NEEDS_VOCABULARY.get(section, {}).get(name)
+        if needed and isinstance(vocabulary, str) and vocabulary != needed:
             raise UserError(f"{key} has no effect without vocabulary={needed}. Leave it out.")
-        if key == "predictor" and choice in GROUPS[key]:
-            absent = tuple(f"model.{head}." for head in absent_heads(given.get("heads")))
-            if absent and all(x.startswith(absent) for x in flatten(defaults(f"{key}/{choice}"))):
-                raise UserError(f"{key} has no effect beside heads={given['heads']}. Leave it out.")
+    if (predictor := given.get("predictor")) in GROUPS["predictor"]:
+        [head] = defaults(f"predictor/{predictor}")["model"]
+        if head in absent_heads(heads := given.get("heads")):
+            raise UserError(f"predictor has no effect beside heads={heads}. Leave it out.")
 
 
 def absent_heads(heads: Any) -> list[str]:

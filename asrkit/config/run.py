@@ -17,7 +17,6 @@ from asrkit.config.composition import (
     GROUPS,
     clear_config_errors,
     compose_with_hydra_node,
-    defaults,
     explain_unknown_key,
     parse,
     resolve,
@@ -110,7 +109,7 @@ def compose_run(command: str, overrides: Overrides) -> tuple[DictConfig, set[str
         )
     arguments = fix_overrides(overrides)
     given = parse(arguments) | {key.lstrip("+"): value for key, value in values.items()}
-    refuse_keys_without_effect(given, defaults(command) if command == "finetune" else {})
+    refuse_keys_without_effect(given, command)
     config = compose_with_hydra_node(command, [*replaced_lengths(given), *arguments])
     for written, value in values.items():
         key = written.lstrip("+")
@@ -118,7 +117,7 @@ def compose_run(command: str, overrides: Overrides) -> tuple[DictConfig, set[str
         try:
             OmegaConf.update(config, key, to_config_value(value, key), force_add=may_add)
         except (ConfigAttributeError, ConfigKeyError) as error:
-            raise UserError(explain_unknown_key(key, command)) from error
+            raise explain_unknown_key(key, command) from error
     return config, set(given), dict(config.hydra.runtime.choices)
 
 

@@ -18,7 +18,7 @@ from hydra.core.override_parser.types import Sweep
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from asrkit.config.composition import CONFIGS, clear_config_errors, defaults, parse
+from asrkit.config.composition import CONFIGS, clear_config_errors, parse
 from asrkit.config.overrides import PATH_KEYS, fix_overrides, override_key
 from asrkit.config.resume import CONTINUABLE_KEYS
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
@@ -50,9 +50,7 @@ def main(arguments: list[str], command: Command = "train") -> int:
             raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
         # A config of the user's own may have chosen another vocabulary.
         is_ours = not any(flag.startswith(("--config-name", "-cn")) for flag in flags)
-        refuse_keys_without_effect(
-            given, defaults(command) if is_ours and command == "finetune" else {}
-        )
+        refuse_keys_without_effect(given, command if is_ours else None)
         overrides = [*replaced_lengths(given), *overrides]
         fixed = {key for key, value in parse(overrides).items() if not isinstance(value, Sweep)}
         refusals: list[Exception] = []
