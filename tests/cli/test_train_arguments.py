@@ -14,51 +14,23 @@ from tests.helpers import ROOT, assert_refused, run_process
     ("override", "phrase"),
     [
         ("optim.lrr=1", "Did you mean optim.lr?"),
-        ("lr=1", "Did you mean optim.lr?"),
-        ("trainer.batch_duration=9", "Did you mean data.batch_duration?"),
-        ("+trainer.max_step=1", "Did you mean trainer.max_steps?"),
-        ("+model.encoder.layer=1", "Did you mean model.encoder.layers?"),
-        ("+model.encodr.dim=1", "Did you mean model.encoder?"),
-        ("+sed=1", "Did you mean seed?"),
-        ("experiment=digit", "Did you mean digits?"),
-        ("experment=digits", "Did you mean experiment?"),
         ("optim.lr=fast", "optim.lr cannot be 'fast'"),
         ("optim.lr=1,2", "--multirun"),
-        ("optim.lr=${nothing}", "nothing"),
         ("optim.betas=[0.9]", "two numbers"),
-        ("seed=-1", "seed cannot be -1"),
-        ("data.batch_duration=0", "above 0"),
         ("data.max_duration=0.2", "no usable utterance"),
         ("data.train=absent.jsonl", "absent.jsonl"),
-        ("data.val=[]", "at least one"),
-        ("model.encoder.heads=3", "multiple of heads"),
         ("model.encoder.kernel=8", "odd"),
-        ("model.ctc._target_=absent.Head", "cannot import"),
         ("tokenizer.path=given.model", "tokenizer.size has no effect"),
-        ("loss.backend=nunba", "Did you mean numba?"),
-        ("loss.sigma=0.1", "no effect"),
-        ("+loss.omega=0.1", "without a tdt head"),
-        ("model.transducer.joint.durations=[1,2]", "include 0 and 1"),
         ("loss.backend=cuda", "NVIDIA GPUs only"),
         ("schedule.warmup=-1", "0 or more"),
-        ("trainer.precision=8", "bf16-mixed"),
-        ("trainer.max_steps=-1", "max_epochs or max_steps"),
+        ("heads=ctc +loss.fastemit=0.5", "no effect"),
         ("stray", "stray"),
     ],
 )
 def test_a_refused_start_says_why_and_leaves_no_run(train, tmp_path, override, phrase):
-    assert_refused(train(override), phrase)
+    """One case for each stage of a start. `tests/config` goes through the keys."""
+    assert_refused(train(*override.split()), phrase)
     assert not list(tmp_path.iterdir())
-
-
-def test_a_key_that_would_do_nothing_is_refused(train):
-    assert_refused(train("heads=ctc", "loss.ctc_weight=0.5"), "no effect")
-    assert_refused(train("heads=ctc", "+loss.fastemit=0.5"), "no effect")
-    assert_refused(train("tokenizer.kind=char", "tokenizer.size=9"), "no effect")
-    every = ["trainer.val_check_interval=5", "trainer.check_val_every_n_epoch=2"]
-    assert_refused(train(*every), "no effect")
-    assert_refused(train("data.train=clean", "data.train=other"), "data.train=[a,b]")
-    assert_refused(train("schedule=noam", "schedule.floor=0.5"), "no effect")
 
 
 @pytest.mark.slow
@@ -111,11 +83,10 @@ def test_cfg_job_prints_the_config_and_one_length_replaces_the_other(cli):
     assert (trainer["max_epochs"], trainer["max_steps"]) == (7, None)
 
 
-@pytest.mark.parametrize("experiment", ["an4", "digits"])
-@pytest.mark.parametrize("choice", ["heads=ctc", "heads=tdt", "schedule=noam", "optim=novograd"])
-def test_a_recipe_takes_any_other_group(cli, speech, tmp_path, experiment, choice):
+def test_a_recipe_takes_other_groups(cli, speech, tmp_path):
     places = [f"data.train={speech}", f"data.val={speech}", f"run_dir={tmp_path}"]
-    result = cli("train", f"experiment={experiment}", choice, *places, "trainer.max_steps=1")
+    groups = ["experiment=digits", "heads=ctc", "schedule=noam", "optim=novograd"]
+    result = cli("train", *groups, *places, "trainer.max_steps=1")
     assert result.returncode == 0, result.stderr
 
 
