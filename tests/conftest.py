@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -26,6 +27,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would visit all that the imports have made
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -63,7 +68,7 @@ def speech(tmp_path_factory):
 def demo(tmp_path_factory):
     """The folder and the output of `asrkit demo`, whose model is the tests' trained one."""
     folder = tmp_path_factory.mktemp("demo") / "démo (1)"
-    result = run_process("demo", folder)
+    result = run_process("demo", folder, fresh=True)
     assert result.returncode == 0, result.stderr
     return folder, result
 

@@ -11,6 +11,7 @@ import torch
 
 from asrkit.checkpoint.build import build_model
 from asrkit.config.composition import compose, resolve
+from tests.processes import LONGEST_COMMAND, run_forked
 
 ROOT = Path(__file__).parents[1]
 # A model that takes a step in milliseconds. The torch loss spares each process a compilation.
@@ -48,14 +49,20 @@ def command(*arguments):
     return [sys.executable, "-m", "asrkit", *map(str, arguments)]
 
 
-def run_process(*arguments, cwd=None, **environment):
+def run_process(*arguments, cwd=None, fresh=False, **environment):
+    """Run a command in a forked process, which starts with its imports done.
+
+    `fresh` takes a new interpreter. So does any variable, since libraries read them on import.
+    """
+    if not fresh and not environment:
+        return run_forked(arguments, cwd)
     return subprocess.run(
         command(*arguments),
         cwd=cwd,
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=LONGEST_COMMAND,
         check=False,
     )
 

@@ -4,50 +4,83 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from multiprocessing import forkserver
+from pathlib import Path
 
+import cloudpickle
 import torch
 
 from asrkit.cli.main import main, prepare_environment
 from asrkit.distributed.signals import STOP_SIGNALS, signals_blocked
 
-PATIENCE = 180  # seconds
+PATIENCE, LONGEST_COMMAND = 180, 900  # seconds
 
 
 def start_server():
     """Ranks that a command in this process starts come from the same server."""
     prepare_environment()
-    multiprocessing.set_forkserver_preload(
-        ["asrkit.training.run", "asrkit.cli.commands.train", "lhotse"]
-    )
+    multiprocessing.set_forkserver_preload(["tests.preload"])
     with signals_blocked():
         forkserver.ensure_running()
 
 
-def _run(arguments, environment, log, prepare):
+def fork(work, outputs, variables=None, prepare=None, cwd=None):
+    """Start a process that leads its own process group.
+
+    `work` is asrkit's arguments or any function, and `prepare` runs before it. `outputs` are the
+    files for its standard output and error. Libraries were imported before `variables` are set.
+    """
+    start_server()
+    environment = os.environ | (variables or {})
+    arguments = cloudpickle.dumps((work, prepare)), outputs, environment, cwd or Path.cwd()
+    process = multiprocessing.get_context("forkserver").Process(target=_run, args=arguments)
+    process.start()
+    return process
+
+
+def _run(pickled, outputs, environment, cwd):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+    for descriptor, path in enumerate(outputs, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     torch.set_num_threads(1)
+    work, prepare = cloudpickle.loads(pickled)
+    os.chdir(cwd)
     if prepare:
         prepare()
-    sys.argv = ["asrkit", *map(str, arguments)]
-    sys.exit(main())
+    if callable(work):
+        work()
+    else:
+        sys.argv = ["asrkit", *map(str, work)]
+        sys.exit(main())
+
+
+def run_forked(work, cwd=None):
+    """Like `subprocess.run` with its output captured, for asrkit's arguments or a function."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = fork(work, outputs, cwd=cwd)
+        try:
+            process.join(LONGEST_COMMAND)
+        finally:
+            process.kill()
+            process.join()
+        texts = [path.read_text() for path in outputs]
+    return subprocess.CompletedProcess(work, process.exitcode, *texts)
 
 
 class Launched:
-    """A command on several ranks, started as torchrun starts them. Each leads a process group."""
+    """A command or a function on several ranks, started as torchrun starts them."""
 
-    def __init__(self, arguments, log, ranks=1, prepare=None, as_torchrun=False):
-        start_server()
+    def __init__(self, work, log, ranks=1, prepare=None, as_torchrun=False):
         self.log = log
         log.write_text("")
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -57,12 +90,8 @@ class Launched:
         for rank in range(ranks):
             place = {**shared, "RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": ranks}
             place = place if ranks > 1 or as_torchrun else {}
-            environment = {**os.environ, **{key: str(value) for key, value in place.items()}}
-            process = multiprocessing.get_context("forkserver").Process(
-                target=_run, args=(arguments, environment, log, prepare)
-            )
-            process.start()
-            self.ranks.append(process)
+            variables = {key: str(value) for key, value in place.items()}
+            self.ranks.append(fork(work, [log, log], variables, prepare))
 
     def __enter__(self):
         return self
