@@ -9,11 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from asrkit.nn.attention import Frames, RelativeAttention, context_mask, offset_sinusoids
-from asrkit.nn.cache import Cache
-from asrkit.nn.convolution import ConvolutionModule
-from asrkit.nn.dispatch import is_eager_on_cpu
-from asrkit.nn.dropout import Dropout
+from asrkit.nn.attention import Cache, Frames, RelativeAttention, context_mask, relative_sinusoids
+from asrkit.nn.dispatch import Depthwise, Dropout, is_compiling_to_train, is_eager_on_cpu
 from asrkit.nn.subsampling import Subsampling
 from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range
 from asrkit.types import Padded
@@ -21,20 +18,36 @@ from asrkit.types import Padded
 Kernel = Annotated[int, Range("an odd whole number above 0", lambda n: n > 0 and n % 2 == 1)]
 Context = Annotated[
     list[int],
-    Range(
-        "frames as [left,right], with -1 for all", lambda pair: len(pair) == 2 and min(pair) >= -1
-    ),
+    Range("frames as [left,right], with -1 for all", lambda x: len(x) == 2 and min(x) >= -1),
 ]
-WORTH_RECOMPUTING = 2**20  # numbers
+WORTH_RECOMPUTING = 2**20  # elements; a smaller feed-forward activation is saved instead
 
 
 class ConformerEncoder(nn.Module):
-    """Features (B, T, input_dim) to states (B, about T / subsampling, dim).
+    """A Conformer (Gulati et al., 2020), by default with FastConformer's subsampling and kernel.
 
-    `contexts` limits how far attention sees. Each training batch draws one of them, and otherwise
-    the first holds. If `chunked`, frames come in chunks of right + 1, which see no further ahead.
-    `stochastic_depth` is the chance that a training batch skips the last block. For the blocks
-    before it, the chance falls evenly to none.
+    Args:
+        input_dim: the number of feature bands.
+        dim: the model's width, which is also `output_dim`.
+        layers: the number of blocks.
+        heads: the number of attention heads.
+        feed_forward_factor: the feed-forward modules' width, as a multiple of `dim`.
+        subsampling: the number of input frames for each output frame.
+        subsampling_channels: the channels of the subsampling convolutions; `dim` if None.
+        separable_subsampling: makes all of those but the first depthwise-separable.
+        kernel: the convolution module's kernel size, in frames.
+        convolution_norm: the convolution module's normalisation.
+        scale_input: multiplies the subsampled features by the square root of `dim`.
+        bias: whether the blocks' linear layers and convolutions have biases.
+        dropout: the dropout probability everywhere but on the attention weights.
+        attention_dropout: the dropout probability on the attention weights.
+        contexts: attention contexts as [left, right] frames, with -1 for no limit. Each training
+            batch draws one, and inference uses the first. None is full attention.
+        chunked: limits attention by chunks of right + 1 frames, for cache-aware streaming.
+        global_tokens: how many leading frames have global attention, whatever the context.
+        causal_subsampling: subsamples with no lookahead.
+        convolution_lookahead: the future frames that the convolution sees; centred if None.
+        stochastic_depth: the last block's drop probability, falling linearly to 0 for the first.
     """
 
     def __init__(
@@ -69,7 +82,7 @@ class ConformerEncoder(nn.Module):
             raise ValueError("chunked and global_tokens have no effect without contexts")
         self.contexts, self.chunked, self.global_tokens = contexts, chunked, global_tokens
         self.kernel, self.convolution_lookahead = kernel, lookahead
-        self.drop_probabilities = [stochastic_depth * n / max(1, layers - 1) for n in range(layers)]
+        self.skip_chances = [stochastic_depth * n / max(1, layers - 1) for n in range(layers)]
         if dim % heads or dim % 2:
             raise ValueError(f"dim ({dim}) must be even and a multiple of heads ({heads})")
         self.output_dim = dim
@@ -84,52 +97,45 @@ class ConformerEncoder(nn.Module):
             separable=separable_subsampling,
             causal=causal_subsampling,
         )
-        self.blocks = nn.ModuleList(
-            ConformerBlock(
+        self.blocks = nn.ModuleList()
+        for _ in range(layers):
+            block = ConformerBlock(
                 FeedForward(dim, feed_forward_factor, dropout=dropout, bias=bias),
-                RelativeAttention(
-                    dim,
-                    heads=heads,
-                    dropout=attention_dropout,
-                    bias=bias,
-                    global_tokens=global_tokens,
-                ),
-                ConvolutionModule(
-                    dim, kernel=kernel, lookahead=lookahead, norm=convolution_norm, bias=bias
-                ),
+                RelativeAttention(dim, heads, attention_dropout, bias, global_tokens),
+                ConvolutionModule(dim, kernel, lookahead, convolution_norm, bias),
                 FeedForward(dim, feed_forward_factor, dropout=dropout, bias=bias),
                 dim=dim,
                 dropout=dropout,
             )
-            for _ in range(layers)
-        )
+            self.blocks.append(block)
 
     def forward(self, features: Padded) -> Padded:
+        """Map `features` (B, T, input_dim) to encoder states (B, about T / subsampling, dim)."""
         for encoded in self.states(features):  # noqa: B007
             pass
         return encoded
 
     def states(self, features: Padded) -> Iterator[Padded]:
-        """After each block."""
+        """Yield each block's output for `features`, with the shapes of `forward`."""
         subsampled = self.subsample(features)
         x = self.dropout(subsampled.values * self.input_scale)
         frames = self.describe(subsampled.mask())
-        for block, chance in zip(self.blocks, self.drop_probabilities, strict=True):
-            if not (self.training and chance):
+        for block, probability in zip(self.blocks, self.skip_chances, strict=True):
+            if not (self.training and probability):
                 x = block(x, frames)
-            elif torch.rand((), device="cpu") >= chance:
-                x = x + (block(x, frames) - x) / (1 - chance)
+            elif torch.rand((), device="cpu") >= probability:
+                x = x + (block(x, frames) - x) / (1 - probability)
             yield subsampled.with_values(x)
 
     def describe(self, valid: Tensor) -> Frames:
-        count, hidden = valid.shape[1], ~valid[:, None, None]
+        """The masks and positional encoding for a batch whose `valid` (B, T) frames hold data."""
+        count, mask = valid.shape[1], ~valid[:, None, None]
         if self.contexts:
-            draws = self.training and len(self.contexts) > 1
-            context = self.contexts[
-                torch.randint(len(self.contexts), (), device="cpu") if draws else 0
-            ]
-            hidden = hidden | context_mask(count, context, self.chunked, valid.device)
-        return Frames(valid, hidden, offset_sinusoids(count, count, self.output_dim, valid.device))
+            context = self.contexts[0]
+            if self.training and len(self.contexts) > 1:
+                context = self.contexts[torch.randint(len(self.contexts), (), device="cpu")]
+            mask = mask | context_mask(count, context, self.chunked, valid.device)
+        return Frames(valid, mask, relative_sinusoids(count, count, self.output_dim, valid.device))
 
 
 class ConformerBlock(nn.Module):
@@ -156,7 +162,7 @@ class ConformerBlock(nn.Module):
     def forward(
         self, x: Tensor, frames: Frames, keys: Cache | None = None, inputs: Cache | None = None
     ) -> Tensor:
-        """A stream brings the past of the attention's `keys` and of the convolution's `inputs`."""
+        """In streaming, `keys` is the attention's KV cache and `inputs` the convolution's cache."""
         x = x.add(self.dropout(self.first_feed_forward(x)), alpha=0.5)
         x = x.add(self.dropout(self.attention(x, frames, keys)))
         x = x.add(self.dropout(self.convolution(x, frames.valid, inputs)))
@@ -173,11 +179,87 @@ class FeedForward(nn.Module):
         self.output = nn.Linear(factor * dim, dim, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = self.expand(self.norm(x))
-        if wide.requires_grad and is_eager_on_cpu(wide) and wide.numel() >= WORTH_RECOMPUTING:
-            # That saves a fifth of a block's memory. Recomputing stops before the product.
-            return checkpoint(self.narrow, wide, use_reentrant=False)
-        return self.narrow(wide)
+        expanded = self.expand(self.norm(x))
+        can_recompute = expanded.requires_grad and is_eager_on_cpu(expanded)
+        if can_recompute and expanded.numel() >= WORTH_RECOMPUTING:
+            # Recomputing the activation, but not the product, saves a fifth of a block's memory.
+            return checkpoint(self.project, expanded, use_reentrant=False)
+        return self.project(expanded)
 
-    def narrow(self, wide: Tensor) -> Tensor:
-        return self.output(self.dropout(functional.silu(wide)))
+    def project(self, expanded: Tensor) -> Tensor:
+        return self.output(self.dropout(functional.silu(expanded)))
+
+
+class ConvolutionModule(nn.Module):
+    def __init__(self, dim: int, kernel: int, lookahead: int, norm: str, bias: bool) -> None:
+        super().__init__()
+        centred = lookahead == kernel // 2
+        self.uneven_padding = None if centred else (0, 0, kernel - 1 - lookahead, lookahead)
+        self.norm = nn.LayerNorm(dim)
+        self.expand = nn.Linear(dim, 2 * dim, bias=bias)
+        padding = (0, lookahead if centred else 0)
+        self.depthwise = Depthwise(dim, (1, kernel), padding=padding, bias=bias)
+        self.inner_norm = MaskedBatchNorm(dim) if norm == "batch" else nn.LayerNorm(dim)
+        self.output = nn.Linear(dim, dim, bias=bias)
+
+    def forward(self, x: Tensor, valid: Tensor, cache: Cache | None = None) -> Tensor:
+        """x is (B, T, dim) and valid (B, T)."""
+        return self.output(self.mix(self.expand(self.norm(x)), valid, cache))
+
+    def mix(self, x: Tensor, valid: Tensor, cache: Cache | None = None) -> Tensor:
+        """All that lies between the linear layers: (B, T, 2 * dim) to (B, T, dim)."""
+        x = functional.glu(x) * valid[..., None]
+        if cache is not None:
+            x = cache.update(x)
+        elif self.uneven_padding:
+            x = functional.pad(x, self.uneven_padding)
+        x = self.convolve(x)
+        masked = isinstance(self.inner_norm, MaskedBatchNorm)
+        x = self.inner_norm(x, valid) if masked else self.inner_norm(x)
+        return functional.silu(x)
+
+    def convolve(self, x: Tensor) -> Tensor:
+        layer = self.depthwise
+        if not is_compiling_to_train():
+            # (B, T, dim) is already a channels-last image one row high, so neither view copies.
+            return layer(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        # Inductor recompiles a convolution's gradient for each length, but fuses a sum of taps.
+        taps, padding = layer.weight.flatten(1).unbind(1), int(layer.padding[1])
+        x = functional.pad(x, (0, 0, padding, padding))
+        count = x.shape[1] - len(taps) + 1
+        terms = [x[:, n : n + count] * tap for n, tap in enumerate(taps)]
+        return sum(terms[1:], terms[0] if layer.bias is None else terms[0] + layer.bias)
+
+
+class MaskedBatchNorm(nn.Module):
+    """Batch norm over (B, T, dim) whose statistics leave padded frames out."""
+
+    MOMENTUM = 0.1
+    EPSILON = 1e-5
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.bias = nn.Parameter(torch.zeros(dim))
+        self.register_buffer("running_mean", torch.zeros(dim))
+        self.register_buffer("running_var", torch.ones(dim))
+
+    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
+        x = x.float()
+        mean, variance = self.running_mean, self.running_var
+        if self.training:
+            count = valid.sum()
+            weights = (valid / count.clamp(min=1))[..., None]
+            mean = (x * weights).sum((0, 1))
+            variance = ((x - mean).square() * weights).sum((0, 1))
+            self.update_statistics(mean, variance, count)
+        scale = self.weight * torch.rsqrt(variance + self.EPSILON)
+        return torch.addcmul(self.bias - mean * scale, x, scale)
+
+    @torch.no_grad()
+    def update_statistics(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+        momentum = self.MOMENTUM * (count > 1)  # one frame says nothing about a variance
+        self.running_mean.lerp_(mean, momentum)
+        self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)

@@ -15,21 +15,28 @@ from asrkit.types import Padded
 Rate = Annotated[int, Range("a whole number of hertz up to 384000", lambda n: 1 <= n <= 384_000)]
 Mels = Annotated[int, Range("a whole number from 1 to 1024", lambda n: 1 <= n <= 1024)]
 ENERGY_FLOOR = 2.0**-24
-SAMPLES_AT_ONCE = 2**17  # on the CPU, so that their spectra stay in the cache
-TYPICAL_LEVEL, TYPICAL_SPREAD = 4.0, 3.0  # of speech and its pauses, in nats above that floor
+CPU_GROUP_SAMPLES = 2**17  # the spectra of this many samples stay in the CPU's cache
+FIXED_MEAN, FIXED_STD = 4.0, 3.0  # typical of speech with pauses, in nats above the energy floor
 Masks = Annotated[int, Range("a whole number from 0 to 1000", lambda n: 0 <= n <= 1000)]
-# Past this, bands could change places.
-Warp = Annotated[float, Range("a number from 0 to 0.15", lambda share: 0 <= share <= 0.15)]
-RIPPLES = 4  # in the curve of gains over the bands
+# A stronger warp could change the order of the bands.
+Warp = Annotated[float, Range("a number from 0 to 0.15", lambda x: 0 <= x <= 0.15)]
+GAIN_COSINES = 4  # the number of cosines whose sum is the gain across the bands
 
 
 class LogMel(nn.Module):
-    """Audio (B, samples) to features (B, samples // hop, mels), zero in the padding.
+    """Log-mel filterbank features.
 
-    `normalize` standardises each band over the utterance. "fixed" shifts and scales by constants
-    instead, which suits utterances of a word or two, whose own statistics depend on what was said.
-    `reflect` mirrors each utterance at its ends instead of adding silence, and gives one more
-    frame, as NeMo did before 2.5.
+    Args:
+        sample_rate: the audio's, in hertz.
+        mels: the number of bands, which is also `output_dim`.
+        window_seconds: the length of the Hann window.
+        hop_seconds: the time between two frames.
+        preemphasis: the pre-emphasis coefficient; 0 turns it off.
+        dither: the standard deviation of the noise added in training.
+        normalize: True standardises each band over the utterance (CMVN). "fixed" shifts and scales
+            by constants, which suits streaming and very short utterances. False does neither.
+        reflect: pads by reflection and not with zeros, and gives one more frame, as NeMo did
+            before 2.5.
     """
 
     window: Tensor
@@ -69,14 +76,16 @@ class LogMel(nn.Module):
         self.register_buffer("filters", torch.from_numpy(filters).float())
 
     def forward(self, audio: Padded) -> Padded:
-        if not is_eager_on_cpu(audio.values) or audio.values.numel() <= SAMPLES_AT_ONCE:
+        """Map `audio` (B, samples) to float32 (B, samples // hop, mels), zero in the padding."""
+        if not is_eager_on_cpu(audio.values) or audio.values.numel() <= CPU_GROUP_SAMPLES:
             return self.of_rows(audio)
-        rows = max(1, SAMPLES_AT_ONCE // audio.values.shape[1])
+        rows = max(1, CPU_GROUP_SAMPLES // audio.values.shape[1])
         groups = map(Padded, audio.values.split(rows), audio.lengths.split(rows))
         parts = [*map(self.of_rows, groups)]
         return Padded(torch.cat([x.values for x in parts]), torch.cat([x.lengths for x in parts]))
 
     def of_rows(self, audio: Padded) -> Padded:
+        """As `forward`, with all of `audio` in one pass."""
         with torch.autocast(audio.values.device.type, enabled=False):
             samples = self.extend(audio.with_values(self.emphasize(audio)))
             lengths = audio.lengths // self.hop + (audio.lengths > 0) * self.reflect
@@ -86,7 +95,7 @@ class LogMel(nn.Module):
             return features.with_values(self.scaled(features.values) * features.mask()[..., None])
 
     def levels(self, samples: Tensor) -> Tensor:
-        """log(energy + floor), less a constant.
+        """Padded `samples` (B, N) to log(mel energy + floor), less a constant: (B, T, mels).
 
         In this form float32 keeps the small changes of an almost empty band (telephone audio),
         which normalising then magnifies.
@@ -94,35 +103,34 @@ class LogMel(nn.Module):
         return torch.log1p(self.power_spectrum(samples) @ self.filters / ENERGY_FLOOR)
 
     def scaled(self, levels: Tensor) -> Tensor:
-        """For a model that does not normalise by the utterance."""
+        """The log energies `levels` (..., mels) as the features of a model with no CMVN."""
         if self.normalize == "fixed":
-            return (levels - TYPICAL_LEVEL) / TYPICAL_SPREAD
+            return (levels - FIXED_MEAN) / FIXED_STD
         return levels + math.log(ENERGY_FLOOR)
 
     def emphasize(self, audio: Padded) -> Tensor:
+        """Dither and pre-emphasise `audio` (B, samples), and zero its padding."""
         samples = audio.values.float()
         if self.training and self.dither:
             samples = samples + self.dither * torch.randn_like(samples)
         previous = functional.pad(samples, (1, 0))[:, :-1]
-        emphasized, shortest = (
-            samples.sub(previous, alpha=self.preemphasis),
-            min(audio.lengths.tolist(), default=0),
-        )
+        emphasized = samples.sub(previous, alpha=self.preemphasis)
+        shortest = min(audio.lengths.tolist(), default=0)
         tail = Padded(emphasized[:, shortest:], audio.lengths - shortest)
         tail.values.masked_fill_(~tail.mask(), 0.0)
         return emphasized
 
     def extend(self, audio: Padded) -> Tensor:
-        """Add half a transform's samples at each end, so that frames are centred."""
+        """Pad each end of `audio` (B, samples) by half the FFT size, to centre the frames."""
         half, samples = self.fft_size // 2, audio.values
         if not (self.reflect and samples.shape[1]):
             return functional.pad(samples, (half, half))
         last = audio.lengths.to(samples.device, non_blocking=True)[:, None] - 1
-        places = torch.arange(-half, samples.shape[1] + half, device=samples.device).abs()
-        return samples.gather(1, places.minimum(2 * last - places).clamp(min=0))
+        positions = torch.arange(-half, samples.shape[1] + half, device=samples.device).abs()
+        return samples.gather(1, positions.minimum(2 * last - positions).clamp(min=0))
 
     def power_spectrum(self, samples: Tensor) -> Tensor:
-        """(B, extended samples) to (B, frames, bins), with one frame even if there is no audio."""
+        """Padded `samples` (B, N) to (B, frames, bins), with a frame even if there is no audio."""
         frames = max((samples.shape[1] - self.fft_size) // self.hop + self.reflect, 1)
         spare = self.fft_size - len(self.window)
         window = functional.pad(self.window, (spare // 2, spare - spare // 2))
@@ -155,11 +163,16 @@ def mel_filters(sample_rate: int, fft_size: int, mels: int) -> np.ndarray:
 
 
 class SpecAugment(nn.Module):
-    """Masks are at most `frequency_width` bands wide and `time_width` of the utterance long.
+    """SpecAugment (Park et al., 2019), after three optional distortions. It acts only in training.
 
-    Before them, three distortions stand in for other speakers and microphones. A batch becomes up
-    to 1 + `time_stretch` times longer or shorter. An utterance's spectrum moves by about
-    `frequency_warp` of its bands, and has ripples of up to `frequency_gain` added.
+    Args:
+        frequency_masks: the number of frequency masks in each utterance.
+        frequency_width: the widest frequency mask, in bands.
+        time_masks: the number of time masks in each utterance.
+        time_width: the longest time mask, as a fraction of the utterance.
+        time_stretch: a batch becomes up to 1 + `time_stretch` times longer or shorter.
+        frequency_warp: an utterance's spectrum moves by about this fraction of its bands.
+        frequency_gain: the largest amplitude of the smooth ripples added across the bands.
     """
 
     def __init__(
@@ -181,37 +194,41 @@ class SpecAugment(nn.Module):
         self.time_stretch = time_stretch
         self.frequency_warp = frequency_warp
         self.frequency_gain = frequency_gain
-        self.strength = 1.0  # scales all of it, so that training can bring it in gradually
+        self.strength = 1.0  # scales every mask and distortion, so that they can warm up
 
     def forward(self, features: Padded) -> Padded:
+        """Augment `features` (B, T, bands). Only `time_stretch` changes their shape, in T."""
         return self.masked(self.distorted(features)) if self.training else features
 
     def distorted(self, features: Padded) -> Padded:
-        if self.time_stretch:  # one factor a batch adds no padding, and keeps two views in step
+        """Apply the time stretch, frequency warp and frequency gain to `features` (B, T, bands)."""
+        if self.time_stretch:
+            # One factor for the whole batch adds no padding and keeps CR-CTC's views aligned.
             power = self.strength * (2 * torch.rand((), device="cpu").item() - 1)
-            features = stretched(features, (1 + self.time_stretch) ** power)
+            features = stretch_time(features, (1 + self.time_stretch) ** power)
         values = features.values
         if self.frequency_warp:
-            values = warped(values, self.strength * self.frequency_warp)
+            values = warp_frequency(values, self.strength * self.frequency_warp)
         if self.frequency_gain:
-            gains = self.strength * self.frequency_gain * random_curves(values, RIPPLES).sum(1)
+            gains = self.strength * self.frequency_gain * random_curves(values, GAIN_COSINES).sum(1)
             values = values + gains[:, None] * features.mask()[..., None]
         return features.with_values(values)
 
     def masked(self, features: Padded) -> Padded:
+        """Apply the time and frequency masks to `features` (B, T, bands)."""
         _, frames, bands = features.values.shape
         lengths = features.mask().sum(1, keepdim=True)
         all_bands = torch.full_like(lengths, bands)
         longest = lengths * (self.time_width * self.strength)
         widest = all_bands.clamp(max=self.frequency_width) * self.strength
-        hidden_frames = random_spans(self.time_masks, longest, lengths, frames)
-        hidden_bands = random_spans(self.frequency_masks, widest, all_bands, bands)
-        hidden = hidden_frames[:, :, None] | hidden_bands[:, None, :]
-        return features.with_values(features.values.masked_fill(hidden, 0.0))
+        time_mask = random_spans(self.time_masks, longest, lengths, frames)
+        frequency_mask = random_spans(self.frequency_masks, widest, all_bands, bands)
+        mask = time_mask[:, :, None] | frequency_mask[:, None, :]
+        return features.with_values(features.values.masked_fill(mask, 0.0))
 
 
-def stretched(features: Padded, factor: float) -> Padded:
-    """By repeating or dropping frames. Each utterance keeps at least its first."""
+def stretch_time(features: Padded, factor: float) -> Padded:
+    """Stretch time by repeating or dropping frames. Each utterance keeps its first frame."""
     count = features.values.shape[1]
     sources = (torch.arange(math.ceil(count * factor), device="cpu") / factor).long()
     sources = sources[sources < count]
@@ -219,17 +236,17 @@ def stretched(features: Padded, factor: float) -> Padded:
     return Padded(values, torch.searchsorted(sources, features.lengths))
 
 
-def warped(values: Tensor, share: float) -> Tensor:
-    """Each band takes its value from a place nearby, and the first and the last stay."""
+def warp_frequency(values: Tensor, fraction: float) -> Tensor:
+    """Warp the frequency axis by linear interpolation. The first and last bands stay in place."""
     bands = torch.arange(count := values.shape[2], device=values.device)
     wide, narrow = random_curves(values, 2, math.pi / 2).unbind(1)
-    sources = bands + share * (count - 1) * (wide + narrow / 2)
+    sources = bands + fraction * (count - 1) * (wide + narrow / 2)
     with torch.autocast(values.device.type, enabled=False):
         return values @ (1 - (bands[:, None] - sources[:, None]).abs()).clamp(min=0).to(values)
 
 
 def random_curves(values: Tensor, count: int, phase: float = 0.0) -> Tensor:
-    """(B, count, bands): cosines of 1 to `count` half turns, with heights from -1 to 1."""
+    """(B, count, bands): cosines of 1 to `count` half periods, with amplitudes from -1 to 1."""
     batch, _, bands = values.shape
     turns = torch.arange(1, count + 1, device=values.device)[:, None]
     angles = turns * torch.linspace(0, math.pi, bands, device=values.device)
@@ -237,7 +254,7 @@ def random_curves(values: Tensor, count: int, phase: float = 0.0) -> Tensor:
 
 
 def random_spans(count: int, widest: Tensor, extent: Tensor, size: int) -> Tensor:
-    """(B, size), true in `count` spans a row, each up to `widest` (B, 1) and inside `extent`."""
+    """(B, size), true in `count` spans per row, each up to `widest` (B, 1) and inside `extent`."""
     width_draw, start_draw = torch.rand(2, len(extent), count, device=extent.device)
     widths = (width_draw * (widest.floor() + 1)).floor()
     starts = (start_draw * (extent - widths + 1)).floor()

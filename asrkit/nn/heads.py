@@ -1,4 +1,4 @@
-"""The heads. Each has one class a token, and then blank, whose id is `vocabulary_size`."""
+"""The CTC and transducer heads. Their classes are the V tokens and then blank, whose id is V."""
 
 import math
 from typing import Annotated, Literal
@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asrkit.nn.cpu.products import has_faster_product, linear, product
-from asrkit.nn.dropout import Dropout
+from asrkit.nn.dispatch import Dropout, has_faster_product, linear, product
 from asrkit.settings import BelowOne, Count, Layers, Range
 from asrkit.types import Padded
 
 LstmState = tuple[Tensor, Tensor]
-# With 0 and 1, every transcript has a path through any number of frames.
+# With durations 0 and 1, every transcript has a path through any number of frames.
 Durations = Annotated[
     list[int],
     Range(
@@ -24,18 +23,31 @@ Durations = Annotated[
 
 
 class CtcHead(nn.Module):
-    """Encoder states to float32 log-probabilities (B, T, vocabulary_size + 1)."""
+    """A linear CTC head.
+
+    Args:
+        input_dim: the encoder's width.
+        vocabulary_size: V, the number of tokens without blank.
+    """
 
     def __init__(self, *, input_dim: int, vocabulary_size: int) -> None:
         super().__init__()
         self.output = output_layer(input_dim, vocabulary_size)
 
     def forward(self, encoded: Padded) -> Padded:
+        """Map `encoded` (B, T, input_dim) to float32 log-probabilities (B, T, V + 1)."""
         return encoded.with_values(self.output(encoded.values).float().log_softmax(-1))
 
 
 class LstmPredictor(nn.Module):
-    """The transducer's summary of the tokens so far. Blank, embedded as zeros, is the start."""
+    """The RNN-T prediction network. Blank, embedded as zeros, is the start token.
+
+    Args:
+        vocabulary_size: V, the number of tokens without blank.
+        dim: the width of the embedding and of the LSTM, which is also `output_dim`.
+        layers: the number of LSTM layers.
+        dropout: the dropout probability on each layer's output.
+    """
 
     def __init__(
         self, *, vocabulary_size: int, dim: Count, layers: Layers = 1, dropout: BelowOne = 0.0
@@ -44,14 +56,17 @@ class LstmPredictor(nn.Module):
         self.output_dim = dim
         self.embedding = nn.Embedding(vocabulary_size + 1, dim, padding_idx=vocabulary_size)
         self.lstm = nn.LSTM(dim, dim, layers, batch_first=True)
-        self.lstm.dropout = dropout if layers > 1 else 0.0  # it acts between layers
+        self.lstm.dropout = dropout if layers > 1 else 0.0  # nn.LSTM drops out only between layers
         self.dropout = Dropout(dropout)
-        # For `one_step` in int8: each layer's products with its input and with its hidden state.
+        # In int8 inference, this holds each layer's input and recurrent projections.
         self.quantized: list[list[nn.Module]] = []
 
     def forward(self, tokens: Tensor, state: LstmState | None = None) -> tuple[Tensor, LstmState]:
-        """Continue from `state` over tokens (B, U): outputs (B, U, dim), and the new state."""
-        # Not every CPU has a 16-bit LSTM, and this is a small part of the work on any device.
+        """Map `tokens` (B, U) to outputs (B, U, dim) and the new state.
+
+        A `state` is the LSTM's (h, c), each (layers, B, dim). None is the start of an utterance.
+        """
+        # Not every CPU has a 16-bit LSTM, and the LSTM is a small part of the work on any device.
         with torch.autocast(tokens.device.type, enabled=False):
             if state is not None and tokens.shape[1] == 1 and not self.training:
                 return self.one_step(self.embedding(tokens[:, 0]), state)
@@ -59,21 +74,21 @@ class LstmPredictor(nn.Module):
         return self.dropout(outputs), new_state
 
     def one_step(self, x: Tensor, state: LstmState) -> tuple[Tensor, LstmState]:
-        """What `lstm` computes, which would first copy its weights into another layout."""
+        """Advance `state` by the embeddings `x` (B, dim), without nn.LSTM's copy of its weights."""
         states = []
         for layer, (hidden, cell) in enumerate(zip(*state, strict=True)):
-            states.append(self.cell(layer, x, hidden, cell))
+            states.append(self._cell(layer, x, hidden, cell))
             x = states[-1][0]
         hiddens, cells = zip(*states, strict=True)
         return x[:, None], (torch.stack(hiddens), torch.stack(cells))
 
-    def cell(self, layer: int, x: Tensor, hidden: Tensor, cell: Tensor) -> LstmState:
-        """`torch.lstm_cell`, which for a wide predictor on a CPU has too slow a product."""
-        of_input, of_hidden, input_bias, hidden_bias = weights = self.lstm.all_weights[layer]
+    def _cell(self, layer: int, x: Tensor, hidden: Tensor, cell: Tensor) -> LstmState:
+        """`torch.lstm_cell`, with faster matrix products for a wide predictor on a CPU."""
+        weight_ih, weight_hh, bias_ih, bias_hh = weights = self.lstm.all_weights[layer]
         if self.quantized:
             gates = self.quantized[layer][0](x) + self.quantized[layer][1](hidden)
-        elif has_faster_product(x, of_input):
-            gates = product(x, of_input, input_bias) + product(hidden, of_hidden, hidden_bias)
+        elif has_faster_product(x, weight_ih):
+            gates = product(x, weight_ih, bias_ih) + product(hidden, weight_hh, bias_hh)
         else:
             return torch.lstm_cell(x, (hidden, cell), *weights)
         input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=-1)
@@ -82,7 +97,14 @@ class LstmPredictor(nn.Module):
 
 
 class StatelessPredictor(nn.Module):
-    """It sees only the last `context` tokens, so it cannot learn the training texts by heart."""
+    """A stateless prediction network, whose short context cannot memorise the training texts.
+
+    Args:
+        vocabulary_size: V, the number of tokens without blank.
+        dim: the width of the embedding and of the output, which is also `output_dim`.
+        context: how many of the last tokens it sees.
+        dropout: the dropout probability on the output.
+    """
 
     def __init__(
         self, *, vocabulary_size: int, dim: Count, context: Layers = 2, dropout: BelowOne = 0.0
@@ -96,24 +118,34 @@ class StatelessPredictor(nn.Module):
     def forward(
         self, tokens: Tensor, state: tuple[Tensor] | None = None
     ) -> tuple[Tensor, tuple[Tensor]]:
-        """As `LstmPredictor`. The state holds the last embeddings, (context, B, dim)."""
+        """Map `tokens` (B, U) to outputs (B, U, dim) and the new state.
+
+        A `state` holds the last embeddings, (context, B, dim). None is the start of an utterance.
+        """
         new = self.embedding(tokens.T)
-        [before] = state or [new.new_zeros(self.context, *new.shape[1:])]
-        seen = torch.cat([before, new])
-        windows = torch.cat([seen[n + 1 : n + 1 + len(new)] for n in range(self.context)], dim=-1)
-        return self.dropout(self.mix(windows).relu()).transpose(0, 1), (seen[-self.context :],)
+        before = state[0] if state else new.new_zeros(self.context, *new.shape[1:])
+        history = torch.cat([before, new])
+        shifted = [history[n + 1 : n + 1 + len(new)] for n in range(self.context)]
+        outputs = self.dropout(self.mix(torch.cat(shifted, dim=-1)).relu())
+        return outputs.transpose(0, 1), (history[-self.context :],)
 
 
-# Their states are tuples of tensors of a fixed shape, with the batch as the second axis.
+# These predictors' states are tuples of fixed-shape tensors, with the batch as the second axis.
 OWN_PREDICTORS = (LstmPredictor, StatelessPredictor)
 
 
 class Joint(nn.Module):
-    """Scores the next class from one encoder state and one predictor state.
+    """The RNN-T joint network. In training, `transducer_loss` computes its `forward` in chunks.
 
-    Training hands its parts to the fused loss, which computes `forward` without storing it.
-    With `durations` it is a token-and-duration transducer (TDT): it also scores how many frames
-    to move on by.
+    Args:
+        encoder_dim: the encoder's width.
+        predictor_dim: the prediction network's width.
+        vocabulary_size: V, the number of tokens without blank.
+        dim: the hidden width, to which both inputs are projected.
+        activation: applied to the sum of the two projections.
+        dropout: the dropout probability after the activation.
+        durations: makes it a token-and-duration transducer (TDT), which also predicts by which of
+            these D numbers of frames to advance.
     """
 
     def __init__(
@@ -137,12 +169,17 @@ class Joint(nn.Module):
         self.output = output_layer(dim, vocabulary_size, len(self.durations))
 
     def forward(self, encoded: Tensor, predicted: Tensor) -> Tensor:
-        """Logits of the tokens, blank and any durations, from two sides of shape (..., dim)."""
+        """Logits (..., V + 1 + D) of the tokens, blank and the D durations.
+
+        `encoded` and `predicted` are (..., dim), from `project_encoder` and `project_predictor`.
+        """
         hidden = getattr(torch, self.activation)(encoded + predicted)
         return linear(self.output, functional.dropout(hidden, self.dropout, self.training))
 
 
 class Transducer(nn.Module):
+    """An RNN-T or TDT head: a prediction network and a joint network."""
+
     def __init__(self, predictor: nn.Module, joint: Joint) -> None:
         super().__init__()
         self.predictor = predictor
@@ -160,9 +197,9 @@ class Transducer(nn.Module):
 
 
 def output_layer(dim: int, vocabulary_size: int, durations: int = 0) -> nn.Linear:
-    """A layer that starts out giving blank about the share of frames that it will end up with.
+    """An output layer whose bias gives blank about the probability that a trained model does.
 
-    Otherwise the first steps make every frame look the same to say so, and the model stays blank.
+    Otherwise the first steps collapse the encoder's states to do so, and it emits only blanks.
     """
     layer = nn.Linear(dim, vocabulary_size + 1 + durations)
     with torch.no_grad():

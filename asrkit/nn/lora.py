@@ -1,4 +1,4 @@
-"""Frozen linear layers, and LoRA, by which they learn through thin matrices (Hu et al., 2021)."""
+"""Frozen linear layers, and LoRA adapters on them (Hu et al., 2021)."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 
 class FrozenLinear(nn.Module):
-    """It computes what `layer` does, and holds its parameters under the same names."""
+    """A frozen `layer`, with the same parameter names, whose weight can be held in 16 bits."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -42,8 +42,8 @@ class LoraLinear(FrozenLinear):
         self.up = nn.Parameter(torch.zeros(layer.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        change = functional.linear(functional.linear(x, self.down), self.up)
-        return super().forward(x).add(change, alpha=self.scale)
+        update = functional.linear(functional.linear(x, self.down), self.up)
+        return super().forward(x).add(update, alpha=self.scale)
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:
@@ -51,7 +51,7 @@ def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:
 
 
 def adapters(model: nn.Module) -> dict[str, dict[str, Any]]:
-    """By the name of a LoRA layer, the keyword arguments of `merged`."""
+    """Each LoRA layer's adapter by the layer's name, as the keyword arguments of `merged`."""
     return {
         name: {"up": layer.up.detach(), "down": layer.down.detach(), "scale": layer.scale}
         for name, layer in lora_layers(model).items()
@@ -59,7 +59,7 @@ def adapters(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def base_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state without LoRA's matrices, which has the names and shapes of the plain model's."""
+    """The state dict without LoRA's matrices, which has the plain model's names and shapes."""
     weights = model.state_dict()
     for name in lora_layers(model):
         del weights[f"{name}.up"], weights[f"{name}.down"]
@@ -67,12 +67,12 @@ def base_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def merged(weight: Tensor, *, up: Tensor, down: Tensor, scale: float) -> Tensor:
-    """On the CPU, so that a model file and a checkpoint of one step give the same numbers."""
+    """Merge an adapter on the CPU, so that a model file and a checkpoint give the same bits."""
     return weight.cpu().addmm(up.cpu(), down.cpu(), alpha=scale)
 
 
 def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state of the plain model that computes the same, all in memory at once."""
+    """The plain model's state dict with every adapter merged, all in memory at once."""
     weights = base_weights(model)
     for name, adapter in adapters(model).items():
         weights[f"{name}.weight"] = merged(weights[f"{name}.weight"], **adapter)

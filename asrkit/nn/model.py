@@ -12,7 +12,7 @@ from asrkit.types import Padded
 
 
 class SpeechModel(nn.Module):
-    """Calling it encodes raw audio. Losses and decoders then use the heads as they need."""
+    """`forward` encodes raw audio. The losses and the searches call the heads themselves."""
 
     # Each head is an attribute, which is None if the model lacks it.
     transducer: Transducer | None
@@ -35,6 +35,7 @@ class SpeechModel(nn.Module):
         self.head_names = tuple(heads)
 
     def forward(self, audio: Padded) -> Padded:
+        """Map `audio` (B, samples) to encoder states (B, T, width)."""
         features = self.masked(self.features(audio))
         if can_pack(self.encoder, features):
             return encode_packed(self.encoder, features)
@@ -45,12 +46,12 @@ class SpeechModel(nn.Module):
 
     @property
     def heads(self) -> list[str]:
-        """The names of the heads that it has, the default first."""
+        """The names of the model's heads, the default first."""
         return [name for name in self.head_names if getattr(self, name) is not None]
 
     @property
     def has_block_states(self) -> bool:
-        """Whether `encoder.states` yields them. An inherited one would bypass a new `forward`."""
+        """Whether `encoder.states` is usable. An inherited one would bypass a new `forward`."""
         classes = type(self.encoder).__mro__
         return "states" in vars(next(x for x in classes if {"forward", "states"} & {*vars(x)}))
 

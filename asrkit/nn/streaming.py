@@ -1,11 +1,10 @@
-"""Run a causal model's own layers a chunk at a time, with the past that each needs."""
+"""Cache-aware streaming: a causal model's own layers, run a chunk at a time."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from asrkit.nn.attention import Frames, offset_sinusoids
-from asrkit.nn.cache import Cache
+from asrkit.nn.attention import Cache, Frames, relative_sinusoids
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.features import LogMel
 from asrkit.nn.model import SpeechModel
@@ -32,9 +31,9 @@ class FeatureStream:
     def __init__(self, features: LogMel) -> None:
         self.features = features
         self.half = features.fft_size // 2
-        self.samples = features.window.new_zeros(self.half)  # from the next frame's start on
+        self.samples = features.window.new_zeros(self.half)  # the samples of the frames to come
         self.previous = features.window.new_zeros(1)
-        self.received = self.made = 0  # samples; frames
+        self.received = self.emitted = 0  # samples taken in, and frames given out
         self.has_ended = False
 
     def add(self, samples: Tensor) -> None:
@@ -48,60 +47,59 @@ class FeatureStream:
         """How many frames can be taken."""
         hop, reflect = self.features.hop, self.features.reflect
         if self.has_ended:
-            return self.received // hop + (reflect and self.received > 0) - self.made
-        return min(self.received // hop, (self.received - self.half - 1) // hop + 1) - self.made
+            return self.received // hop + (reflect and self.received > 0) - self.emitted
+        return min(self.received // hop, (self.received - self.half - 1) // hop + 1) - self.emitted
 
     def take(self, count: int) -> Tensor:
-        """(count, mels)"""
+        """The next frames of features, (count, mels)."""
         hop, half = self.features.hop, self.half
-        size, first = (
-            2 * half + count * hop,
-            self.made * hop - half,
-        )  # counted from the audio's start
+        size = 2 * half + count * hop
+        first = self.emitted * hop - half  # the first sample's position in the audio
         samples = functional.pad(self.samples[:size], (0, max(0, size - len(self.samples))))
         if self.features.reflect:
-            places = torch.arange(first, first + size, device=samples.device).abs()
-            mirrored = places.minimum(2 * (self.received - 1) - places).clamp(min=0)
+            positions = torch.arange(first, first + size, device=samples.device).abs()
+            mirrored = positions.minimum(2 * (self.received - 1) - positions).clamp(min=0)
             samples = samples[(mirrored - first).clamp(0, size - 1)]
-        self.samples, self.made = self.samples[count * hop :], self.made + count
+        self.samples, self.emitted = self.samples[count * hop :], self.emitted + count
         return self.features.scaled(self.features.levels(samples[None]))[0, :count]
 
 
 class SubsamplingStream:
     def __init__(self, subsample: Subsampling) -> None:
         self.subsample = subsample
-        self.held: dict[int, Tensor] = {}  # by stage: inputs that its next output needs
+        self.caches: dict[int, Tensor] = {}  # by stage, the inputs that its next output needs
 
     def __call__(self, features: Tensor, is_last: bool) -> Tensor:
         """(T, mels) to (frames, dim)."""
         image = features[None, None]
         for number, stage in enumerate(self.subsample.stages):
             start = image.new_zeros(*image.shape[:2], 2, image.shape[3])
-            image = torch.cat([self.held.get(number, start), image], dim=2)
+            image = torch.cat([self.caches.get(number, start), image], dim=2)
             count = (image.shape[2] + is_last - 1) // 2
-            self.held[number] = image[:, :, 2 * count :]
-            # Two frames more than the end has, so that a stage is never handed too few.
+            self.caches[number] = image[:, :, 2 * count :]
+            # Two extra frames of padding keep the input at least as long as the kernel.
             image = stage(functional.pad(image, (2, 1, 0, 2)))[:, :, :count].relu()
         return self.subsample.to_frames(image)[0]
 
 
 class EncoderStream:
-    """It gives what the encoder gives for the whole, with the first of its `contexts`."""
+    """Its output equals the encoder's on the whole utterance, with the first of its `contexts`."""
 
     def __init__(self, encoder: ConformerEncoder) -> None:
         assert encoder.contexts
         (left, right), zeros = encoder.contexts[0], encoder.subsample.project.bias.new_zeros
         self.encoder, self.chunk = encoder, right + 1
         self.subsample = SubsamplingStream(encoder.subsample)
-        self.in_sight, self.seen, before = left // self.chunk * self.chunk, 0, encoder.kernel - 1
-        self.pasts = [
-            (Cache(self.in_sight), Cache(before, zeros(1, before, encoder.output_dim)))
+        self.left_context, self.seen = left // self.chunk * self.chunk, 0
+        before = encoder.kernel - 1
+        self.caches = [
+            (Cache(self.left_context), Cache(before, zeros(1, before, encoder.output_dim)))
             for _ in encoder.blocks
         ]
 
     @property
     def wanted(self) -> int:
-        """The feature frames that complete the next chunk."""
+        """The number of feature frames that complete the next chunk."""
         factor = self.encoder.subsampling
         return self.chunk * factor - (0 if self.seen else factor - 1)
 
@@ -112,10 +110,10 @@ class EncoderStream:
 
     def encode(self, chunk: Tensor) -> Tensor:
         (count, dim), x = chunk.shape, chunk[None]
-        keys = min(self.seen, self.in_sight) + count
+        keys = min(self.seen, self.left_context) + count
         valid = torch.ones(1, count, dtype=torch.bool, device=x.device)
-        frames = Frames(valid, ~valid[:, :1], offset_sinusoids(count, keys, dim, x.device))
-        for block, pasts in zip(self.encoder.blocks, self.pasts, strict=True):
-            x = block(x, frames, *pasts)
+        frames = Frames(valid, ~valid[:, :1], relative_sinusoids(count, keys, dim, x.device))
+        for block, caches in zip(self.encoder.blocks, self.caches, strict=True):
+            x = block(x, frames, *caches)
         self.seen += count
         return x[0]

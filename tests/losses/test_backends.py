@@ -77,7 +77,7 @@ def assert_falls_back(package, cause, **environment):
 
 
 def edit_kernels(package, old, new):
-    path = package / "losses" / "numba_kernels.py"
+    path = package / "losses/transducer/cpu/kernels.py"
     source = path.read_text()
     assert old in source
     path.write_text(source.replace(old, new))

@@ -11,9 +11,9 @@ from asrkit.decoding.transducer_beam import beam_transducer
 from asrkit.inference.precision import quantize_transducer
 from asrkit.nn import ConformerEncoder, LstmPredictor
 from asrkit.nn.cpu import packed, products
-from asrkit.nn.cpu.attention import mix_in_bfloat16
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
 from asrkit.nn.cpu.products import Bfloat16Linear
+from asrkit.nn.dispatch import has_faster_product
 from asrkit.types import Padded
 from tests.helpers import micro_model
 
@@ -64,7 +64,7 @@ def test_packed_sequences_encode_as_padded_ones(variant, threads, lengths):
 
 
 def test_a_wide_model_packs_only_for_inference():
-    model = micro_model(f"model.encoder.dim={packed.NARROWEST}")
+    model = micro_model(f"model.encoder.dim={packed.MIN_WIDTH}")
     audio = Padded.stack([torch.randn(9000), torch.randn(2000)])
     fast = model(audio)
     with torch.enable_grad():
@@ -89,7 +89,7 @@ def test_each_float32_product_is_a_linear_layer(product, bias):
 def test_a_wide_predictor_steps_as_its_lstm_does():
     predictor = LstmPredictor(vocabulary_size=9, dim=128, layers=2).eval()
     tokens = torch.randint(9, (3, 4))
-    assert products.has_faster_product(torch.ones(1), predictor.lstm.weight_ih_l0)
+    assert has_faster_product(torch.ones(1), predictor.lstm.weight_ih_l0)
     expected, expected_state = predictor(tokens)
     actual, state = predictor(tokens[:, 3:], predictor(tokens[:, :3])[1])
     torch.testing.assert_close((actual, state), (expected[:, 3:], expected_state))
@@ -112,8 +112,9 @@ def test_attention_in_bfloat16_differs_by_rounding(length):
     attention.content_bias.normal_(), attention.position_bias.normal_()
     frames = encoder.describe(torch.ones(1, length, dtype=torch.bool))
     projected, positions = torch.randn(length, 96), 3 * attention.position(frames.sinusoids)
+    actual = packed.mix_in_bfloat16(attention, projected, positions)
     expected = attention.mix(projected[None], positions, frames)[0]
-    assert 0 < relative_error(mix_in_bfloat16(attention, projected, positions), expected) < 0.02
+    assert 0 < relative_error(actual, expected) < 0.02
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from asrkit.checkpoint.build import build_model
 from asrkit.nn import ConformerEncoder, Padded, StatelessPredictor
-from asrkit.nn import fused_subsampling as first_stages
-from asrkit.nn.attention import Frames, RelativeAttention, offset_sinusoids
+from asrkit.nn.attention import Frames, RelativeAttention, relative_sinusoids
 from asrkit.nn.subsampling import Subsampling
 from tests.helpers import micro_model, model_config
 
@@ -105,7 +104,7 @@ def test_attention_follows_its_formula(frames, padding):
 
     valid = torch.arange(frames + padding)[None] < frames
     actual = attention(
-        x, Frames(valid, ~valid[:, None, None], offset_sinusoids(*[x.shape[1]] * 2, dim, x.device))
+        x, Frames(valid, ~valid[:, None, None], relative_sinusoids(*[x.shape[1]] * 2, dim, x.device))
     )
     torch.testing.assert_close(actual[0, :frames], torch.stack(expected))
 
@@ -114,7 +113,7 @@ def test_attention_follows_its_formula(frames, padding):
 @given(
     st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(3, 12), st.integers(1, 2000)
 )
-def test_the_fused_first_stages_equal_the_plain_ones(separable, lengths, bands, budget):
+def test_the_fused_subsampling_equals_the_plain_one(separable, lengths, bands, budget):
     torch.manual_seed(0)
     subsample = Subsampling(bands, 6, factor=8, channels=4, separable=separable, causal=False)
     features = Padded.stack([torch.randn(length, bands) for length in lengths])
@@ -125,7 +124,7 @@ def test_the_fused_first_stages_equal_the_plain_ones(separable, lengths, bands, 
         return output, torch.autograd.grad(output.square().sum(), [*subsample.parameters()])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(first_stages, "NUMBERS_AT_ONCE", budget)
+        patch.setattr("asrkit.nn.subsampling.FUSED_BUFFER_SIZE", budget)
         fused = results(features, True)
     plain = results(features.with_values(features.values.clone().requires_grad_()), False)
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
@@ -159,11 +158,11 @@ def test_stochastic_depth_skips_later_blocks_more_often_and_only_in_training():
     features, calls = Padded.stack([torch.randn(16, 4)]), []
     for number, block in enumerate(encoder.blocks):
         block.register_forward_hook(lambda *_, number=number: calls.append(number))
-    for training, shares in ((True, [1, 0.7, 0.4]), (False, [1, 1, 1])):
+    for training, fractions in ((True, [1, 0.7, 0.4]), (False, [1, 1, 1])):
         calls.clear()
         for _ in range(150):
             encoder.train(training)(features)
-        assert [calls.count(n) / 150 for n in range(3)] == pytest.approx(shares, abs=0.1)
+        assert [calls.count(n) / 150 for n in range(3)] == pytest.approx(fractions, abs=0.1)
 
 
 @pytest.mark.parametrize("context", [1, 3])

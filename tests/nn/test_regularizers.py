@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.nn import Padded, SpecAugment
-from asrkit.nn.convolution import MaskedBatchNorm
-from asrkit.nn.dropout import Dropout
-from asrkit.nn.features import stretched
+from asrkit.nn.conformer import MaskedBatchNorm
+from asrkit.nn.dispatch import Dropout
+from asrkit.nn.features import stretch_time
 
 
 @pytest.fixture(autouse=True)
@@ -53,8 +53,8 @@ def test_masks_reach_their_widths_and_stay_inside_the_utterance():
     features = Padded(torch.ones(600, 100, 20), torch.tensor([100, 40] * 300))
     augment = SpecAugment(frequency_masks=1, frequency_width=6, time_masks=1, time_width=0.25)
     for augment.strength, widest in ((1.0, (6, 25, 10)), (0.5, (3, 12, 5)), (0.0, (0, 0, 0))):
-        hidden = augment(features).values == 0
-        bands, frames = hidden.all(1), hidden.all(2)
+        masked = augment(features).values == 0
+        bands, frames = masked.all(1), masked.all(2)
         assert (bands.sum(1).max(), frames[::2].sum(1).max(), frames[1::2].sum(1).max()) == widest
         assert not frames[1::2, 40:].any()
     augment.strength = 1.0
@@ -68,10 +68,10 @@ def unmasked(**options):
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=4), st.floats(0.5, 2))
 def test_an_utterance_is_stretched_as_it_would_be_alone(lengths, factor):
     rows = [torch.arange(1.0, length + 1)[:, None] for length in lengths]
-    batch = stretched(Padded.stack(rows), factor)
+    batch = stretch_time(Padded.stack(rows), factor)
     assert not batch.values[~batch.mask()].any()
     for row, actual in zip(rows, batch.unbind(), strict=True):
-        assert actual.equal(stretched(Padded.stack([row]), factor).values[0])
+        assert actual.equal(stretch_time(Padded.stack([row]), factor).values[0])
         assert abs(len(actual) - factor * len(row)) <= 1
         assert bool(len(actual)) == bool(len(row))
 

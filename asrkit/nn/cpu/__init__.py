@@ -1,1 +1,1 @@
-"""The encoder's fast paths for inference on a CPU. Tests hold each equal to a plain one."""
+"""The encoder's fast paths for inference on a CPU. Tests compare each with the plain path."""

@@ -12,11 +12,11 @@ from asrkit.nn.cpu.products import TYPICAL_ROWS
 
 log = logging.getLogger(__name__)
 
-TINY = 1e-20  # in place of a scale of zero
-CHANNELS_AT_ONCE = 64  # so that the copies made while quantising stay in the cache
-# Input channels above this quantile of all are outliers, whose excess is raised to that power.
+MIN_SCALE = 1e-20
+CHANNEL_GROUP = 64  # the copies made while quantising so many channels stay in the cache
+# Input channels whose range is above the quantile are outliers. SMOOTHING is SmoothQuant's alpha.
 OUTLIER_QUANTILE, SMOOTHING = 0.75, 0.6
-MOST_FUSED_THREADS = 4
+MAX_FUSED_THREADS = 4
 
 
 class Int8Linear(nn.Module):
@@ -39,46 +39,46 @@ class Int8Linear(nn.Module):
         self.gain = excess**-SMOOTHING
         self.shift = -mean * self.gain
         self.bias = functional.linear(mean, weight, bias).detach()
-        parts = [quantized(part / self.gain) for part in weight.split(CHANNELS_AT_ONCE)]
+        parts = [quantized(part / self.gain) for part in weight.split(CHANNEL_GROUP)]
         self.weight, self.scales, self.sums = map(torch.cat, zip(*parts, strict=True))
         if packed:
             self.weight = pack(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         # The kernels are serial, so they lose to torch's passes where those have many threads.
-        is_fused = self.weight.is_mkldnn and torch.get_num_threads() <= MOST_FUSED_THREADS
+        is_fused = self.weight.is_mkldnn and torch.get_num_threads() <= MAX_FUSED_THREADS
         y = (self.fused if is_fused else self.plain)(x.flatten(0, -2))
         return y.unflatten(0, x.shape[:-1])
 
     def plain(self, x: Tensor) -> Tensor:
         rows = torch.addcmul(self.shift, x, self.gain)
         low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
-        step = ((high - low) / 255).clamp_(min=TINY)
-        steps = rows.sub_(low).mul_(1 / step).add_(0.5).to(torch.uint8)  # the cast rounds down
-        y = product(steps, self.weight, self.scales).mul_(step)
+        scale = ((high - low) / 255).clamp_(min=MIN_SCALE)
+        integers = rows.sub_(low).mul_(1 / scale).add_(0.5).to(torch.uint8)  # the cast rounds down
+        y = product(integers, self.weight, self.scales).mul_(scale)
         return y.addcmul_(low, self.sums).add_(self.bias)
 
     def fused(self, x: Tensor) -> Tensor:
         from asrkit.nn.cpu import int8_kernels as kernels  # numba is slow to import
 
-        steps, ranges = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(len(x), 2).numpy()
+        integers, ranges = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(len(x), 2).numpy()
         inputs = x.contiguous().numpy(), self.gain.numpy(), self.shift.numpy()
-        kernels.quantize(*inputs, TINY, steps.numpy(), ranges)
-        y = product(steps, self.weight, self.scales)
+        kernels.quantize(*inputs, MIN_SCALE, integers.numpy(), ranges)
+        y = product(integers, self.weight, self.scales)
         kernels.dequantize(y.numpy(), ranges, self.sums.numpy(), self.bias.numpy())
         return y
 
 
 def quantized(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The integers, and for each row their scale and the sum that they stand for.
+    """The int8 weight, and for each row its scale and its dequantised sum.
 
     Without VNNI a CPU adds neighbouring products in 16 bits, and saturates. Bounding each pair's
-    sum prevents that, and is more exact than the usual cure of 7-bit weights.
+    sum prevents that, and is more exact than the usual fix of 7-bit weights.
     """
     pairs = weight[:, ::2] + weight[:, 1::2]
-    scales = torch.maximum(weight.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=TINY) / 127
-    steps = (weight / scales[:, None]).round_()
-    return steps.to(torch.int8), scales, steps.sum(1) * scales
+    scales = torch.maximum(weight.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=MIN_SCALE) / 127
+    integers = (weight / scales[:, None]).round_()
+    return integers.to(torch.int8), scales, integers.sum(1) * scales
 
 
 def pack(weight: Tensor) -> Tensor:

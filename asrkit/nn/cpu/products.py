@@ -8,32 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asrkit.nn.dispatch import is_float32_inference_on_cpu
-
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-TYPICAL_ROWS = 1024  # oneDNN chooses the layout of packed weights by it
-MIN_WEIGHTS = 2**16  # with fewer, a call to another library costs more than it saves
-
-
-def linear(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)`, through the fastest product if it is a plain linear layer."""
-    return product(x, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(x)
-
-
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    chosen = float32_product() if has_faster_product(x, weight) else functional.linear
-    return chosen(x, weight, bias)
-
-
-def has_faster_product(x: Tensor, weight: Tensor) -> bool:
-    return is_float32_inference_on_cpu(x) and weight.numel() >= MIN_WEIGHTS
+TYPICAL_ROWS = 1024  # oneDNN chooses the layout of packed weights by this row count
+MIN_WEIGHTS = 2**16  # a smaller product does not repay the call to another library
 
 
 @cache
 def float32_product() -> Product:
-    """torch's own is MKL's, which is the fastest on Intel's CPUs and not on AMD's."""
+    """torch multiplies with MKL, which is the fastest on Intel's CPUs but not on AMD's."""
     capabilities = torch.cpu.get_capabilities()
-    if not capabilities.get("sse4a"):  # which only AMD's have
+    if not capabilities.get("sse4a"):  # only AMD's CPUs have SSE4a
         return functional.linear
     if capabilities.get("avx512_f") and torch.backends.mkldnn.is_available():
         return by_onednn
@@ -45,7 +29,7 @@ def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def by_openblas(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if torch.get_num_threads() > 1:  # its threads and torch's would spin against each other
+    if torch.get_num_threads() > 1:  # OpenBLAS's threads would spin against torch's
         return functional.linear(x, weight, bias)
     with openblas().limit(limits=1):
         y = torch.from_numpy(x.numpy() @ weight.detach().numpy().T)
@@ -61,7 +45,7 @@ def openblas() -> Any:
 
 
 def has_bfloat16() -> bool:
-    """oneDNN would emulate it on any CPU with AVX-512, more slowly than float32."""
+    """Whether bfloat16 is native. oneDNN also emulates it, more slowly than float32."""
     is_native = torch.cpu.get_capabilities().get("avx512_bf16")
     return bool(is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
