@@ -1,4 +1,4 @@
-"""Training losses. `docs/loss.md` explains the method."""
+"""The RNN-T, TDT and CTC losses. `docs/loss.md` explains the method."""
 
 from asrkit.losses.transducer.loss import transducer_loss
 

@@ -17,7 +17,7 @@ def ctc_loss(log_probs: Padded, tokens: Padded) -> Tensor:
     if values.shape[1] == 0:  # torch refuses a batch with no frames at all
         return values.sum((1, 2))
     if values.is_cuda and torch.are_deterministic_algorithms_enabled():
-        # torch has no deterministic backward pass for it on a GPU.
+        # torch has no deterministic CTC backward pass on a GPU.
         on_host = log_probs.with_values(values.cpu()), tokens.with_values(tokens.values.cpu())
         return ctc_loss(*on_host).to(values.device)
     with torch.autocast(values.device.type, enabled=False):
@@ -33,7 +33,7 @@ def ctc_loss(log_probs: Padded, tokens: Padded) -> Tensor:
 
 
 def consistency_loss(log_probs: Padded) -> Tensor:
-    """(2 B,), for two views of B utterances: how far each is from the other (Yao et al., 2024)."""
+    """CR-CTC's KL divergences (2 B,) between two views of B utterances (Yao et al., 2024)."""
     others = log_probs.values.detach().roll(len(log_probs) // 2, 0)
     divergences = functional.kl_div(log_probs.values, others, reduction="none", log_target=True)
     return divergences.sum(2).where(log_probs.mask(), 0.0).sum(1)

@@ -1,1 +1,1 @@
-"""Scores of transcripts against references."""
+"""WER and CER of hypotheses against references."""

@@ -33,7 +33,7 @@ class ErrorCounts:
 
     @property
     def rate(self) -> float:
-        """Errors over reference length. Against no reference at all, the number of errors."""
+        """Errors over reference length. With an empty reference, it is the number of errors."""
         return self.errors / max(self.reference_length, 1)
 
 
@@ -46,11 +46,11 @@ class Score:
     characters: ErrorCounts = field(default_factory=ErrorCounts)
 
     @classmethod
-    def between(cls, references: Sequence[str], transcripts: Sequence[str]) -> Self:
-        """Compare texts as they are, but for white space: case and punctuation count."""
-        if not references and not transcripts:
+    def between(cls, references: Sequence[str], hypotheses: Sequence[str]) -> Self:
+        """Compare texts as they are, apart from white space: case and punctuation count."""
+        if not references and not hypotheses:
             return cls()
-        sides = [[" ".join(text.split()) for text in side] for side in (references, transcripts)]
+        sides = [[" ".join(text.split()) for text in side] for side in (references, hypotheses)]
         return cls(
             len(references),
             ErrorCounts.from_alignment(jiwer.process_words(sides[0], sides[1])),

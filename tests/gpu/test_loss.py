@@ -25,7 +25,7 @@ only_on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="it nee
 @pytest.mark.parametrize("durations", [(), (0, 1, 2, 3, 4)], ids=["plain", "tdt"])
 @pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
 def test_every_type_agrees_with_the_reference(device, backend, dtype, durations, activation):
-    if dtype not in select_backend(device, backend).trial_types:
+    if dtype not in select_backend(device, backend).self_test_dtypes:
         pytest.skip(f"this GPU has no {dtype}")
     case = random_case([(12, 5), (9, 7), (1, 0)], 150, 270, durations=durations)
     options = {"activation": activation, "dropout": 0.2, "fastemit": 0.01, "clamp": 0.5}
@@ -81,9 +81,8 @@ def test_one_chunk_of_all_the_logits(device, backend, monkeypatch):
     case = replace(case, weight=case.weight.half())
     expected = fused(case, backend="torch")
     monkeypatch.setattr(select_backend(device, backend), "chunk_bytes", 2**40)
-    monkeypatch.setattr(
-        "asrkit.losses.transducer.driver.MIN_OCCUPANCY", 0
-    )  # so backward has them all too
+    # The backward pass then visits every cell too.
+    monkeypatch.setattr("asrkit.losses.transducer.autograd.MIN_OCCUPANCY", 0)
     assert_agree(fused(case, backend=backend), expected, TOLERANCES[torch.float16])
 
 

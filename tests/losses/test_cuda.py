@@ -16,7 +16,7 @@ from asrkit.losses.transducer.cuda.backend import CudaBackend
 from asrkit.losses.transducer.cuda.source import KERNELS, SOURCE, compile_kernels
 from asrkit.losses.transducer.dropout import Dropout
 from asrkit.losses.transducer.lattice import Cells
-from asrkit.losses.transducer.primitives import NORM, Joint
+from asrkit.losses.transducer.primitives import NORM, Gradients, Joint
 from tests.helpers import ROOT
 from tests.losses.host.build import HostLauncher, build_library
 from tests.losses.reference import assert_agree, fused, random_case, reference
@@ -91,7 +91,7 @@ def test_the_kernels_are_clean_under_a_sanitizer(compiler, tmp_path, sanitizer):
 def test_a_missing_barrier_is_caught(compiler, tmp_path):
     result = sanitized_run("thread", tmp_path, "__syncthreads();", "")
     assert "ThreadSanitizer: data race" in result.stderr
-    assert "sum_paths" in result.stderr
+    assert "alpha_beta" in result.stderr
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_a_step_reads_back_one_result(host_backend, durations):
                 reads.append(function.__name__)
             return function(*args, **kwargs or {})
 
-    fused(case, backend=host_backend, durations=durations)  # its trial
+    fused(case, backend=host_backend, durations=durations)  # the first call runs the self-test
     inputs = [x.requires_grad_() for x in case.inputs]
     with Watch():
         losses = transducer_loss(*inputs, *case.integers, backend=host_backend, durations=durations)
@@ -134,7 +134,7 @@ def test_a_step_reads_back_one_result(host_backend, durations):
 
 def test_a_kernel_is_never_given_a_strided_tensor(host_library):
     with pytest.raises(ValueError, match="contiguous"):
-        HostLauncher(host_library).launch("sum_paths", (1, 1), (32, 1), torch.zeros(4)[::2])
+        HostLauncher(host_library).launch("alpha_beta", (1, 1), (32, 1), torch.zeros(4)[::2])
 
 
 def test_offsets_past_2_to_the_31(host_library):
@@ -152,7 +152,7 @@ def test_offsets_past_2_to_the_31(host_library):
     joint = Joint(side, side, None, None, "relu", Dropout(0, 0), blank=7, num_durations=0)
     cells, hidden = Cells(*torch.full((2, 1), far, dtype=torch.int32)), torch.empty(1, width)
     backend.gather(joint, cells, hidden)
-    backend.scatter(joint, cells, hidden, gradient, gradient)
+    backend.scatter(joint, cells, hidden, Gradients(gradient, gradient, None, None))
     assert gradient[far].equal(4 * side[far])
 
     logits, scores = sparse(torch.float16, 3, 2**30 + 8), torch.empty(3, 3)

@@ -18,31 +18,31 @@ def on_new_thread(function, *arguments):
 
 @pytest.mark.parametrize("threads", [2, 3, 7])
 @pytest.mark.parametrize("sizes", [[(20, 9), (0, 3), (11, 14)], [(1, 20)], [(1, 0)]])
-def test_lanes_agree_with_one_thread_and_repeat_exactly(use_lanes, threads, sizes):
+def test_shards_agree_with_one_thread_and_repeat_exactly(use_shards, threads, sizes):
     case = random_case(sizes)
-    use_lanes(1)
+    use_shards(1)
     serial = fused(case, dropout=0.2)
-    use_lanes(threads)
+    use_shards(threads)
     split = fused(case, dropout=0.2)
     assert_agree(split, serial, 1e-6)
     assert all(map(torch.equal, fused(case, dropout=0.2), split))
 
 
-def test_the_order_in_which_lanes_run_does_not_matter(use_lanes, monkeypatch):
-    """It would if two lanes added to one row, and then threads would race."""
+def test_the_order_in_which_shards_run_does_not_matter(use_shards, monkeypatch):
+    """It would if two shards added to one row, and then threads would race."""
 
-    def run_backwards(work, lanes):
-        return [map_on_threads(work, [lane])[0] for lane in reversed(lanes)][::-1]
+    def run_backwards(work, shards):
+        return [map_on_threads(work, [shard])[0] for shard in reversed(shards)][::-1]
 
-    use_lanes(7)
+    use_shards(7)
     case = random_case([(5, 20), (4, 13)])
     expected = fused(case)
-    monkeypatch.setattr(select_backend(torch.device("cpu")), "run_lanes", run_backwards)
+    monkeypatch.setattr(select_backend(torch.device("cpu")), "run_shards", run_backwards)
     assert all(map(torch.equal, fused(case), expected))
 
 
-def test_lanes_work_in_inference_mode(use_lanes):
-    use_lanes(2)
+def test_shards_work_in_inference_mode(use_shards):
+    use_shards(2)
     case = random_case()
     with torch.inference_mode():
         losses = transducer_loss(*case.inputs, *case.integers)
@@ -50,8 +50,8 @@ def test_lanes_work_in_inference_mode(use_lanes):
 
 
 @pytest.mark.parametrize("threads", [2, 3])
-def test_the_pool_follows_torchs_thread_count_and_leaves_it_alone(use_lanes, threads):
-    use_lanes(threads)
+def test_the_pool_follows_torchs_thread_count_and_leaves_it_alone(use_shards, threads):
+    use_shards(threads)
     together = threading.Barrier(threads, timeout=30)
 
     def count_threads(_):
@@ -64,8 +64,8 @@ def test_the_pool_follows_torchs_thread_count_and_leaves_it_alone(use_lanes, thr
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, autograd refuses to be forked")
-def test_the_pool_survives_fork(use_lanes):
-    use_lanes(2)
+def test_the_pool_survives_fork(use_shards):
+    use_shards(2)
     case = random_case()
     expected = fused(case)
 

@@ -1,4 +1,4 @@
-"""Choosing a back end, and trying it before training relies on it."""
+"""Select a back end, and run its self-test before training relies on it."""
 
 import logging
 from collections.abc import Callable
@@ -34,11 +34,11 @@ LOADERS: dict[str, Callable[[torch.device], Backend]] = {
     "numba": _load_numba,
     "torch": TorchBackend,
 }
-FIRST_CHOICE = {"cpu": "numba", "cuda": "cuda"}  # by device type; any other uses torch
+PREFERRED = {"cpu": "numba", "cuda": "cuda"}  # by device type; any other uses torch
 
 
 def select_backend(device: torch.device, name: str = "auto") -> Backend:
-    """A back end that has passed its trial on `device`, the same object at every call.
+    """A back end that has passed its self-test on `device`, the same object at every call.
 
     "auto" falls back to torch with one warning. A back end asked for by name raises instead.
     """
@@ -54,7 +54,7 @@ def select_backend(device: torch.device, name: str = "auto") -> Backend:
 
 @cache
 def _best_backend(device: torch.device) -> Backend:
-    name = FIRST_CHOICE.get(device.type, "torch")
+    name = PREFERRED.get(device.type, "torch")
     try:
         return _named_backend(device, name)
     except UserError as error:

@@ -27,7 +27,7 @@ class Dropout:
 
     @classmethod
     def draw(cls, rate: float) -> Self:
-        """Take the seed from torch's CPU generator, which a rate of zero leaves alone."""
+        """Take the seed from torch's CPU generator, unless the rate is zero."""
         return cls(rate, int(torch.randint(2**31, (), device="cpu")) if rate else 0)
 
     @property

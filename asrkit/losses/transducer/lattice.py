@@ -15,17 +15,17 @@ class Lattices:
     frames: np.ndarray  # (B,) int64: T_b
     states: np.ndarray  # (B,) int64: U_b + 1
     durations: tuple[int, ...] = ()  # a TDT's: the frames by which an arc may move
-    sigma: float = 0.0  # taken from the log-probability of each of a TDT's arcs
+    sigma: float = 0.0  # subtracted from the log-probability of each of a TDT's arcs
 
     @property
     def offsets(self) -> np.ndarray:
-        """(B + 1,): cell (t, u) of utterance b is number `offsets[b] + t * states[b] + u`."""
+        """(B + 1,): cell (t, u) of utterance b has index `offsets[b] + t * states[b] + u`."""
         return np.concatenate([[0], np.cumsum(self.frames * self.states)])
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Some cells, each named by the two rows that the joint adds for it."""
+    """Lattice cells, each given by the two rows that the joint adds for it."""
 
     frames: Tensor  # (n,) int32, ascending: b * T + t, a row of the flattened encoder side
     states: Tensor  # (n,) int32: b * (U + 1) + u, a row of the flattened predictor side
@@ -43,10 +43,10 @@ class Cells:
 
         count = int(widths.sum())
         frame_of_cell = torch.repeat_interleave(repeats, output_size=count)
-        numbers = torch.arange(count, dtype=torch.int32, device=device)
+        indices = torch.arange(count, dtype=torch.int32, device=device)
         return cls(
             frames=rows.index_select(0, frame_of_cell),
-            states=shifts.index_select(0, frame_of_cell).add_(numbers),
+            states=shifts.index_select(0, frame_of_cell).add_(indices),
         )
 
     def __len__(self) -> int:
@@ -55,8 +55,8 @@ class Cells:
     def __getitem__(self, span: slice) -> Self:
         return type(self)(self.frames[span], self.states[span])
 
-    def select(self, numbers: Tensor) -> Self:
-        frames, states = self.frames.index_select(0, numbers), self.states.index_select(0, numbers)
+    def select(self, indices: Tensor) -> Self:
+        frames, states = self.frames.index_select(0, indices), self.states.index_select(0, indices)
         return type(self)(frames, states)
 
 

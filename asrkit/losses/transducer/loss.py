@@ -1,24 +1,22 @@
-"""The joint network and the transducer loss in one differentiable function."""
+"""`transducer_loss`, and the checks on its arguments. The kernels trust what passes them."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.losses.transducer.arguments import (
-    check_durations,
-    check_options,
-    check_prune,
-    check_shapes,
-    read_lengths,
-)
 from asrkit.losses.transducer.autograd import FusedLoss, Options, next_labels
 from asrkit.losses.transducer.backend import select_backend
 from asrkit.losses.transducer.dropout import Dropout
 from asrkit.losses.transducer.lattice import Lattices
-from asrkit.losses.transducer.pruning import follow_guide, guide_scores
+from asrkit.losses.transducer.primitives import ACTIVATIONS
+from asrkit.losses.transducer.pruning import choose_band, simple_scores
+
+MAX_CELLS = 2**31 - 1  # cells and rows are numbered in int32
+MAX_DURATION = 2**16
 
 
 def transducer_loss(
@@ -39,7 +37,7 @@ def transducer_loss(
     prune: int | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Each utterance's exact negative log-likelihood, (B,) float32.
+    """The RNN-T or TDT loss, fused with the joint network: each utterance's NLL, (B,) float32.
 
     The logits are `linear(dropout(activation(encoded[:, :, None] + predicted[:, None])))`, but
     that tensor is never built. An utterance with no frames gives zero loss and zero gradient.
@@ -48,18 +46,18 @@ def transducer_loss(
         encoded: (B, T, H), the encoder side, already projected.
         predicted: (B, U + 1, H), the predictor side, already projected.
         weight: (V + 1, H), the output layer. Blank is the last class.
-        bias: (V + 1,).
+        bias: (V + 1,), the output layer's bias.
         targets: (B, U) token ids below V. Padding may hold anything.
-        frame_lengths: (B,). Lengths on the host save a wait for the device.
-        target_lengths: (B,).
+        frame_lengths: (B,), each utterance's frames. Lengths on the host save a device sync.
+        target_lengths: (B,), each utterance's tokens.
         activation: "relu", "tanh" or "sigmoid".
-        dropout: the share of hidden units dropped. `torch.manual_seed` fixes the mask.
-        fastemit: multiplies the gradient of label arcs by `1 + fastemit`. The loss is unchanged.
+        dropout: the joint's dropout probability. `torch.manual_seed` fixes the mask.
+        fastemit: FastEmit multiplies label arcs' gradients by `1 + fastemit`, and not the loss.
         clamp: a bound on each entry of an utterance's logit gradient.
         durations: makes it a token-and-duration transducer (TDT), whose arcs move by one of these
             numbers of frames. `weight` and `bias` then have a row for each, after blank's.
-        sigma: taken from the log-probability of each of a TDT's arcs, to favour long durations.
-        prune: sums only over a band of so many states a frame, which is faster and not exact.
+        sigma: a TDT's logit under-normalisation, subtracted from each arc's log-probability.
+        prune: pruned RNN-T over this many label positions per frame. It is faster and not exact.
         backend: "auto", "cuda", "numba" or "torch".
 
     Two frames and one label, with three equally likely classes, make two paths of three arcs:
@@ -77,7 +75,7 @@ def transducer_loss(
     options = Options(
         backend=select_backend(encoded.device, backend),
         lattices=Lattices(*sizes, durations, sigma),
-        product_type=_product_type(weight),
+        compute_dtype=_compute_dtype(weight),
         activation=activation,
         dropout=Dropout.draw(dropout),
         fastemit=fastemit,
@@ -87,14 +85,104 @@ def transducer_loss(
     if prune is None or prune >= lattices.states.max() or not lattices.frames.any():
         return FusedLoss.apply(*inputs, targets, options)
     labels, _ = next_labels(targets.to(encoded.device), lattices, len(bias) - 1)
-    same_type = [tensor.to(options.product_type) for tensor in inputs]
-    scores = guide_scores(same_type, labels.view(len(targets), -1).long(), lattices, activation)
+    cast = [tensor.to(options.compute_dtype) for tensor in inputs]
+    scores = simple_scores(cast, labels.view(len(targets), -1).long(), lattices, activation)
     with torch.autocast(encoded.device.type, enabled=False):
-        band, of_guide = follow_guide(options.backend, scores, lattices, prune)
-    return FusedLoss.apply(*inputs, targets, replace(options, band=band)) + of_guide
+        band, simple_loss = choose_band(options.backend, scores, lattices, prune)
+    return FusedLoss.apply(*inputs, targets, replace(options, band=band)) + simple_loss
 
 
-def _product_type(weight: Tensor) -> torch.dtype:
+def _compute_dtype(weight: Tensor) -> torch.dtype:
     if torch.is_autocast_enabled(weight.device.type):
         return torch.get_autocast_dtype(weight.device.type)
     return weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def check_shapes(
+    encoded: Tensor, predicted: Tensor, weight: Tensor, bias: Tensor, targets: Tensor
+) -> None:
+    if encoded.ndim != 3 or 0 in (encoded.shape[0], encoded.shape[2]):
+        raise ValueError(f"encoded must be (B, T, H) with B, H > 0, not {tuple(encoded.shape)}")
+    batch, _, width = encoded.shape
+    if targets.ndim != 2 or len(targets) != batch:
+        raise ValueError(f"targets must be (B, U) with B = {batch}, not {tuple(targets.shape)}")
+    if weight.ndim != 2 or len(weight) == 0:
+        raise ValueError(f"weight must be (V + 1, H), not {tuple(weight.shape)}")
+    _check_shape("predicted", predicted, "(B, U + 1, H)", (batch, targets.shape[1] + 1, width))
+    _check_shape("weight", weight, "(V + 1, H)", (len(weight), width))
+    _check_shape("bias", bias, "(V + 1,)", (len(weight),))
+    _check_integers("targets", targets)
+
+    inputs = {"encoded": encoded, "predicted": predicted, "weight": weight, "bias": bias}
+    for name, tensor in inputs.items():
+        if not tensor.is_floating_point():
+            raise ValueError(f"{name} must hold floating-point numbers, not {tensor.dtype}")
+        if tensor.device != encoded.device:
+            raise ValueError(f"{name} is on {tensor.device}, but encoded is on {encoded.device}")
+
+
+def check_options(activation: str, dropout: float, fastemit: float, clamp: float | None) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
+    if not 0 <= fastemit < math.inf:
+        raise ValueError(f"fastemit must be finite and at least 0, not {fastemit}")
+    if clamp is not None and not clamp > 0:
+        raise ValueError(f"clamp must be above 0, or None for no bound, not {clamp}")
+
+
+def check_durations(durations: Sequence[int] | None, sigma: float, rows: int) -> tuple[int, ...]:
+    """The durations as plain integers; none for an ordinary transducer."""
+    given = [] if durations is None else list(durations)
+    if not 0 <= sigma < math.inf or (sigma and not given):
+        raise ValueError(f"sigma must be finite and at least 0, and needs durations, not {sigma}")
+    whole = tuple(int(duration) for duration in given)
+    in_range = all(0 <= duration <= MAX_DURATION for duration in whole)
+    if list(whole) != given or len(set(whole)) < len(whole) or not in_range or whole == (0,):
+        raise ValueError(
+            f"durations must be different whole numbers from 0 to {MAX_DURATION}, one of them "
+            f"above 0, not {given}"
+        )
+    if rows <= len(whole):
+        raise ValueError(f"weight must be (V + 1 + D, H) with D = {len(whole)}, not {rows} rows")
+    return whole
+
+
+def check_prune(prune: int | None, durations: tuple[int, ...]) -> None:
+    if prune is not None and (type(prune) is not int or prune < 2):
+        raise ValueError(f"prune must be a whole number, 2 or more, or None, not {prune!r}")
+    if prune and durations:
+        raise ValueError("prune is not offered for a TDT, whose arcs would jump out of the band")
+
+
+def read_lengths(
+    frame_lengths: Tensor, target_lengths: Tensor, encoded: Tensor, targets: Tensor
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each lattice's frames and states, on the host, checked against the padded tensors."""
+    frames = _read("frame_lengths", frame_lengths, "T", encoded)
+    states = _read("target_lengths", target_lengths, "U", targets) + 1
+    if (count := frames @ states) > MAX_CELLS:
+        raise ValueError(f"the batch has {count} cells, over the limit of {MAX_CELLS}: split it")
+    return frames, states
+
+
+def _read(name: str, lengths: Tensor, axis: str, padded: Tensor) -> np.ndarray:
+    batch, limit = padded.shape[:2]
+    _check_shape(name, lengths, "(B,)", (batch,))
+    _check_integers(name, lengths)
+    values = lengths.tolist()
+    for b, length in enumerate(values):
+        if not 0 <= length <= limit:
+            raise ValueError(f"{name}[{b}] is {length}, but must be from 0 to {axis} = {limit}")
+    return np.array(values, dtype=np.int64)
+
+
+def _check_shape(name: str, tensor: Tensor, axes: str, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must be {axes} = {shape}, not {tuple(tensor.shape)}")
+
+
+def _check_integers(name: str, tensor: Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise ValueError(f"{name} must hold integers, not {tensor.dtype}")

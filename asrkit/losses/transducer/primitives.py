@@ -8,7 +8,7 @@ A primitive never waits for the device, and never turns NaN into a number.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,11 +18,11 @@ from asrkit.losses.transducer.lattice import Cells, Lattices
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid")
 
-# Columns of a cell's `scores`: the log-probability of each arc that leaves it, then the
-# log-sum-exp of its logits. Its `flows`, the posterior probability of each arc, has the first two.
-# For a TDT, both go on with a column for each of its D durations.
+# A cell's `scores` are the log-probabilities of the two arcs that leave it, then the log-sum-exp of
+# its logits. Its `posteriors` are those arcs' posterior probabilities, which sum to its occupancy.
+# For a TDT, both have one more column for each of the D durations.
 BLANK, LABEL, NORM = range(3)
-NUM_SCORES, NUM_FLOWS = 3, 2
+NUM_SCORES, NUM_ARCS = 3, 2
 
 # Smaller logit gradients become zero: denormal numbers slow a CPU's matrix products many times.
 NEGLIGIBLE = 1e-20
@@ -40,20 +40,29 @@ class Joint:
 
     encoded: Tensor  # (B * T, H)
     predicted: Tensor  # (B * (U + 1), H)
-    weight: Tensor  # (C, H), in the type of the matrix products
-    bias: Tensor  # (C,), likewise
+    weight: Tensor  # (C, H), in the compute dtype of the matrix products
+    bias: Tensor  # (C,), in the same dtype
     activation: str
     dropout: Dropout
     blank: int  # V
     num_durations: int  # D
 
 
+class Gradients(NamedTuple):
+    """Float32, shaped like the tensors of `Joint`."""
+
+    encoded: Tensor
+    predicted: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
 class Backend(ABC):
     name: str
     chunk_bytes: int  # the budget for one chunk's hidden vectors and logits
     alignment = 1
-    trial_types: tuple[torch.dtype, ...] = (torch.float32,)  # those with kernels of their own
-    fallback_reason: str | None = None  # why the device's first choice was passed over
+    self_test_dtypes: tuple[torch.dtype, ...] = (torch.float32,)  # those with their own kernels
+    fallback_reason: str | None = None  # why the device's preferred back end is not in use
 
     @abstractmethod
     def gather(self, joint: Joint, cells: Cells, hidden: Tensor) -> None:
@@ -68,9 +77,9 @@ class Backend(ABC):
 
     @abstractmethod
     def lattice(self, scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
-        """Sum over paths in float64. Return the losses (B,) and every cell's flows (N, 2 + D).
+        """Forward-backward in float64. Return the losses (B,) and the posteriors (N, 2 + D).
 
-        A lattice with no frames has loss zero. One whose loss is not finite has NaN flows.
+        A lattice with no frames has loss zero. One whose loss is not finite has NaN posteriors.
         """
 
     @abstractmethod
@@ -80,31 +89,24 @@ class Backend(ABC):
         logits: Tensor,
         labels: Tensor,
         scores: Tensor,
-        flows: Tensor,
+        posteriors: Tensor,
         scales: Tensor,
         clamp: float,
     ) -> None:
-        """Replace `logits` by their gradient, held within `clamp`, then times `scales` (n,).
+        """Replace `logits` by their gradient, clamped to `clamp`, then times `scales` (n,).
 
-        The gradient is the softmax times the cell's total flow, less each arc's flow at its class.
-        Durations have a softmax of their own, and the gradient of the padding is zero.
+        The gradient is the softmax times the cell's occupancy, less each arc's posterior at its
+        class. Durations have a softmax of their own, and the gradient of the padding is zero.
         """
 
     @abstractmethod
-    def scatter(
-        self,
-        joint: Joint,
-        cells: Cells,
-        grad_hidden: Tensor,
-        grad_encoded: Tensor,
-        grad_predicted: Tensor,
-    ) -> None:
-        """Take `grad_hidden` (n, H) back through `gather`, adding to each cell's two rows."""
+    def scatter(self, joint: Joint, cells: Cells, grad_hidden: Tensor, sums: Gradients) -> None:
+        """Take `grad_hidden` (n, H) back through `gather`, adding to each cell's two rows of `sums`."""
 
-    def count_lanes(self, joint: Joint, num_cells: int) -> int:
-        """Into how many parts to cut a pass over so many cells."""
+    def count_shards(self, joint: Joint, num_cells: int) -> int:
+        """The number of shards into which to split a pass over `num_cells` cells."""
         return 1
 
-    def run_lanes(self, work: Callable[[slice], Result], lanes: Sequence[slice]) -> list[Result]:
-        """Do the parts of a pass, perhaps side by side, and return their results in order."""
-        return [work(lane) for lane in lanes]
+    def run_shards(self, work: Callable[[slice], Result], shards: Sequence[slice]) -> list[Result]:
+        """Run the shards of a pass, perhaps in parallel, and return their results in order."""
+        return [work(shard) for shard in shards]

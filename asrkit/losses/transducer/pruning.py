@@ -1,7 +1,7 @@
-"""Choose a narrow band of each lattice, so that the joint runs on few cells (Kuang et al., 2022).
+"""Pruned RNN-T (Kuang et al., 2022): the joint runs only on a narrow band of each lattice.
 
-The guide is a joint whose logits are a frame's plus a state's, so that its whole lattice costs one
-matrix product. It is the real joint's own additive approximation, and needs no weights of its own.
+The simple joint chooses the band. Its logits are a frame's plus a state's, so its lattice costs one
+matrix product. Here it is the real joint's additive approximation, and has no weights of its own.
 """
 
 import numpy as np
@@ -12,11 +12,11 @@ from torch.nn import functional
 from asrkit.losses.transducer.lattice import Lattices, upload
 from asrkit.losses.transducer.primitives import Backend
 
-GUIDE_WEIGHT = 0.5  # of its loss's gradient, beside the real joint's
+SIMPLE_LOSS_SCALE = 0.5  # the weight of the simple joint's gradient
 TINY = 1e-30
 
 
-def guide_scores(
+def simple_scores(
     inputs: list[Tensor], labels: Tensor, lattices: Lattices, activation: str
 ) -> Tensor:
     """(B, T, U + 1, 2): the log-probabilities of blank and of `labels` (B, U + 1)."""
@@ -33,8 +33,8 @@ def guide_scores(
     with torch.autocast(encoded.device.type, enabled=False):
         by_frame, by_state = (x.float() - x.detach().amax(2, True) for x in (by_frame, by_state))
         # The floor keeps out denormal numbers, which slow a CPU's products many times.
-        frame_odds, state_odds = (x.clamp(min=-40).exp() for x in (by_frame, by_state))
-        norms = (frame_odds @ state_odds.mT + TINY).log()
+        frame_probs, state_probs = (x.clamp(min=-40).exp() for x in (by_frame, by_state))
+        norms = (frame_probs @ state_probs.mT + TINY).log()
         blank = by_frame[..., -1:] + by_state[:, None, :, -1]
         label = by_frame.gather(2, labels[:, None].expand_as(norms))
         label = label + by_state.gather(2, labels[..., None]).mT
@@ -48,26 +48,26 @@ def _with_mean(side: Tensor, lengths: np.ndarray) -> tuple[Tensor, Tensor]:
     return side, side.sum(1, keepdim=True) / counts.clamp(min=1)
 
 
-def follow_guide(
+def choose_band(
     backend: Backend, scores: Tensor, lattices: Lattices, width: int
 ) -> tuple[Tensor, Tensor]:
-    """The numbers of the band's cells, and zeros (B,) with the gradient of the guide's loss."""
+    """The indices of the band's cells, and zeros (B,) that carry the simple loss's gradient."""
     (_, frames, states, _), device = scores.shape, scores.device
-    # Wider where the tokens are too many to pass through so narrow a band.
+    # The band widens where a narrower one has no path for all the tokens.
     needed = -(-(lattices.states - 1) // lattices.frames.clip(min=1)) + 1
     widths = np.minimum(np.maximum(width, needed), lattices.states)
     sizes = upload(np.stack([lattices.frames, lattices.states, widths]), device)[..., None]
     t, u = torch.arange(frames, device=device), torch.arange(states, device=device)
     inside = (t < sizes[0])[..., None] & (u < sizes[1])[:, None]
-    places = inside.flatten().nonzero_static(size=int(lattices.offsets[-1]))[:, 0]
+    indices = inside.flatten().nonzero_static(size=int(lattices.offsets[-1]))[:, 0]
 
-    packed = scores.detach().flatten(0, 2).index_select(0, places)
-    _, packed_flows = backend.lattice(functional.pad(packed, (0, 1)), lattices)
-    flows = scores.new_zeros(inside.numel(), 2).index_copy_(0, places, packed_flows).view_as(scores)
-    starts = band_starts(flows.sum(3), *sizes)[..., None]
-    in_band = ((u >= starts) & (u < starts + sizes[2, ..., None])).flatten()[places]
+    packed = scores.detach().flatten(0, 2).index_select(0, indices)
+    _, packed_posteriors = backend.lattice(functional.pad(packed, (0, 1)), lattices)
+    posteriors = scores.new_zeros(inside.numel(), 2).index_copy_(0, indices, packed_posteriors).view_as(scores)
+    starts = band_starts(posteriors.sum(3), *sizes)[..., None]
+    in_band = ((u >= starts) & (u < starts + sizes[2, ..., None])).flatten()[indices]
     cells = in_band.nonzero_static(size=int(lattices.frames @ widths))[:, 0]
-    return cells, -GUIDE_WEIGHT * (flows * (scores - scores.detach())).sum((1, 2, 3))
+    return cells, -SIMPLE_LOSS_SCALE * (posteriors * (scores - scores.detach())).sum((1, 2, 3))
 
 
 def band_starts(occupancy: Tensor, frames: Tensor, states: Tensor, widths: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def band_starts(occupancy: Tensor, frames: Tensor, states: Tensor, widths: Tenso
     below = functional.pad(occupancy.nan_to_num().cumsum(2), (1, 0))
     ends = (u + widths).clamp(max=size)[:, None].expand_as(occupancy)
     starts = (below.gather(2, ends) - below[..., :-1]).argmax(2)
-    last, climb = states - widths, widths - 1  # the most by which a frame can start higher
-    lowest = last - (frames - 1 - t).clamp(min=0) * climb
-    starts = starts.maximum(lowest).minimum(last).minimum(t * climb).cummax(1).values
-    return (starts - t * climb).flip(1).cummax(1).values.flip(1) + t * climb
+    last, max_rise = states - widths, widths - 1  # how far a start may rise per frame
+    lowest = last - (frames - 1 - t).clamp(min=0) * max_rise
+    starts = starts.maximum(lowest).minimum(last).minimum(t * max_rise).cummax(1).values
+    return (starts - t * max_rise).flip(1).cummax(1).values.flip(1) + t * max_rise

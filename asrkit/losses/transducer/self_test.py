@@ -1,4 +1,4 @@
-"""Try a back end against the torch one, on a tiny batch that reaches each of its kernels."""
+"""A back end's self-test: compare it with the torch one on a batch that runs every kernel."""
 
 import numpy as np
 import torch
@@ -10,16 +10,15 @@ from asrkit.losses.transducer.lattice import Lattices, upload
 from asrkit.losses.transducer.primitives import Backend
 from asrkit.losses.transducer.pytorch.backend import TorchBackend
 
-# Relative L2. Wide enough for TF32 and 16-bit products, which magnify a last-bit difference in
-# their inputs.
+# Relative L2 errors. TF32 and 16-bit products magnify a last-bit difference in their inputs.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 VARIANTS = (("relu", ()), ("tanh", (0, 1, 3)), ("sigmoid", ()))  # activation, durations
 RESULTS = ("loss", "encoded gradient", "predicted gradient", "weight gradient", "bias gradient")
 
 
 def compare_with_torch(backend: Backend, device: torch.device) -> None:
-    """Raise if it fails or disagrees. The caller's modes and random state play no part."""
-    for dtype in backend.trial_types:
+    """Raise if `backend` fails or disagrees. The caller's grad mode and RNG state play no part."""
+    for dtype in backend.self_test_dtypes:
         for variant in VARIANTS:
             with torch.inference_mode(False), torch.enable_grad():
                 actual = _both_passes(backend, device, dtype, *variant)
@@ -37,7 +36,7 @@ def _both_passes(
     activation: str,
     durations: tuple[int, ...],
 ) -> tuple[Tensor, ...]:
-    """Its odd widths reach vector loops and their remainders."""
+    """The losses and gradients of a tiny batch, whose odd widths reach each loop's remainder."""
     random = np.random.default_rng(0)
 
     def normal(*shape: int, deviation: float = 1.0) -> Tensor:

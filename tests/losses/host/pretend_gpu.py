@@ -25,6 +25,6 @@ if __name__ == "__main__":
     gpu = SimpleNamespace(major=9, minor=0, multi_processor_count=4, total_memory=2**30)
     torch.cuda.get_device_properties = lambda device: gpu
     torch.cuda.current_stream = lambda device: SimpleNamespace(cuda_stream=STREAM)
-    backends.FIRST_CHOICE["cpu"] = "cuda"
+    backends.PREFERRED["cpu"] = "cuda"
     backends.LOADERS["cuda"] = lambda device: CudaBackend(GpuLauncher(device))
     exec(code)

@@ -1,4 +1,4 @@
-"""The primitives, but for the lattice, as serial loops that release the GIL.
+"""The primitives other than the lattice, as serial loops that release the GIL.
 
 Inner loops are written for LLVM's vectoriser: float32 throughout, no calls into libm, and selects
 for branches. Nothing is cached on disk, which may be read-only or shared between ranks.
@@ -19,7 +19,7 @@ from asrkit.losses.transducer.primitives import (
     LABEL,
     NEGLIGIBLE,
     NORM,
-    NUM_FLOWS,
+    NUM_ARCS,
     NUM_SCORES,
 )
 
@@ -39,7 +39,7 @@ TAYLOR = tuple(float32(1 / math.factorial(power)) for power in range(7, 0, -1))
 
 @inlined
 def _split_exp(x: float32) -> tuple[float32, float32]:
-    """(2 ** k, e ** r - 1) where x = k ln 2 + r, for x <= 0. Stops falling at NEGLIGIBLE."""
+    """(2 ** k, e ** r - 1) where x = k ln 2 + r, for x <= 0. Its floor is NEGLIGIBLE."""
     x = LOG_NEGLIGIBLE if x < LOG_NEGLIGIBLE else x
     rounded = float32(x * LOG2_E + ROUNDER)
     k = rounded - ROUNDER
@@ -190,7 +190,7 @@ def score(logits: ndarray, blank: int, labels: ndarray, scores: ndarray) -> None
 
 
 @inlined
-def _bounded(gradient: float32, clamp: float32) -> float32:
+def _clamped(gradient: float32, clamp: float32) -> float32:
     gradient = ZERO if abs(gradient) < float32(NEGLIGIBLE) else gradient
     gradient = clamp if gradient > clamp else gradient
     return -clamp if gradient < -clamp else gradient
@@ -201,7 +201,7 @@ def softmax_gradient(
     logits: ndarray,
     labels: ndarray,
     scores: ndarray,
-    flows: ndarray,
+    posteriors: ndarray,
     scales: ndarray,
     blank_class: int,
     clamp: float32,
@@ -216,20 +216,20 @@ def softmax_gradient(
             logits[i, classes + d] = scores[i, NUM_SCORES + d]
     _exp_in_place(logits)
     for i in range(count):
-        blank, label, scale = flows[i, BLANK], flows[i, LABEL], scales[i]
+        blank, label, scale = posteriors[i, BLANK], posteriors[i, LABEL], scales[i]
         for v in range(classes):
-            logits[i, v] = _bounded(logits[i, v] * (blank + label), clamp) * scale
+            logits[i, v] = _clamped(logits[i, v] * (blank + label), clamp) * scale
         # The arcs' entries are small differences, so they come from the more exact scores.
         at_label = label * _expm1(scores[i, LABEL]) + blank * _exp(scores[i, LABEL])
         at_blank = blank * _expm1(scores[i, BLANK]) + label * _exp(scores[i, BLANK])
-        logits[i, labels[i]] = _bounded(at_label, clamp) * scale
-        logits[i, classes - 1] = _bounded(at_blank, clamp) * scale
+        logits[i, labels[i]] = _clamped(at_label, clamp) * scale
+        logits[i, classes - 1] = _clamped(at_blank, clamp) * scale
         by_any_duration = ZERO
         for d in range(durations):
-            by_any_duration += flows[i, NUM_FLOWS + d]
+            by_any_duration += posteriors[i, NUM_ARCS + d]
         for d in range(durations):
-            gradient = logits[i, classes + d] * by_any_duration - flows[i, NUM_FLOWS + d]
-            logits[i, classes + d] = _bounded(gradient, clamp) * scale
+            gradient = logits[i, classes + d] * by_any_duration - posteriors[i, NUM_ARCS + d]
+            logits[i, classes + d] = _clamped(gradient, clamp) * scale
         for v in range(classes + durations, logits.shape[1]):
             logits[i, v] = ZERO
 

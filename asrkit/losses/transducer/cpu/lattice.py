@@ -1,4 +1,4 @@
-"""The numba back end's sums over one utterance's paths, in float64."""
+"""The numba back end's forward-backward algorithm for one utterance, in float64."""
 
 import math
 
@@ -6,15 +6,15 @@ import numpy as np
 from numpy import ndarray
 
 from asrkit.losses.transducer.cpu.kernels import LOG_NEGLIGIBLE, inlined, kernel
-from asrkit.losses.transducer.primitives import BLANK, LABEL, NEGLIGIBLE, NUM_FLOWS, NUM_SCORES
+from asrkit.losses.transducer.primitives import BLANK, LABEL, NEGLIGIBLE, NUM_ARCS, NUM_SCORES
 
 
 @kernel
-def sum_paths(scores: ndarray, frames: int, states: int, shares: ndarray, flows: ndarray) -> float:
-    """Return one utterance's loss and fill its `flows`. `shares` (T * (U + 1), 2) is scratch.
+def forward_backward(scores: ndarray, frames: int, states: int, split: ndarray, posteriors: ndarray) -> float:
+    """Return one utterance's loss and fill its `posteriors`. `split` (T * (U + 1), 2) is scratch.
 
-    The alpha recursion notes what share of the paths into each cell came by blank and by label.
-    Handing occupancy back along those shares gives the flows, with no beta and no second exp.
+    The alpha recursion notes in `split` what fractions of a cell's alpha came by blank and label.
+    Passing occupancy back in those fractions gives the posteriors, with no beta and no second exp.
     """
     alpha = np.empty(states)
     alpha[0] = 0.0
@@ -30,11 +30,11 @@ def sum_paths(scores: ndarray, frames: int, states: int, shares: ndarray, flows:
             else:
                 ratio = math.exp(low - high)
                 alpha[u] = high + math.log(1 + ratio)
-            shares[cell, likelier], shares[cell, rarer] = 1 / (1 + ratio), ratio / (1 + ratio)
+            split[cell, likelier], split[cell, rarer] = 1 / (1 + ratio), ratio / (1 + ratio)
 
     last = frames * states - 1
     total = alpha[states - 1] + scores[last, BLANK]
-    by_blanks = alpha  # reused: the flow that each state's blank carries into the next frame
+    by_blanks = alpha  # alpha's memory now holds the posterior of each state's blank arc
     for u in range(states):
         by_blanks[u] = 0.0 if math.isfinite(total) else math.nan
     by_blanks[states - 1] += 1
@@ -42,11 +42,11 @@ def sum_paths(scores: ndarray, frames: int, states: int, shares: ndarray, flows:
         by_label = 0.0
         for u in range(states - 1, -1, -1):
             cell = t * states + u
-            flows[cell, BLANK], flows[cell, LABEL] = by_blanks[u], by_label
+            posteriors[cell, BLANK], posteriors[cell, LABEL] = by_blanks[u], by_label
             occupancy = by_blanks[u] + by_label
             occupancy = 0.0 if occupancy < NEGLIGIBLE else occupancy
-            by_blanks[u] = occupancy * shares[cell, BLANK]
-            by_label = occupancy * shares[cell, LABEL]
+            by_blanks[u] = occupancy * split[cell, BLANK]
+            by_label = occupancy * split[cell, LABEL]
     return -total
 
 
@@ -59,16 +59,16 @@ def _log_add(a: float, b: float) -> float:
 
 
 @kernel
-def sum_tdt_paths(
+def tdt_forward_backward(
     scores: ndarray,
     frames: int,
     states: int,
     durations: ndarray,
     sigma: float,
     sums: ndarray,
-    flows: ndarray,
+    posteriors: ndarray,
 ) -> float:
-    """As `sum_paths`, where arcs jump. `sums` is scratch for two numbers a cell.
+    """As `forward_backward`, for a TDT. `sums` (T * (U + 1), 2) is scratch.
 
     A blank moves at least one frame, and a path ends with a blank that lands exactly on `frames`.
     """
@@ -87,12 +87,12 @@ def sum_tdt_paths(
                 onward = _log_add(onward, jump + scores[cell, LABEL] + beta[target + 1])
         beta[cell], occupancy[cell] = onward, 0.0
 
-    # Each arc takes its share of the cell's occupancy onward, so alpha is not needed.
+    # Each arc takes its fraction of the cell's occupancy onward, so alpha is not needed.
     occupancy[0] = 1.0
     for cell in range(count):
         t, u = divmod(cell, states)
-        for column in range(flows.shape[1]):
-            flows[cell, column] = 0.0 if math.isfinite(beta[0]) else math.nan
+        for column in range(posteriors.shape[1]):
+            posteriors[cell, column] = 0.0 if math.isfinite(beta[0]) else math.nan
         if not occupancy[cell] > NEGLIGIBLE:
             continue
         for d in range(len(durations)):
@@ -106,7 +106,7 @@ def sum_tdt_paths(
             if landing < frames and u + 1 < states:
                 by_label = occupancy[cell] * math.exp(jump + scores[cell, LABEL] + beta[target + 1])
                 occupancy[target + 1] += by_label
-            flows[cell, BLANK] += by_blank
-            flows[cell, LABEL] += by_label
-            flows[cell, NUM_FLOWS + d] += by_blank + by_label
+            posteriors[cell, BLANK] += by_blank
+            posteriors[cell, LABEL] += by_label
+            posteriors[cell, NUM_ARCS + d] += by_blank + by_label
     return -beta[0]

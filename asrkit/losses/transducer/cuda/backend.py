@@ -12,19 +12,19 @@ from asrkit.losses.transducer.cuda.source import (
     TYPE_NAMES,
 )
 from asrkit.losses.transducer.lattice import Cells, Lattices, upload
-from asrkit.losses.transducer.primitives import ACTIVATIONS, NUM_FLOWS, Backend, Joint
+from asrkit.losses.transducer.primitives import ACTIVATIONS, NUM_ARCS, Backend, Gradients, Joint
 from asrkit.losses.transducer.pytorch.backend import TorchBackend
 
 WARP = 32
 BLOCK = 128  # threads; small blocks even out the last wave
-WIDEST_DIAGONAL_BLOCK = 256
-CELLS_A_FLOW_THREAD = 4
-MOST_BLOCKS_IN_Y = 65_535
+MAX_DIAGONAL_BLOCK = 256
+CELLS_PER_THREAD = 4
+MAX_GRID_Y = 65_535
 
 
 class CudaBackend(Backend):
     name = "cuda"
-    # Rows of whole packs. cuBLAS too keeps its fastest products for such rows, and V + 1 is odd.
+    # Rows hold whole packs. cuBLAS's fastest products need that too, and V + 1 is often odd.
     alignment = 8
 
     def __init__(self, launcher: Launcher) -> None:
@@ -32,7 +32,7 @@ class CudaBackend(Backend):
         # At H=640 and V=1025 in 16 bits, 768 KiB is 235 rows: several tiles of a product for each
         # multiprocessor, and longer to compute than Python takes to queue.
         self.chunk_bytes = min(launcher.processors * 768 * 2**10, launcher.memory // 64)
-        self.trial_types = tuple(
+        self.self_test_dtypes = tuple(
             dtype for dtype in TYPE_NAMES if dtype != torch.bfloat16 or launcher.has_bfloat16
         )
 
@@ -47,20 +47,18 @@ class CudaBackend(Backend):
         sizes = np.stack([lattices.frames, lattices.states, lattices.offsets[:-1]], axis=1)
         table = upload(np.array([*sizes.flat, *lattices.durations], np.int64), scores.device)
         alpha, beta = (scores.new_empty(len(scores), dtype=torch.float64) for _ in range(2))
-        losses, flows = (
-            scores.new_empty(batch),
-            scores.new_empty(len(scores), NUM_FLOWS + durations),
-        )
+        losses = scores.new_empty(batch)
+        posteriors = scores.new_empty(len(scores), NUM_ARCS + durations)
         jumps, sigma = table[sizes.size :], float(lattices.sigma)
         shared = (scores, table, jumps, durations, sigma, alpha, beta)
 
         longest_diagonal = int(np.minimum(lattices.frames, lattices.states).max(initial=1))
-        threads = min(WARP * _parts(longest_diagonal, WARP), WIDEST_DIAGONAL_BLOCK)
-        self.launch("sum_paths", (batch, 2), (threads, 1), *shared)
-        most_cells = int(np.diff(lattices.offsets).max(initial=1))
-        tiles = min(_parts(most_cells, BLOCK * CELLS_A_FLOW_THREAD), MOST_BLOCKS_IN_Y)
-        self.launch("arc_flows", (batch, tiles), (BLOCK, 1), *shared, losses, flows)
-        return losses, flows
+        threads = min(WARP * _ceil_div(longest_diagonal, WARP), MAX_DIAGONAL_BLOCK)
+        self.launch("alpha_beta", (batch, 2), (threads, 1), *shared)
+        max_cells = int(np.diff(lattices.offsets).max(initial=1))
+        tiles = min(_ceil_div(max_cells, BLOCK * CELLS_PER_THREAD), MAX_GRID_Y)
+        self.launch("arc_posteriors", (batch, tiles), (BLOCK, 1), *shared, losses, posteriors)
+        return losses, posteriors
 
     def softmax_gradient(
         self,
@@ -68,29 +66,22 @@ class CudaBackend(Backend):
         logits: Tensor,
         labels: Tensor,
         scores: Tensor,
-        flows: Tensor,
+        posteriors: Tensor,
         scales: Tensor,
         clamp: float,
     ) -> None:
-        arguments = (*_logit_arguments(joint, logits), labels, scores, flows, scales, float(clamp))
+        arguments = (*_logit_arguments(joint, logits), labels, scores, posteriors, scales, float(clamp))
         self.launch(*_by_rows("softmax_gradient", logits), *arguments)
 
-    def scatter(
-        self,
-        joint: Joint,
-        cells: Cells,
-        grad_hidden: Tensor,
-        grad_encoded: Tensor,
-        grad_predicted: Tensor,
-    ) -> None:
-        gradients = (grad_hidden, grad_encoded, grad_predicted)
+    def scatter(self, joint: Joint, cells: Cells, grad_hidden: Tensor, sums: Gradients) -> None:
         if torch.are_deterministic_algorithms_enabled():  # atomic additions come in any order
-            TorchBackend(grad_hidden.device).scatter(joint, cells, *gradients)
+            TorchBackend(grad_hidden.device).scatter(joint, cells, grad_hidden, sums)
             return
         count, width = grad_hidden.shape
         warps = BLOCK // WARP
-        grid = _parts(count, warps * SCATTER_CELLS), _parts(width, WARP * SCATTER_UNITS)
+        grid = _ceil_div(count, warps * SCATTER_CELLS), _ceil_div(width, WARP * SCATTER_UNITS)
         kernel = f"scatter<{TYPE_NAMES[grad_hidden.dtype]}>"
+        gradients = grad_hidden, sums.encoded, sums.predicted
         self.launch(kernel, grid, (WARP, warps), *_joint_arguments(joint, cells), *gradients)
 
 
@@ -100,7 +91,7 @@ def _by_rows(template: str, rows: Tensor) -> tuple[str, Extent, Extent]:
     packs = width * rows.element_size() // PACK_BYTES
     threads = min(WARP, 2 ** (packs.bit_length() - 1))
     kernel = f"{template}<{TYPE_NAMES[rows.dtype]}>"
-    return kernel, (_parts(count, BLOCK // threads), 1), (threads, BLOCK // threads)
+    return kernel, (_ceil_div(count, BLOCK // threads), 1), (threads, BLOCK // threads)
 
 
 def _joint_arguments(joint: Joint, cells: Cells) -> tuple[Argument, ...]:
@@ -113,5 +104,5 @@ def _logit_arguments(joint: Joint, logits: Tensor) -> tuple[Argument, ...]:
     return logits, *logits.shape, joint.blank, joint.num_durations
 
 
-def _parts(total: int, size: int) -> int:
+def _ceil_div(total: int, size: int) -> int:
     return -(-total // size)

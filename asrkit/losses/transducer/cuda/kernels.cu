@@ -6,7 +6,7 @@
 typedef long long Index;
 
 constexpr float LOWEST = -3.402823466e38f;
-constexpr unsigned WHOLE_WARP = 0xFFFFFFFFu;
+constexpr unsigned FULL_MASK = 0xFFFFFFFFu;
 
 __device__ inline double minus_infinity() { return -(double)__uint_as_float(0x7F800000u); }
 __device__ inline double not_a_number() { return (double)__uint_as_float(0x7FC00000u); }
@@ -47,7 +47,7 @@ struct alignas(PACK_BYTES) Pack {
     T at[N];
 };
 
-// Copied as whole vectors: left to itself, the compiler loads each element only where it is used.
+// This copies whole vectors. Otherwise the compiler loads each element only where it is used.
 template <int N, class T>
 __device__ inline Pack<T, N> load(const T* first) {
     Pack<T, N> pack;
@@ -101,7 +101,7 @@ __device__ inline float slope(int activation, float x) {
 // In gather, score and softmax_gradient, threadIdx.y picks a cell. The blockDim.x threads that share
 // it, at most a warp, take its row's packs in turn, so that neighbours read neighbouring memory.
 
-__device__ inline Index own_row() { return (Index)blockIdx.x * blockDim.y + threadIdx.y; }
+__device__ inline Index thread_row() { return (Index)blockIdx.x * blockDim.y + threadIdx.y; }
 
 template <class T>
 __global__ void gather(
@@ -109,7 +109,7 @@ __global__ void gather(
     Index seed, Index threshold, float gain, const int* __restrict__ frames,
     const int* __restrict__ states, Index count, Index width, T* __restrict__ hidden) {
     constexpr int N = Pack<T>::size;
-    Index row = own_row();
+    Index row = thread_row();
     if (row >= count) return;
     int frame = frames[row], state = states[row];
     Dropout dropout(seed, threshold, gain, frame, state);
@@ -126,8 +126,8 @@ __global__ void gather(
     }
 }
 
-// A running log-sum-exp, so that one pass finds both the maximum and the sum.
-struct LogSum {
+// An online log-sum-exp, so that one pass finds both the maximum and the sum.
+struct LogSumExp {
     float peak = LOWEST, sum = 0.0f;  // a finite peak, so that masked classes make no NaN
 
     __device__ void raise_to(float other_peak) {
@@ -144,8 +144,8 @@ __global__ void score(
     const T* __restrict__ logits, Index count, Index stride, Index blank, Index durations,
     const int* __restrict__ labels, float* __restrict__ scores) {
     constexpr int N = Pack<T>::size;
-    Index row = own_row();
-    LogSum classes;
+    Index row = thread_row();
+    LogSumExp classes;
     // A thread with no row still takes part in its warp's shuffles.
     for (int first = threadIdx.x * N; row < count && first <= blank; first += blockDim.x * N) {
         auto pack = load<N>(logits + row * stride + first);
@@ -160,8 +160,8 @@ __global__ void score(
         for (int k = 0; k < N; k++) classes.add(values[k]);
     }
     for (int distance = blockDim.x / 2; distance; distance /= 2) {
-        classes.raise_to(__shfl_xor_sync(WHOLE_WARP, classes.peak, distance));
-        classes.sum += __shfl_xor_sync(WHOLE_WARP, classes.sum, distance);
+        classes.raise_to(__shfl_xor_sync(FULL_MASK, classes.peak, distance));
+        classes.sum += __shfl_xor_sync(FULL_MASK, classes.sum, distance);
     }
     if (row >= count || threadIdx.x) return;
 
@@ -170,7 +170,7 @@ __global__ void score(
     scores[BLANK] = classes.log_probability(logits[blank].get());
     scores[LABEL] = classes.log_probability(logits[labels[row]].get());
     scores[NORM] = classes.peak + logf(classes.sum);
-    LogSum jumps;
+    LogSumExp jumps;
     for (int d = 0; d < durations; d++) {
         jumps.raise_to(logits[blank + 1 + d].get());
         jumps.add(logits[blank + 1 + d].get());
@@ -179,27 +179,28 @@ __global__ void score(
         scores[NUM_SCORES + d] = jumps.log_probability(logits[blank + 1 + d].get());
 }
 
-__device__ inline float bounded(float gradient, float clamp) {
-    return gradient > clamp ? clamp : gradient < -clamp ? -clamp : gradient;  // NaN stays
+__device__ inline float clamped(float gradient, float clamp) {
+    return gradient > clamp ? clamp : gradient < -clamp ? -clamp : gradient;  // NaN stays NaN
 }
 
 template <class T>
 __global__ void softmax_gradient(
     T* __restrict__ logits, Index count, Index stride, Index blank, Index durations,
     const int* __restrict__ labels, const float* __restrict__ scores,
-    const float* __restrict__ flows, const float* __restrict__ scales, float clamp) {
+    const float* __restrict__ posteriors, const float* __restrict__ scales, float clamp) {
     constexpr int N = Pack<T>::size;
-    Index row = own_row();
+    Index row = thread_row();
     if (row >= count) return;
     scores += row * (NUM_SCORES + durations);
-    flows += row * (NUM_FLOWS + durations);
+    posteriors += row * (NUM_ARCS + durations);
     int label = labels[row];
-    float by_blank = flows[BLANK], by_label = flows[LABEL], norm = scores[NORM], scale = scales[row];
+    float by_blank = posteriors[BLANK], by_label = posteriors[LABEL], norm = scores[NORM];
+    float scale = scales[row];
     // The arcs' entries are small differences, so they come from the more exact scores.
     float at_label = by_label * expm1f(scores[LABEL]) + by_blank * expf(scores[LABEL]);
     float at_blank = by_blank * expm1f(scores[BLANK]) + by_label * expf(scores[BLANK]);
     float by_any_duration = 0.0f;
-    for (int d = 0; d < durations; d++) by_any_duration += flows[NUM_FLOWS + d];
+    for (int d = 0; d < durations; d++) by_any_duration += posteriors[NUM_ARCS + d];
 
     for (int first = threadIdx.x * N; first < stride; first += blockDim.x * N) {
         auto pack = load<N>(logits + row * stride + first);
@@ -212,9 +213,10 @@ __global__ void softmax_gradient(
             if (d >= 0) {
                 gradient = 0.0f;  // in the padding
                 if (d < durations)
-                    gradient = expf(scores[NUM_SCORES + d]) * by_any_duration - flows[NUM_FLOWS + d];
+                    gradient =
+                        expf(scores[NUM_SCORES + d]) * by_any_duration - posteriors[NUM_ARCS + d];
             }
-            pack.at[k].set(bounded(gradient, clamp) * scale);
+            pack.at[k].set(clamped(gradient, clamp) * scale);
         }
         store(logits + row * stride + first, pack);
     }
@@ -228,7 +230,7 @@ __global__ void scatter(
     Index seed, Index threshold, float gain, const int* __restrict__ frames,
     const int* __restrict__ states, Index count, Index width, const T* __restrict__ grad_hidden,
     float* grad_encoded, float* grad_predicted) {
-    Index start = own_row() * SCATTER_CELLS;
+    Index start = thread_row() * SCATTER_CELLS;
     Index stop = start + SCATTER_CELLS < count ? start + SCATTER_CELLS : count;
     int first_unit = blockIdx.y * blockDim.x * SCATTER_UNITS + threadIdx.x;
     float frame_sums[SCATTER_UNITS] = {};
@@ -267,7 +269,7 @@ __device__ inline double log_add(double a, double b) {
     return low == minus_infinity() ? high : high + log1p(exp(low - high));
 }
 
-// One utterance. Arc (kind, d) is a blank or a label with the d-th duration; a plain transducer has
+// One utterance. Arc (kind, d) is a blank or a label with the d-th duration; an RNN-T has
 // one arc of each kind, of which blank moves one frame and the label none.
 struct Lattice {
     const float* scores;
@@ -282,22 +284,22 @@ struct Lattice {
           first_cell(sizes[2]), sigma(sigma) {}
 
     __device__ Index cell(int t, int u) const { return first_cell + (Index)t * states + u; }
-    __device__ int arcs_a_kind() const { return durations ? durations : 1; }
+    __device__ int arcs_per_kind() const { return durations ? durations : 1; }
     __device__ int jump(int kind, int d) const { return durations ? jumps[d] : kind == BLANK; }
 
     __device__ double weight(int t, int u, int kind, int d) const {
-        const float* own = scores + cell(t, u) * (NUM_SCORES + durations);
-        return durations ? (double)own[kind] + own[NUM_SCORES + d] - sigma : own[kind];
+        const float* row = scores + cell(t, u) * (NUM_SCORES + durations);
+        return durations ? (double)row[kind] + row[NUM_SCORES + d] - sigma : row[kind];
     }
 
-    // All paths from the start that enter (t, u) by this arc.
+    // The log-sum of all paths from the start that enter (t, u) by this arc.
     __device__ double entering(const double* alpha, int t, int u, int kind, int d) const {
         int from_t = t - jump(kind, d), from_u = u - (kind == LABEL);
         if (from_t < 0 || from_u < 0 || (from_t == t && from_u == u)) return minus_infinity();
         return alpha[cell(from_t, from_u)] + weight(from_t, from_u, kind, d);
     }
 
-    // All paths to the end that leave (t, u) by this arc. The end is a blank onto frame T.
+    // The log-sum of all paths that leave (t, u) by this arc and end with a blank onto frame T.
     __device__ double leaving(const double* beta, int t, int u, int kind, int d) const {
         int to_t = t + jump(kind, d), to_u = u + (kind == LABEL);
         if (kind == BLANK && to_t == frames && to_u == states - 1) return weight(t, u, kind, d);
@@ -306,9 +308,9 @@ struct Lattice {
     }
 };
 
-// Blocks (b, 0) and (b, 1) compute alpha and beta side by side, an anti-diagonal at a time.
+// Blocks (b, 0) and (b, 1) compute alpha and beta in parallel, an anti-diagonal at a time.
 // Threads stride over the diagonal, so U has no limit.
-__global__ void sum_paths(
+__global__ void alpha_beta(
     const float* scores, const Index* sizes, const Index* jumps, Index durations, float sigma,
     double* alpha, double* beta) {
     Lattice lattice(scores, sizes + 3 * (Index)blockIdx.x, jumps, durations, sigma);
@@ -321,7 +323,7 @@ __global__ void sum_paths(
             int t = diagonal - u;
             double total = !backward && step == 0 ? 0.0 : minus_infinity();
             for (int kind = BLANK; kind <= LABEL; kind++)
-                for (int d = 0; d < lattice.arcs_a_kind(); d++)
+                for (int d = 0; d < lattice.arcs_per_kind(); d++)
                     total = log_add(total, backward ? lattice.leaving(beta, t, u, kind, d)
                                                     : lattice.entering(alpha, t, u, kind, d));
             (backward ? beta : alpha)[lattice.cell(t, u)] = total;
@@ -331,9 +333,9 @@ __global__ void sum_paths(
 }
 
 // The blocks (b, any) share utterance b's cells.
-__global__ void arc_flows(
+__global__ void arc_posteriors(
     const float* scores, const Index* sizes, const Index* jumps, Index durations, float sigma,
-    const double* alpha, const double* beta, float* losses, float* flows) {
+    const double* alpha, const double* beta, float* losses, float* posteriors) {
     Lattice lattice(scores, sizes + 3 * (Index)blockIdx.x, jumps, durations, sigma);
     double total = lattice.frames ? beta[lattice.first_cell] : 0.0;
     if (blockIdx.y == 0 && threadIdx.x == 0) losses[blockIdx.x] = 0.0 - total;
@@ -343,15 +345,15 @@ __global__ void arc_flows(
     for (Index i = (Index)blockIdx.y * blockDim.x + threadIdx.x; i < count; i += stride) {
         int t = (int)i / lattice.states, u = (int)i % lattice.states;
         double before = alpha[lattice.cell(t, u)] - total, by_blanks = 0.0, by_labels = 0.0;
-        float* own = flows + lattice.cell(t, u) * (NUM_FLOWS + durations);
-        for (int d = 0; d < lattice.arcs_a_kind(); d++) {
+        float* row = posteriors + lattice.cell(t, u) * (NUM_ARCS + durations);
+        for (int d = 0; d < lattice.arcs_per_kind(); d++) {
             double by_blank = exp(before + lattice.leaving(beta, t, u, BLANK, d));
             double by_label = exp(before + lattice.leaving(beta, t, u, LABEL, d));
-            if (durations) own[NUM_FLOWS + d] = by_blank + by_label;
+            if (durations) row[NUM_ARCS + d] = by_blank + by_label;
             by_blanks += by_blank;
             by_labels += by_label;
         }
-        own[BLANK] = by_blanks;
-        own[LABEL] = by_labels;
+        row[BLANK] = by_blanks;
+        row[LABEL] = by_labels;
     }
 }

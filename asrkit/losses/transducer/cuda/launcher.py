@@ -24,7 +24,7 @@ class Launcher(ABC):
 
     def launch(self, kernel: str, grid: Extent, block: Extent, *arguments: Argument) -> None:
         """Queue `kernel`. A tensor is passed as its address, an int in 64 bits, a float in 32."""
-        if 0 not in grid:  # which the driver would refuse
+        if 0 not in grid:  # the driver refuses an empty grid
             values = [self._to_c(argument) for argument in arguments]
             addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             self.launch_packed(kernel, grid, block, ctypes.addressof(addresses))

@@ -11,13 +11,13 @@ from asrkit.losses.transducer import dropout, primitives
 SOURCE = Path(__file__).with_name("kernels.cu")
 
 PACK_BYTES = 16  # the widest load
-SCATTER_CELLS, SCATTER_UNITS = 32, 4  # a thread's share
+SCATTER_CELLS, SCATTER_UNITS = 32, 4  # per thread
 CONSTANTS = {
     "PACK_BYTES": PACK_BYTES,
     "SCATTER_CELLS": SCATTER_CELLS,
     "SCATTER_UNITS": SCATTER_UNITS,
     **{name.upper(): number for number, name in enumerate(primitives.ACTIVATIONS)},
-    **{k: getattr(primitives, k) for k in ("BLANK", "LABEL", "NORM", "NUM_SCORES", "NUM_FLOWS")},
+    **{k: getattr(primitives, k) for k in ("BLANK", "LABEL", "NORM", "NUM_SCORES", "NUM_ARCS")},
     **{k: f"{getattr(dropout, k)}u" for k in ("MIX_FIRST", "MIX_SECOND", "UNIT_STRIDE")},
 }
 DEFINES = [f"-D{name}={value}" for name, value in CONSTANTS.items()]
@@ -26,8 +26,8 @@ TYPE_NAMES = {torch.float32: "Float32", torch.bfloat16: "BFloat16", torch.float1
 TEMPLATES = ("gather", "score", "softmax_gradient", "scatter")
 KERNELS = (
     *(f"{template}<{name}>" for template in TEMPLATES for name in TYPE_NAMES.values()),
-    "sum_paths",
-    "arc_flows",
+    "alpha_beta",
+    "arc_posteriors",
 )
 
 

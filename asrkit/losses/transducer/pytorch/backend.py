@@ -12,12 +12,13 @@ from asrkit.losses.transducer.primitives import (
     LABEL,
     NEGLIGIBLE,
     NORM,
-    NUM_FLOWS,
+    NUM_ARCS,
     NUM_SCORES,
     Backend,
+    Gradients,
     Joint,
 )
-from asrkit.losses.transducer.pytorch.lattice import sum_paths
+from asrkit.losses.transducer.pytorch.lattice import forward_backward
 
 _SLOPES = {  # each activation's derivative, from its value
     "relu": torch.sign,
@@ -45,9 +46,9 @@ class TorchBackend(Backend):
 
     def lattice(self, scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
         if scores.device.type == "mps":  # which has no float64
-            losses, flows = sum_paths(scores.cpu(), lattices)
-            return losses.to(scores.device), flows.to(scores.device)
-        return sum_paths(scores, lattices)
+            losses, posteriors = forward_backward(scores.cpu(), lattices)
+            return losses.to(scores.device), posteriors.to(scores.device)
+        return forward_backward(scores, lattices)
 
     def softmax_gradient(
         self,
@@ -55,15 +56,15 @@ class TorchBackend(Backend):
         logits: Tensor,
         labels: Tensor,
         scores: Tensor,
-        flows: Tensor,
+        posteriors: Tensor,
         scales: Tensor,
         clamp: float,
     ) -> None:
-        flows, by_duration = flows.tensor_split([NUM_FLOWS], dim=1)
+        posteriors, by_duration = posteriors.tensor_split([NUM_ARCS], dim=1)
         log_probs = logits.float().sub_(scores[:, NORM, None])
-        gradient = log_probs.clamp_(min=math.log(NEGLIGIBLE)).exp_().mul_(flows.sum(1, True))
+        gradient = log_probs.clamp_(min=math.log(NEGLIGIBLE)).exp_().mul_(posteriors.sum(1, True))
         # The arcs' entries are small differences, so they come from the more exact scores.
-        at_arcs = flows * scores[:, :NORM].expm1() + flows.flip(1) * scores[:, :NORM].exp()
+        at_arcs = posteriors * scores[:, :NORM].expm1() + posteriors.flip(1) * scores[:, :NORM].exp()
         gradient.scatter_(1, labels.long()[:, None], at_arcs[:, LABEL, None])
         gradient[:, joint.blank] = at_arcs[:, BLANK]
         expected = scores[:, NUM_SCORES:].exp() * by_duration.sum(1, True)
@@ -71,18 +72,11 @@ class TorchBackend(Backend):
         gradient.masked_fill_(gradient.abs() < NEGLIGIBLE, 0).clamp_(-clamp, clamp)
         logits.copy_(gradient.mul_(scales[:, None]))
 
-    def scatter(
-        self,
-        joint: Joint,
-        cells: Cells,
-        grad_hidden: Tensor,
-        grad_encoded: Tensor,
-        grad_predicted: Tensor,
-    ) -> None:
+    def scatter(self, joint: Joint, cells: Cells, grad_hidden: Tensor, sums: Gradients) -> None:
         slopes = _SLOPES[joint.activation](_activate(joint, cells))
         gradient = _drop_out(slopes.mul_(grad_hidden), joint, cells)
-        grad_encoded.index_add_(0, cells.frames.long(), gradient)
-        grad_predicted.index_add_(0, cells.states.long(), gradient)
+        sums.encoded.index_add_(0, cells.frames.long(), gradient)
+        sums.predicted.index_add_(0, cells.states.long(), gradient)
 
 
 def _activate(joint: Joint, cells: Cells) -> Tensor:

@@ -1,4 +1,4 @@
-"""The torch back end's sums over paths, in float64, for all utterances at once."""
+"""The torch back end's forward-backward algorithm, in float64, for all utterances at once."""
 
 import math
 
@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from asrkit.losses.transducer.lattice import Lattices, upload
-from asrkit.losses.transducer.primitives import BLANK, LABEL, NUM_FLOWS, NUM_SCORES
+from asrkit.losses.transducer.primitives import BLANK, LABEL, NUM_ARCS, NUM_SCORES
 
 
-def sum_paths(scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
+def forward_backward(scores: Tensor, lattices: Lattices) -> tuple[Tensor, Tensor]:
     if not len(scores):
         return scores.new_zeros(len(lattices.frames)), scores[:, 1:].clone()
     sizes = np.stack([lattices.frames, lattices.states, lattices.offsets[:-1]])
@@ -24,44 +24,44 @@ def _by_states(
 ) -> tuple[Tensor, Tensor]:
     """The alpha and beta recursions, one state u at a time for all utterances and frames.
 
-    Within a state only blanks move, so with `waited[t]` the sum of the blanks before frame t,
-    alpha[t] = waited[t] + logcumsumexp(arrivals - waited)[t], and beta is its mirror image.
+    Within a state only blanks move, so with `blank_sums[t]` the blank scores before frame t,
+    alpha[t] = blank_sums[t] + logcumsumexp(arrivals - blank_sums)[t], and beta is its mirror image.
     """
     t = torch.arange(int(lattices.frames.max()), device=scores.device)
     max_states = int(lattices.states.max())
 
     def read_state(u: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """(B, T) each: cell numbers (-1 in padding), blank and label scores, and `waited`."""
+        """(B, T) each: cell indices (-1 in padding), blank and label scores, and `blank_sums`."""
         inside = (t < frames) & (u < states)
-        numbers = torch.where(inside, offsets + t * states + u, -1)
-        arcs = scores[numbers].double()
+        indices = torch.where(inside, offsets + t * states + u, -1)
+        arcs = scores[indices].double()
         blank = torch.where(inside, arcs[..., BLANK], 0)
         label = torch.where(inside & (u + 1 < states), arcs[..., LABEL], -math.inf)
-        return numbers, blank, label, pad(blank.cumsum(1), (1, -1))
+        return indices, blank, label, pad(blank.cumsum(1), (1, -1))
 
     alphas = []
     totals = scores.new_zeros(frames.shape, dtype=torch.float64)
     arrivals = (t == 0).double().log()
     for u in range(max_states):
-        _, blank, label, waited = read_state(u)
-        alpha = waited + (arrivals - waited).logcumsumexp(1)
+        _, blank, label, blank_sums = read_state(u)
+        alpha = blank_sums + (arrivals - blank_sums).logcumsumexp(1)
         totals = torch.where((u + 1 == states) & (frames > 0), (alpha + blank)[:, -1:], totals)
         arrivals = alpha + label
         alphas.append(alpha)
 
-    flows = scores.new_empty(len(scores) + 1, NUM_FLOWS)  # padding lands in the extra row
+    posteriors = scores.new_empty(len(scores) + 1, NUM_ARCS)  # padding lands in the extra row
     normaliser = torch.where(totals.isfinite(), totals, math.nan)
     beta = torch.full_like(arrivals, -math.inf)
     for u in reversed(range(max_states)):
-        numbers, blank, label, waited = read_state(u)
+        indices, blank, label, blank_sums = read_state(u)
         is_end = (t + 1 == frames) & (u + 1 == states)
         by_label = label + beta
         departures = torch.where(is_end, blank, by_label)
-        beta = (departures + waited).flip(1).logcumsumexp(1).flip(1) - waited
+        beta = (departures + blank_sums).flip(1).logcumsumexp(1).flip(1) - blank_sums
         by_blank = blank + pad(beta, (-1, 1), value=-math.inf).masked_fill(is_end, 0)
         visits = alphas.pop() - normaliser
-        flows[numbers] = torch.stack([visits + by_blank, visits + by_label], dim=2).exp().float()
-    return -totals.flatten().float(), flows[:-1]
+        posteriors[indices] = torch.stack([visits + by_blank, visits + by_label], dim=2).exp().float()
+    return -totals.flatten().float(), posteriors[:-1]
 
 
 def _by_diagonals(
@@ -78,15 +78,15 @@ def _by_diagonals(
     diagonals = int((lattices.frames + lattices.states).max()) - 1
 
     def read_diagonal(n: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Cell numbers (B, U + 1), -1 in padding, and each blank and label arc (D, B, U + 1)."""
+        """Cell indices (B, U + 1), -1 in padding, and each blank and label arc (D, B, U + 1)."""
         t = n - u
         inside = (t >= 0) & (t < frames) & (u < states)
-        numbers = torch.where(inside, offsets + t * states + u, -1)
-        own = scores[numbers].double().permute(2, 0, 1)
-        moves, lands = own[NUM_SCORES:] - lattices.sigma, inside & (t + jumps < frames)
+        indices = torch.where(inside, offsets + t * states + u, -1)
+        arcs = scores[indices].double().permute(2, 0, 1)
+        moves, lands = arcs[NUM_SCORES:] - lattices.sigma, inside & (t + jumps < frames)
         ends = inside & (t + jumps == frames) & (u + 1 == states)
-        blank = torch.where((lands | ends) & (jumps > 0), own[BLANK] + moves, -math.inf)
-        return numbers, blank, torch.where(lands & (u + 1 < states), own[LABEL] + moves, -math.inf)
+        blank = torch.where((lands | ends) & (jumps > 0), arcs[BLANK] + moves, -math.inf)
+        return indices, blank, torch.where(lands & (u + 1 < states), arcs[LABEL] + moves, -math.inf)
 
     # One table serves both: a diagonal's alpha is last used when its beta is found.
     shape = diagonals + max(lattices.durations) + 1, len(frames), len(u)
@@ -101,15 +101,15 @@ def _by_diagonals(
     end = frames + states - 1, torch.arange(len(frames), device=u.device)[:, None], states - 1
     totals = torch.where(frames > 0, sums[end], 0)
     normaliser = torch.where(totals.isfinite(), totals, math.nan)
-    flows = scores.new_empty(len(scores) + 1, NUM_FLOWS + len(durations))
+    posteriors = scores.new_empty(len(scores) + 1, NUM_ARCS + len(durations))
     for n in reversed(range(diagonals + 1)):
-        numbers, blank, label = read_diagonal(n)
+        indices, blank, label = read_diagonal(n)
         if n < diagonals:
             blank += sums[n + durations]
             label += pad(sums[n + durations + 1], (-1, 1), value=-math.inf)
         by_blank, by_label = ((sums[n] - normaliser + arcs).exp() for arcs in (blank, label))
         columns = by_blank.sum(0), by_label.sum(0), *(by_blank + by_label)
-        flows[numbers] = torch.stack(columns, dim=2).float()  # padding lands in the extra row
+        posteriors[indices] = torch.stack(columns, dim=2).float()  # padding lands in the extra row
         is_end = (n - u == frames) & (u + 1 == states)
         sums[n] = blank.logaddexp(label).logsumexp(0).masked_fill(is_end, 0)
-    return -totals.flatten().float(), flows[:-1]
+    return -totals.flatten().float(), posteriors[:-1]
