@@ -104,7 +104,8 @@ def test_attention_follows_its_formula(frames, padding):
 
     valid = torch.arange(frames + padding)[None] < frames
     actual = attention(
-        x, Frames(valid, ~valid[:, None, None], relative_sinusoids(*[x.shape[1]] * 2, dim, x.device))
+        x,
+        Frames(valid, ~valid[:, None, None], relative_sinusoids(*[x.shape[1]] * 2, dim, x.device)),
     )
     torch.testing.assert_close(actual[0, :frames], torch.stack(expected))
 

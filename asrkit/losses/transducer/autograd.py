@@ -86,7 +86,8 @@ class FusedLoss(torch.autograd.Function):
             posteriors[:, LABEL] *= 1 + options.fastemit
 
         ctx.options = replace(options, band=None)
-        by_cell = cells.frames, cells.states, labels.index_select(0, cells.states), scores, posteriors
+        labels = labels.index_select(0, cells.states)
+        by_cell = cells.frames, cells.states, labels, scores, posteriors
         ctx.save_for_backward(encoded, predicted, weight, bias, *by_cell)
         return losses
 
@@ -236,7 +237,7 @@ def _wide_product(left: Tensor, right: Tensor) -> Tensor:
 def _sum_rows(rows: Tensor) -> Tensor:
     if not rows.is_cuda:
         return rows.sum(0, dtype=torch.float32)
-    # On a GPU, `sum` would take a buffer about as large as the chunk. Eight columns keep it aligned.
+    # On a GPU, `sum` would take a buffer as large as the chunk. Eight columns keep it aligned.
     return _wide_product(rows.new_ones(len(rows), 8).T, rows)[0]
 
 

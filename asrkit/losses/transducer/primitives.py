@@ -101,7 +101,7 @@ class Backend(ABC):
 
     @abstractmethod
     def scatter(self, joint: Joint, cells: Cells, grad_hidden: Tensor, sums: Gradients) -> None:
-        """Take `grad_hidden` (n, H) back through `gather`, adding to each cell's two rows of `sums`."""
+        """Take `grad_hidden` (n, H) back through `gather`, and add it to the rows of `sums`."""
 
     def count_shards(self, joint: Joint, num_cells: int) -> int:
         """The number of shards into which to split a pass over `num_cells` cells."""

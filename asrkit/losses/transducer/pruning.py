@@ -63,7 +63,8 @@ def choose_band(
 
     packed = scores.detach().flatten(0, 2).index_select(0, indices)
     _, packed_posteriors = backend.lattice(functional.pad(packed, (0, 1)), lattices)
-    posteriors = scores.new_zeros(inside.numel(), 2).index_copy_(0, indices, packed_posteriors).view_as(scores)
+    posteriors = scores.new_zeros(scores.shape)
+    posteriors.view(-1, 2).index_copy_(0, indices, packed_posteriors)
     starts = band_starts(posteriors.sum(3), *sizes)[..., None]
     in_band = ((u >= starts) & (u < starts + sizes[2, ..., None])).flatten()[indices]
     cells = in_band.nonzero_static(size=int(lattices.frames @ widths))[:, 0]

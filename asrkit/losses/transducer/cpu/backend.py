@@ -12,7 +12,14 @@ from torch import Tensor
 from asrkit.losses.transducer.cpu import kernels
 from asrkit.losses.transducer.cpu.lattice import forward_backward, tdt_forward_backward
 from asrkit.losses.transducer.lattice import Cells, Lattices
-from asrkit.losses.transducer.primitives import ACTIVATIONS, NUM_ARCS, Backend, Gradients, Joint, Result
+from asrkit.losses.transducer.primitives import (
+    ACTIVATIONS,
+    NUM_ARCS,
+    Backend,
+    Gradients,
+    Joint,
+    Result,
+)
 from asrkit.threads import available_threads, map_on_threads
 
 
@@ -52,7 +59,9 @@ class NumbaBackend(Backend):
             lattice = all_scores[start:stop], lattices.frames[b], lattices.states[b]
             if stop > start and len(durations):
                 arcs = durations, float(lattices.sigma)
-                losses[b] = tdt_forward_backward(*lattice, *arcs, scratch, all_posteriors[start:stop])
+                losses[b] = tdt_forward_backward(
+                    *lattice, *arcs, scratch, all_posteriors[start:stop]
+                )
             elif stop > start:
                 losses[b] = forward_backward(*lattice, scratch, all_posteriors[start:stop])
         return torch.from_numpy(losses).float(), posteriors

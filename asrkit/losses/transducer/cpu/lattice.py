@@ -10,7 +10,9 @@ from asrkit.losses.transducer.primitives import BLANK, LABEL, NEGLIGIBLE, NUM_AR
 
 
 @kernel
-def forward_backward(scores: ndarray, frames: int, states: int, split: ndarray, posteriors: ndarray) -> float:
+def forward_backward(
+    scores: ndarray, frames: int, states: int, split: ndarray, posteriors: ndarray
+) -> float:
     """Return one utterance's loss and fill its `posteriors`. `split` (T * (U + 1), 2) is scratch.
 
     The alpha recursion notes in `split` what fractions of a cell's alpha came by blank and label.

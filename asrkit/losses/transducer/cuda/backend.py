@@ -70,8 +70,8 @@ class CudaBackend(Backend):
         scales: Tensor,
         clamp: float,
     ) -> None:
-        arguments = (*_logit_arguments(joint, logits), labels, scores, posteriors, scales, float(clamp))
-        self.launch(*_by_rows("softmax_gradient", logits), *arguments)
+        arguments = (*_logit_arguments(joint, logits), labels, scores, posteriors, scales)
+        self.launch(*_by_rows("softmax_gradient", logits), *arguments, float(clamp))
 
     def scatter(self, joint: Joint, cells: Cells, grad_hidden: Tensor, sums: Gradients) -> None:
         if torch.are_deterministic_algorithms_enabled():  # atomic additions come in any order

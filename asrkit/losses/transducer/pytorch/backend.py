@@ -64,7 +64,8 @@ class TorchBackend(Backend):
         log_probs = logits.float().sub_(scores[:, NORM, None])
         gradient = log_probs.clamp_(min=math.log(NEGLIGIBLE)).exp_().mul_(posteriors.sum(1, True))
         # The arcs' entries are small differences, so they come from the more exact scores.
-        at_arcs = posteriors * scores[:, :NORM].expm1() + posteriors.flip(1) * scores[:, :NORM].exp()
+        arcs = scores[:, :NORM]
+        at_arcs = posteriors * arcs.expm1() + posteriors.flip(1) * arcs.exp()
         gradient.scatter_(1, labels.long()[:, None], at_arcs[:, LABEL, None])
         gradient[:, joint.blank] = at_arcs[:, BLANK]
         expected = scores[:, NUM_SCORES:].exp() * by_duration.sum(1, True)

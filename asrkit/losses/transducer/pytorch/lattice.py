@@ -60,7 +60,8 @@ def _by_states(
         beta = (departures + blank_sums).flip(1).logcumsumexp(1).flip(1) - blank_sums
         by_blank = blank + pad(beta, (-1, 1), value=-math.inf).masked_fill(is_end, 0)
         visits = alphas.pop() - normaliser
-        posteriors[indices] = torch.stack([visits + by_blank, visits + by_label], dim=2).exp().float()
+        log_posteriors = torch.stack([visits + by_blank, visits + by_label], dim=2)
+        posteriors[indices] = log_posteriors.exp().float()
     return -totals.flatten().float(), posteriors[:-1]
 
 
