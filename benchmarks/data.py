@@ -27,10 +27,10 @@ import numpy as np
 import soundfile
 import torch
 
-from asrkit.cli.commands.demo import CORPUS
 from asrkit.data.augment import Augmentation
 from asrkit.data.dataset import SpeechDataset
 from asrkit.data.index import open_corpus
+from asrkit.data.public.demo import CORPUS
 from asrkit.data.sampling.plan import plan_epoch
 from benchmarks.measure import table
 from benchmarks.processes import Usage, usage_of

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from asrkit.cli.commands.demo import unpack
 from asrkit.cli.main import main
+from asrkit.data.public.demo import unpack
 from tests.helpers import MICRO, MICRO_TRANSDUCER, read_rows, run_process, write_rows
 from tests.processes import start_server
 

@@ -25,17 +25,17 @@ log = logging.getLogger(__name__)
 
 COMMANDS = {
     "demo": "train, score and use a small model on the speech that comes with asrkit",
-    "train": "train a model, or continue the run in run_dir",
-    "finetune": "go on training a pretrained model, such as a .nemo file",
+    "train": "train a model, or resume the run in run_dir",
+    "finetune": "fine-tune a pretrained model, such as a .nemo file",
     "evaluate": "score a model on data that has transcripts",
     "transcribe": "turn audio into text",
-    "align": "find when each word of a transcript was said",
-    "lm": "build a language model from text, for decoding",
+    "align": "time each word of a transcript, by forced alignment",
+    "lm": "build an n-gram language model, for shallow fusion",
     "check": "find every fault in a corpus",
     "prepare": "download LibriSpeech or AN4, and write its manifests",
     "shard": "write a corpus as tar shards",
     "average": "average the weights of several models",
-    "export": "write a model as ONNX, for onnx-asr and sherpa-onnx",
+    "export": "write a model for ONNX runtimes, Transformers or NeMo",
     "doctor": "check the installation, the device and the loss",
 }
 SHARED_BY_RANKS = ("train", "finetune", "evaluate", "transcribe", "align")

@@ -42,9 +42,8 @@ def test_an_unknown_command(cli):
 
 @pytest.mark.slow
 def test_doctor_tries_the_loss_and_names_a_broken_package(tmp_path):
-    assert (
-        "numba back end, passed its trial" in run_process("doctor", CUDA_VISIBLE_DEVICES="").stdout
-    )
+    healthy = run_process("doctor", CUDA_VISIBLE_DEVICES="")
+    assert "numba back end, passed its self-test" in healthy.stdout
     (tmp_path / "numba.py").write_text("raise ImportError('built for another numpy')")
     result = run_process("doctor", PYTHONPATH=str(tmp_path), CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1

@@ -14,7 +14,7 @@ import soxr
 import torch
 
 import asrkit
-from asrkit.cli.commands.demo import CORPUS, PARTS
+from asrkit.data.public.demo import CORPUS, PARTS
 from tests.data.formats import write_every_format
 from tests.helpers import ROOT, assert_refused, read_rows, write_rows
 

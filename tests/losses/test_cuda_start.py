@@ -65,7 +65,7 @@ def test_training_and_doctor_use_the_kernels(start, stand_in_driver):
     auto, named, doctor = start(stand_in_driver)
     for code, output in (auto, named):
         assert (code, "loss back end cuda" in output) == (0, True), output
-    assert "cuda back end, passed its trial" in doctor[1]
+    assert "cuda back end, passed its self-test" in doctor[1]
 
 
 @pytest.mark.slow

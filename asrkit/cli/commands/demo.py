@@ -12,17 +12,13 @@ import logging
 import shlex
 from pathlib import Path
 
-import soundfile
-
 from asrkit.cli.console import Parser
 from asrkit.cli.main import run
 from asrkit.config.overrides import is_override
-from asrkit.files import atomic_write, make_folder, write_text
+from asrkit.data.public.demo import PARTS, unpack
 
 log = logging.getLogger(__name__)
 
-CORPUS = Path(__file__).parents[2] / "demo_corpus"
-PARTS = ("train", "dev", "test")
 EXAMPLES = 3
 
 
@@ -39,18 +35,12 @@ def main(arguments: list[str]) -> int:
     train, dev, test = (unpack(part, data) for part in PARTS)
     rows = [json.loads(line) for line in test.read_text().splitlines()[:EXAMPLES]]
 
-    show_and_run(
-        "train",
-        "experiment=demo",
-        f"data.train={train}",
-        f"data.val={dev}",
-        f"run_dir={run_dir}",
-        *overrides,
-    )
+    places = [f"data.train={train}", f"data.val={dev}", f"run_dir={run_dir}"]
+    show_and_run("train", "experiment=demo", *places, *overrides)
     failed = show_and_run("evaluate", str(run_dir), str(test))
     audio = [str(data / row["audio_filepath"]) for row in rows]
     failed |= show_and_run("transcribe", str(run_dir), *audio)
-    log.info("\nWhat was said:\n%s", "\n".join(row["text"] for row in rows))
+    log.info("\nReferences:\n%s", "\n".join(row["text"] for row in rows))
     log.info("\nTo train on your own speech, write manifests like %s.", train)
     return failed
 
@@ -58,20 +48,3 @@ def main(arguments: list[str]) -> int:
 def show_and_run(*arguments: str) -> int:
     log.info("\n$ asrkit %s", shlex.join(arguments))
     return run(list(arguments))
-
-
-def unpack(part: str, folder: Path) -> Path:
-    """Write a part as WAV files, which load far faster than Opus, and return their manifest."""
-    make_folder(folder / part)
-    samples, rate = soundfile.read(CORPUS / f"{part}.opus", dtype="float32")
-    lines = []
-    for row in map(json.loads, (CORPUS / f"{part}.jsonl").read_text().splitlines()):
-        start = round(row.pop("offset") * rate)
-        row["audio_filepath"] = f"{part}/{row.pop('id')}.wav"
-        if not (path := folder / row["audio_filepath"]).exists():
-            with atomic_write(path) as file:
-                clip = samples[start : start + round(row["duration"] * rate)]
-                soundfile.write(file, clip, rate, format="WAV")
-        lines.append(json.dumps(row) + "\n")
-    write_text(manifest := folder / f"{part}.jsonl", "".join(lines))
-    return manifest

@@ -3,7 +3,6 @@
 `asrkit finetune` is the same application with another config.
 """
 
-import hashlib
 import os
 import sys
 from collections.abc import Iterator
@@ -14,15 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Sweep
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from asrkit.config.composition import CONFIGS, clear_config_errors, parse
-from asrkit.config.overrides import PATH_KEYS, fix_overrides, override_key
-from asrkit.config.resume import CONTINUABLE_KEYS
+from asrkit.config.overrides import fix_overrides, override_key
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
 from asrkit.config.run import Command, run_config
+from asrkit.config.sweep import job_folder, unnamed_keys
 from asrkit.distributed.environment import is_command_line
 from asrkit.distributed.launch import Job, launch
 from asrkit.errors import JobFailed, Preempted, UserError
@@ -37,7 +35,6 @@ HYDRA_WRITES_NOTHING = [
     *("hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_subdir=null"),
     *("hydra.run.dir=.", "hydra.sweep.dir=${run_dir}", "hydra.sweep.subdir=."),
 ]
-LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
 
 
 def main(arguments: list[str], command: Command = "train") -> int:
@@ -46,19 +43,17 @@ def main(arguments: list[str], command: Command = "train") -> int:
         flags, overrides = split_arguments(arguments)
         overrides = fix_overrides(overrides, sweeping=sweeping)
         given = parse(overrides)
-        if isinstance(given.get("run_dir"), Sweep):
-            raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
         # A config of the user's own may have chosen another vocabulary.
         is_ours = not any(flag.startswith(("--config-name", "-cn")) for flag in flags)
         refuse_keys_without_effect(given, command if is_ours else None)
         overrides = [*replaced_lengths(given), *overrides]
-        fixed = {key for key, value in parse(overrides).items() if not isinstance(value, Sweep)}
+        unnamed = unnamed_keys(overrides)
         refusals: list[Exception] = []
 
         @hydra.main(str(CONFIGS), command, version_base="1.3")
         def job(config: DictConfig) -> None:
             try:
-                run_job(config, command, unnamed=fixed & (PATH_KEYS | CONTINUABLE_KEYS))
+                run_job(config, command, unnamed)
             except Preempted as error:
                 refusals.append(error)
                 raise SystemExit(Preempted.CODE) from error  # or Hydra would start the next job
@@ -108,8 +103,8 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     sys.path += folders  # a class of the user's own may lie beside the config that names it
     raw = run_config(command, config)
     if hydra_config.mode == RunMode.MULTIRUN:
-        named = [o for o in hydra_config.overrides.task if override_key(o) not in unnamed]
-        raw["run_dir"] = str(Path(raw["run_dir"]) / folder_name(named))
+        folder = job_folder(hydra_config.overrides.task, unnamed)
+        raw["run_dir"] = str(Path(raw["run_dir"]) / folder)
     job = Job(
         partial(train_on_rank, raw, folders), log_to_stderr, "asrkit.training.run", resumable=True
     )
@@ -122,13 +117,3 @@ def train_on_rank(config: dict[str, Any], config_folders: list[str], ranks: "Ran
     sys.path += config_folders  # a class of the user's own may lie beside the config that names it
     train(config, ranks)
     return 0
-
-
-def folder_name(overrides: list[str]) -> str:
-    """One path component that tells a sweep's job from every other."""
-    exact = ",".join(sorted(override.lstrip("+") for override in overrides)) or "default"
-    name = exact.replace("/", "_").replace("'", "")
-    if name == exact and len(name.encode()) <= LONGEST_FOLDER_NAME:
-        return name
-    shortened = name.encode()[:LONGEST_FOLDER_NAME].decode(errors="ignore")
-    return f"{shortened}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"

@@ -1,0 +1,33 @@
+"""The folder of each job of a `--multirun` sweep, which it finds again when it is resumed."""
+
+import hashlib
+from collections.abc import Collection, Iterable
+
+from hydra.core.override_parser.types import Sweep
+
+from asrkit.config.composition import parse
+from asrkit.config.overrides import PATH_KEYS, override_key
+from asrkit.config.resume import CONTINUABLE_KEYS
+from asrkit.errors import UserError
+
+LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
+
+
+def unnamed_keys(overrides: list[str]) -> set[str]:
+    """Paths and the keys that a resume may change stay out of a job's name, unless swept."""
+    given = parse(overrides)
+    if isinstance(given.get("run_dir"), Sweep):
+        raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
+    fixed = {key for key, value in given.items() if not isinstance(value, Sweep)}
+    return fixed & (PATH_KEYS | CONTINUABLE_KEYS)
+
+
+def job_folder(overrides: Iterable[str], unnamed: Collection[str]) -> str:
+    """One path component that tells the job with these `overrides` from every other."""
+    named = [word.lstrip("+") for word in overrides if override_key(word) not in unnamed]
+    exact = ",".join(sorted(named)) or "default"
+    name = exact.replace("/", "_").replace("'", "")
+    if name == exact and len(name.encode()) <= LONGEST_FOLDER_NAME:
+        return name
+    shortened = name.encode()[:LONGEST_FOLDER_NAME].decode(errors="ignore")
+    return f"{shortened}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"

@@ -1,0 +1,28 @@
+"""The synthetic speech that comes with asrkit."""
+
+import json
+from pathlib import Path
+
+import soundfile
+
+from asrkit.files import atomic_write, make_folder, write_text
+
+CORPUS = Path(__file__).parents[2] / "demo_corpus"
+PARTS = ("train", "dev", "test")
+
+
+def unpack(part: str, folder: Path) -> Path:
+    """Write a part as WAV files, which load far faster than Opus, and return their manifest."""
+    make_folder(folder / part)
+    samples, rate = soundfile.read(CORPUS / f"{part}.opus", dtype="float32")
+    lines = []
+    for row in map(json.loads, (CORPUS / f"{part}.jsonl").read_text().splitlines()):
+        start = round(row.pop("offset") * rate)
+        row["audio_filepath"] = f"{part}/{row.pop('id')}.wav"
+        if not (path := folder / row["audio_filepath"]).exists():
+            with atomic_write(path) as file:
+                clip = samples[start : start + round(row["duration"] * rate)]
+                soundfile.write(file, clip, rate, format="WAV")
+        lines.append(json.dumps(row) + "\n")
+    write_text(manifest := folder / f"{part}.jsonl", "".join(lines))
+    return manifest
