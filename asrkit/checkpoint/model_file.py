@@ -23,7 +23,7 @@ from asrkit.files import atomic_write
 from asrkit.nn.lora import adapters, base_weights, merged
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import CountOrZero, Fraction, check_value, construct
-from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tokenizer import DEFAULT_KIND, Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
 # One metadata entry, because safetensors orders several at random and equal models must give
@@ -45,7 +45,7 @@ class ModelBundle:
     """A model with all that it takes to use it, and to build it again."""
 
     model: SpeechModel
-    tokenizer: SentencePieceTokenizer
+    tokenizer: Tokenizer
     config: dict[str, Any]
     longest_training_utterance: float | None = None  # seconds, if it is known
     trained_with: Sequence[str] = ()  # of an imported model: options that asrkit does not take over
@@ -68,6 +68,8 @@ class ModelBundle:
             "base": self.base and asdict(self.base),
             "interpolation": self.interpolation,
         }
+        if self.tokenizer.kind != DEFAULT_KIND:
+            header["tokenizer"] = self.tokenizer.kind
         tokenizer = torch.frombuffer(bytearray(self.tokenizer.serialized), dtype=torch.uint8)
         return json.dumps(header), {**base_weights(self.model), TOKENIZER_KEY: tokenizer}
 
@@ -80,7 +82,8 @@ class ModelBundle:
             header = json.loads(header_json)
             check_version(header["format_version"], FORMAT_VERSION)
             refuse_hollow_tensors(weights := dict(tensors))
-            tokenizer = SentencePieceTokenizer(weights.pop(TOKENIZER_KEY).numpy().tobytes())
+            serialized = weights.pop(TOKENIZER_KEY).numpy().tobytes()
+            tokenizer = load_tokenizer(header.get("tokenizer", DEFAULT_KIND), serialized)
             model = model_with_weights(
                 header["model"], len(tokenizer), weights, trust_code=trust_code
             )

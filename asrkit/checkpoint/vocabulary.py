@@ -5,13 +5,13 @@ from torch import Tensor
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.heads import BY_TOKEN
-from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tokenizer import Tokenizer
 
 # A mean of logits is at most the best of them. Less this, an untrained piece never wins.
 HANDICAP = 1.0
 
 
-def weights_for(source: ModelBundle, tokenizer: SentencePieceTokenizer) -> dict[str, Tensor]:
+def weights_for(source: ModelBundle, tokenizer: Tokenizer) -> dict[str, Tensor]:
     """The model's own tensors, not copies, but for those that another tokenizer changes."""
     weights = source.model.state_dict()
     if tokenizer.pieces == source.tokenizer.pieces:
@@ -20,7 +20,7 @@ def weights_for(source: ModelBundle, tokenizer: SentencePieceTokenizer) -> dict[
 
 
 def with_vocabulary(
-    weights: dict[str, Tensor], old: SentencePieceTokenizer, new: SentencePieceTokenizer
+    weights: dict[str, Tensor], old: Tokenizer, new: Tokenizer
 ) -> dict[str, Tensor]:
     """A new piece starts as the mean of the old pieces that spell it, or else of them all."""
     ids = {piece: number for number, piece in enumerate(old.pieces)}

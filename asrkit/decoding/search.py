@@ -7,23 +7,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from asrkit.decoding.greedy import greedy_transducer
 from asrkit.decoding.lm.fusion import Fusion
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
-from asrkit.nn.heads import Transducer
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Hypothesis, Padded
+
+Search = Callable[[Padded], list[Hypothesis]]
 
 
 @dataclass(frozen=True)
 class Method:
-    """Greedy search with fusion is a beam of one."""
+    """How to search. With shallow fusion, a width of 1 is a beam search too."""
 
     beam: int = 1
     nbest: int = 1
     fusion: Fusion | None = None
-    greedy_transducer: Callable[[Transducer, Padded], list[Hypothesis]] = greedy_transducer
+    graphed: Search | None = None  # from `Head.graphed_search`, for that head's greedy search
 
     @property
     def is_greedy(self) -> bool:
@@ -42,7 +42,7 @@ def refuse_bad_scores(hypotheses: Iterable[Hypothesis]) -> None:
 
 
 def encode(model: SpeechModel, audio: Padded, precision: torch.dtype) -> Padded:
-    """Finite float32 states, and none for a clip too short to hold speech."""
+    """Finite float32 encoder states (B, T, dim). A clip too short for speech gets length 0."""
     with torch.autocast(audio.values.device.type, precision, enabled=precision != torch.float32):
         encoded = model(audio)
     has_speech = audio.lengths >= SHORTEST_SPEECH_SECONDS * model.sample_rate

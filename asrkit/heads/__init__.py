@@ -1,16 +1,28 @@
 """One file a kind of head. Other code goes through `HEADS` and `heads_of`, never by name."""
 
+from typing import Annotated
+
+from asrkit.errors import UserError
 from asrkit.heads.base import Head
 from asrkit.heads.ctc import Ctc
 from asrkit.heads.transducer import Rnnt
 from asrkit.nn.model import SpeechModel
+from asrkit.settings import Range
 
 # The order is that in which they are built, and the first that a model has is its default.
 HEADS: dict[str, type[Head]] = {kind.name: kind for kind in (Rnnt, Ctc)}
 # The weights with a row for each token, then blank's, and then any others.
 BY_TOKEN = tuple(f"{name}.{weight}" for name, kind in HEADS.items() for weight in kind.by_token)
+HeadName = Annotated[str, Range(f"one of {', '.join(HEADS)}", lambda name: name in HEADS)]
 
 
 def heads_of(model: SpeechModel) -> dict[str, Head]:
-    """By name, the default first."""
+    """The model's heads by name, the default first."""
     return {name: HEADS[name](model.get_submodule(name)) for name in model.heads}
+
+
+def choose_head(model: SpeechModel, name: str | None) -> Head:
+    """The head called `name`, or else the model's default one."""
+    if name is not None and name not in model.heads:
+        raise UserError(f"This model has no {name} head. Choose {' or '.join(model.heads)}.")
+    return heads_of(model)[name or model.heads[0]]

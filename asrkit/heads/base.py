@@ -7,7 +7,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from asrkit.decoding.search import Method
+from asrkit.decoding.search import Method, Search
+from asrkit.decoding.streaming import GreedyStream
+from asrkit.errors import UserError
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Batch, Hypothesis, Padded
 
@@ -62,12 +64,16 @@ class HeadLoss(NamedTuple):
 
 
 class Head(Protocol):
-    """All that depends on the kind of head. It wraps the model's submodule called `name`."""
+    """All that depends on the kind of head. It wraps the model's submodule called `name`.
+
+    A subclass inherits defaults for `alignment_priority` and for the methods after `search`.
+    """
 
     name: ClassVar[str]
     by_token: ClassVar[tuple[str, ...]]  # its weights that have a row for each token
     one_token_a_frame: ClassVar[bool]  # at most, so its loss leaves denser utterances out
     Options: ClassVar[type[Any]]  # a dataclass of its `loss.*` keys, all with defaults
+    alignment_priority: ClassVar[int] = 0  # a model's highest does forced alignment by default
 
     def __init__(self, module: Any) -> None: ...
 
@@ -91,3 +97,19 @@ class Head(Protocol):
 
     def search(self, encoded: Padded, method: Method) -> list[Hypothesis]:
         """One hypothesis for each utterance of `encoded` (B, T, dim)."""
+
+    def align(self, encoded: Tensor, tokens: list[int]) -> Hypothesis | None:
+        """The forced alignment of `tokens` with `encoded` (T, dim), or None if T is too small."""
+        raise UserError(f"The {self.name} head cannot align. Choose another with decoding.head.")
+
+    def stream(self) -> GreedyStream:
+        """A new greedy search for one utterance whose encoder states arrive in chunks."""
+        raise UserError(f"The {self.name} head cannot stream. Choose another with decoding.head.")
+
+    def graphed_search(self) -> Search | None:
+        """Its greedy search with CUDA graphs, if it has one."""
+        return None
+
+    def quantize(self) -> None:
+        """Convert to int8, in place, the weights with which that makes a CPU search faster."""
+        return

@@ -5,11 +5,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from asrkit.decoding.alignment import align_ctc
 from asrkit.decoding.ctc_beam import beam_ctc
 from asrkit.decoding.greedy import greedy_ctc
 from asrkit.decoding.search import Method
+from asrkit.decoding.streaming import CtcStream
 from asrkit.errors import UserError
-from asrkit.heads.base import BuildPart, Forward, HeadLoss, WeightedTerms
+from asrkit.heads.base import BuildPart, Forward, Head, HeadLoss, WeightedTerms
 from asrkit.losses.ctc import consistency_loss, ctc_loss
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import Fraction, NonNegative
@@ -23,11 +25,12 @@ class CtcOptions:
     consistency: NonNegative = 0.0
 
 
-class Ctc:
+class Ctc(Head):
     name: ClassVar[str] = "ctc"
     by_token: ClassVar[tuple[str, ...]] = ("output.weight", "output.bias")
     one_token_a_frame: ClassVar[bool] = True
     Options: ClassVar[type[Any]] = CtcOptions
+    alignment_priority: ClassVar[int] = 2
     title = "CTC"
 
     def __init__(self, module: nn.Module) -> None:
@@ -70,6 +73,12 @@ class Ctc:
         if method.is_greedy:
             return greedy_ctc(log_probs)
         return beam_ctc(log_probs, method.beam, method.nbest, method.fusion)
+
+    def align(self, encoded: Tensor, tokens: list[int]) -> Hypothesis | None:
+        return align_ctc(self.module(Padded.stack([encoded])).values[0], tokens)
+
+    def stream(self) -> CtcStream:
+        return CtcStream(self.module)
 
 
 def ctc(forward: Forward, batch: Batch, step: int) -> Tensor:

@@ -7,13 +7,19 @@ from typing import Annotated, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from asrkit.decoding.search import Method
+from asrkit.decoding.alignment import align_transducer
+from asrkit.decoding.graphs import GraphedGreedy
+from asrkit.decoding.greedy import greedy_transducer
+from asrkit.decoding.search import Method, Search
+from asrkit.decoding.streaming import TransducerStream
 from asrkit.decoding.transducer_beam import beam_transducer
 from asrkit.errors import UserError
-from asrkit.heads.base import BuildPart, Forward, HeadLoss
+from asrkit.heads.base import BuildPart, Forward, Head, HeadLoss
 from asrkit.losses import transducer_loss
 from asrkit.losses.transducer.backend import select_backend
-from asrkit.nn.heads import Transducer
+from asrkit.nn.cpu.int8 import Int8Linear
+from asrkit.nn.cpu.products import MIN_WEIGHTS
+from asrkit.nn.heads import OWN_PREDICTORS, Joint, LstmPredictor, Transducer
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import Fraction, NonNegative, Positive, Range, construct
 from asrkit.types import Batch, Hypothesis, Padded
@@ -35,7 +41,7 @@ class RnntOptions:
     prune: Band | None = None
 
 
-class Rnnt:
+class Rnnt(Head):
     name: ClassVar[str] = "transducer"
     by_token: ClassVar[tuple[str, ...]] = (
         "predictor.embedding.weight",
@@ -44,6 +50,7 @@ class Rnnt:
     )
     one_token_a_frame: ClassVar[bool] = False
     Options: ClassVar[type[Any]] = RnntOptions
+    alignment_priority: ClassVar[int] = 1  # below CTC's, since a transducer may emit a word late
 
     def __init__(self, module: Transducer) -> None:
         self.module = module
@@ -87,9 +94,38 @@ class Rnnt:
         )
 
     def search(self, encoded: Padded, method: Method) -> list[Hypothesis]:
+        if method.graphed:
+            return method.graphed(encoded)
         if method.is_greedy:
-            return method.greedy_transducer(self.module, encoded)
+            return greedy_transducer(self.module, encoded)
         return beam_transducer(self.module, encoded, method.beam, method.nbest, method.fusion)
+
+    def align(self, encoded: Tensor, tokens: list[int]) -> Hypothesis | None:
+        return align_transducer(self.module, encoded, tokens)
+
+    def stream(self) -> TransducerStream:
+        return TransducerStream(self.module)
+
+    def graphed_search(self) -> Search | None:
+        has_fixed_state = isinstance(self.module.predictor, OWN_PREDICTORS)
+        return partial(GraphedGreedy(), self.module) if has_fixed_state else None
+
+    def quantize(self) -> None:
+        """A search reads these matrices for each token, and only in int8 do they fit the cache."""
+
+        def is_large(weight: Tensor) -> bool:
+            return weight.numel() >= MIN_WEIGHTS and weight.shape[1] % 2 == 0
+
+        def uncalibrated(weight: Tensor, bias: Tensor) -> nn.Module:
+            return Int8Linear(weight, bias, torch.zeros_like(weight[:1]), packed=True)
+
+        joint, predictor = self.module.joint, self.module.predictor
+        if type(joint) is Joint and is_large(joint.output.weight):
+            joint.add_module("output", uncalibrated(joint.output.weight, joint.output.bias))
+        if type(predictor) is LstmPredictor:
+            layers: Any = predictor.lstm.all_weights  # each has two weights, then their two biases
+            if is_large(layers[0][0]):
+                predictor.quantized = [[*map(uncalibrated, own[:2], own[2:])] for own in layers]
 
 
 def rnnt(options: RnntOptions, forward: Forward, batch: Batch, step: int) -> Tensor:

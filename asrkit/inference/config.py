@@ -33,7 +33,7 @@ def configured_recognizer(
 ) -> Recognizer:
     def build(data: Any, decoding: Any, trainer: Any) -> Recognizer:
         data = construct(DataConfig, data, "data")
-        decoding = construct(Decoding, decoding, "decoding")
+        decoding = Decoding.parse(decoding)
         hardware = construct(HardwareConfig, trainer, "trainer")
         device = device_of_rank(hardware.accelerator, hardware.devices, ranks.world)
         autocast, weight_type = number_types(hardware.precision, device)

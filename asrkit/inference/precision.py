@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from asrkit.data.audio.loading import prepare_samples
 from asrkit.distributed.device import Precision, autocast_type
 from asrkit.errors import UserError
+from asrkit.heads import heads_of
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
-from asrkit.nn.cpu.products import MIN_WEIGHTS, Bfloat16Linear, has_bfloat16
-from asrkit.nn.heads import Joint, LstmPredictor
+from asrkit.nn.cpu.products import Bfloat16Linear, has_bfloat16
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Padded
 
@@ -23,7 +23,7 @@ CALIBRATION_SAMPLES = 96_000  # six seconds
 
 
 def number_types(precision: InferencePrecision, device: torch.device) -> tuple[torch.dtype, ...]:
-    """The type for autocast, and that of the weights."""
+    """The dtype for autocast, and the dtype of the weights."""
     if precision == "int8":
         if device.type != "cpu":
             raise UserError(
@@ -38,7 +38,7 @@ def number_types(precision: InferencePrecision, device: torch.device) -> tuple[t
 
 @torch.no_grad()
 def convert_weights(model: SpeechModel, dtype: torch.dtype, device: torch.device) -> None:
-    """Before the model moves to `device`, which then never holds the float32 weights."""
+    """Call this before moving the model, so that `device` never holds the float32 weights."""
     if dtype == torch.float32:
         return
     if not isinstance(model.encoder, ConformerEncoder):
@@ -54,8 +54,9 @@ def convert_weights(model: SpeechModel, dtype: torch.dtype, device: torch.device
         return
     if dtype == torch.int8:
         quantize(model, blocks, names)
-        if model.transducer is not None and has_int8():
-            quantize_transducer(model.transducer)
+        if has_int8():
+            for head in heads_of(model).values():
+                head.quantize()
     else:
         for name in names:
             layer: Any = blocks.get_submodule(name)
@@ -63,9 +64,9 @@ def convert_weights(model: SpeechModel, dtype: torch.dtype, device: torch.device
 
 
 def quantize(model: SpeechModel, blocks: nn.Module, names: list[str]) -> None:
-    """Calibrated on the demo's speech: a layer's large channels are alike for any speech.
+    """Calibrate on the demo's speech, since a layer's outlier channels are alike for any speech.
 
-    Each layer is replaced as soon as it has run, so that its input and its weights can go.
+    Each layer is replaced as soon as it has run, so that its input and weights are freed.
     """
 
     def replace(name: str, layer: nn.Linear, inputs: tuple[Tensor], _: Tensor) -> None:
@@ -78,21 +79,3 @@ def quantize(model: SpeechModel, blocks: nn.Module, names: list[str]) -> None:
         samples, rate = soundfile.read(file, CALIBRATION_SAMPLES, dtype="float32")
     audio = torch.from_numpy(prepare_samples(samples, rate, model.sample_rate))
     model.eval().encoder(model.features(Padded.stack([audio])))
-
-
-def quantize_transducer(transducer: Any) -> None:
-    """A search reads these matrices for each token, and only in int8 do they stay in the cache."""
-
-    def is_worth_it(weight: Tensor) -> bool:
-        return weight.numel() >= MIN_WEIGHTS and weight.shape[1] % 2 == 0
-
-    def uncalibrated(weight: Tensor, bias: Tensor) -> nn.Module:
-        return Int8Linear(weight, bias, torch.zeros_like(weight[:1]), packed=True)
-
-    joint, predictor = transducer.joint, transducer.predictor
-    if type(joint) is Joint and is_worth_it(joint.output.weight):
-        joint.add_module("output", uncalibrated(joint.output.weight, joint.output.bias))
-    if type(predictor) is LstmPredictor:
-        layers: Any = predictor.lstm.all_weights  # each: two weights, then their two biases
-        if is_worth_it(layers[0][0]):
-            predictor.quantized = [[*map(uncalibrated, own[:2], own[2:])] for own in layers]

@@ -23,12 +23,13 @@ from asrkit.data.sampling.plan import plan_in_length_order
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
+from asrkit.heads import choose_head
 from asrkit.heads.search import search
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, number_types
-from asrkit.inference.stream import Stream, refuse_unless_streaming, streamed
+from asrkit.inference.stream import Stream, transcribe_in_blocks
 from asrkit.inference.transcript import Transcript
-from asrkit.settings import check_value, construct
+from asrkit.settings import check_value
 from asrkit.types import Batch, Hypothesis, Padded
 
 Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor
@@ -44,14 +45,20 @@ def load(
     trust_code: bool = False,
     **decoding: Any,
 ) -> "Recognizer":
-    """Open any MODEL that the commands take, on a GPU if there is one.
+    """Load a model for inference.
 
-    `decoding` are the commands' keys of that name, such as `head="ctc"`, `beam=4` or `lm=PATH`.
-    `precision` is their `trainer.precision`, such as `"int8"` or `"bf16-true"`.
-    A model that names classes outside asrkit loads only with `trust_code`.
+    Args:
+        model: A `.safetensors`, `.ckpt` or `.nemo` file, a run folder (its best model), a
+            Transformers folder, or a Hugging Face id.
+        device: Such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        precision: Of the encoder: 32, "int8", "bf16-true", "bf16-mixed" or "16-mixed".
+        trust_code: Build the classes outside asrkit that the model names, which runs their code.
+        **decoding: The `decoding` keys, such as `head="ctc"`, `beam=4` or `lm="model.arpa"`.
+
+    Raises:
+        UserError: If the model cannot be read, or an argument does not suit it.
     """
-    keys = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in decoding.items()}
-    options = construct(Decoding, keys, "decoding")
+    options = Decoding.parse(decoding)
     chosen = find_device("auto" if device is None else device)
     check_value("precision", precision, InferencePrecision)
     autocast, weight_type = number_types(precision, chosen)
@@ -61,6 +68,8 @@ def load(
 
 @dataclass
 class Recognizer:
+    """A model on a device, with its decoding options. `asrkit.load` makes one."""
+
     bundle: ModelBundle
     device: torch.device
     decoding: Decoding = field(default_factory=Decoding)
@@ -68,21 +77,17 @@ class Recognizer:
     batch_duration: float = 200.0
     num_workers: int = 0
     show_progress: bool = False
-    ranks: Ranks = field(default_factory=Ranks)  # which share the corpora
+    ranks: Ranks = field(default_factory=Ranks)  # the batches are sharded across them
     weight_type: torch.dtype = torch.float32  # to which the bundle's encoder is converted
 
     def __post_init__(self) -> None:
         self.model = self.bundle.model
-        self.head = self.decoding.head or self.model.heads[0]
-        if self.head not in self.model.heads:
-            raise UserError(
-                f"This model has no {self.head} head. Choose {' or '.join(self.model.heads)}."
-            )
-        self.method = self.decoding.method(self.bundle, self.head, self.device)
+        head = choose_head(self.model, self.decoding.head)
+        self.head, self.method = head.name, self.decoding.method(self.bundle, head, self.device)
         self.longest_uncut, self.window = self.decoding.limits(self.bundle)
         self.decoding.choose_lookahead(self.model)
         if self.decoding.stream:
-            refuse_unless_streaming(self.model)
+            Stream(self.bundle, self.head, self.model.sample_rate)  # refuses an offline model now
             is_changed = {
                 "trainer.precision": {self.precision, self.weight_type} != {torch.float32},
                 "data.num_workers": self.num_workers != 0,
@@ -94,7 +99,11 @@ class Recognizer:
         self.model.to(self.device).eval()
 
     def stream(self, *, sample_rate: int | None = None) -> Stream:
-        """For one utterance of any length, by default at the model's own rate."""
+        """Start streaming recognition of one utterance of any length, with greedy search.
+
+        Args:
+            sample_rate: Of the audio that will be fed, in Hz. The default is the model's own.
+        """
         if not self.method.is_greedy:
             raise UserError("A stream's search is greedy. Leave beam, lm and boost out.")
         if self.weight_type != torch.float32:
@@ -106,7 +115,16 @@ class Recognizer:
     def transcribe(
         self, inputs: Iterable[Audio] | Audio, *, sample_rate: int | None = None
     ) -> list[Transcript]:
-        """One transcript an utterance, in order. Inputs are paths, or arrays at `sample_rate`."""
+        """Transcribe audio of any length.
+
+        Args:
+            inputs: One or more of: the path of an audio file, a folder or a corpus; an array or
+                tensor of floats from -1 to 1 or of integer PCM, (samples,) or with a channel axis.
+            sample_rate: Of the arrays and tensors, in Hz. Files give their own.
+
+        Returns:
+            A transcript for each utterance, in input order. Unreadable audio raises `UserError`.
+        """
         if isinstance(inputs, str | os.PathLike | np.ndarray | torch.Tensor):
             inputs = [inputs]
         corpora, clips = {}, {}
@@ -117,9 +135,8 @@ class Recognizer:
                 clips[position] = self.prepare_clip(audio, sample_rate, f"input {position}")
         owners = [position for position, corpus in corpora.items() for _ in range(len(corpus))]
         results = list(self.transcribe_clips(clips))
-        for position, outcome in zip(
-            owners, self.transcribe_corpora([*corpora.values()]), strict=True
-        ):
+        outcomes = self.transcribe_corpora([*corpora.values()])
+        for position, outcome in zip(owners, outcomes, strict=True):
             if isinstance(outcome, UserError):
                 raise outcome
             results.append((position, outcome))
@@ -129,30 +146,23 @@ class Recognizer:
         """For each utterance in order, its transcript or the reason that it has none."""
         whole = SpeechDataset(corpora, sample_rate=self.model.sample_rate)
         if self.decoding.stream:
-            return [
-                *self.for_each(
-                    whole, range(len(whole)), partial(streamed, self.bundle, self.head), "Streaming"
-                ).values()
-            ]
+            work = partial(transcribe_in_blocks, self.bundle, self.head)
+            return [*self.for_each(whole, range(len(whole)), work, "Streaming").values()]
         is_long = whole.durations > self.longest_uncut
-        cut = self.for_each(
-            whole,
-            np.flatnonzero(is_long).tolist(),
-            partial(chunks_of, window=self.window),
-            "Finding pauses",
-        )
-        pieces = [piece for own in cut.values() if isinstance(own, list) for piece in own]
-        dataset = SpeechDataset([*corpora, Corpus.of(pieces)], sample_rate=whole.sample_rate)
-        piece_rows = np.arange(len(whole), len(dataset))
+        vad = partial(chunks_of, window=self.window)
+        cut = self.for_each(whole, np.flatnonzero(is_long).tolist(), vad, "Finding speech (VAD)")
+        chunks = [chunk for own in cut.values() if isinstance(own, list) for chunk in own]
+        dataset = SpeechDataset([*corpora, Corpus.of(chunks)], sample_rate=whole.sample_rate)
+        chunk_rows = np.arange(len(whole), len(dataset))
         outcomes: dict[int, Outcome] = {}
-        for batch in self.batches(dataset, np.concatenate([np.flatnonzero(~is_long), piece_rows])):
+        for batch in self.batches(dataset, np.concatenate([np.flatnonzero(~is_long), chunk_rows])):
             outcomes.update(zip(batch.rows, self.decode(batch.audio, batch.ids), strict=True))
             outcomes.update({row: UserError(why) for row, why in batch.unreadable.items()})
         outcomes = self.ranks.merge(outcomes)
-        of_pieces = (outcomes[row] for row in piece_rows.tolist())
+        of_chunks = (outcomes[row] for row in chunk_rows.tolist())
         for row, own in cut.items():
             outcomes[row] = (
-                own if isinstance(own, UserError) else joined(whole.utterance(row), own, of_pieces)
+                own if isinstance(own, UserError) else joined(whole.utterance(row), own, of_chunks)
             )
         return [outcomes[row] for row in range(len(whole))]
 
@@ -163,7 +173,7 @@ class Recognizer:
         work: Callable[[Utterance], Result],
         title: str,
     ) -> dict[int, Result | UserError]:
-        """In order of rows, which the ranks share."""
+        """Shard `rows` across the ranks, and return the results of all of them in row order."""
         results: dict[int, Result | UserError] = {}
         for row in self.bar(rows[self.ranks.shard], desc=title, unit=" files"):
             utterance = dataset.utterance(row)
@@ -174,7 +184,7 @@ class Recognizer:
         return dict(sorted(self.ranks.merge(results).items()))
 
     def batches(self, dataset: SpeechDataset, rows: np.ndarray) -> Iterator[Batch]:
-        """This rank's share of them."""
+        """This rank's shard of the batches of `rows`, which are sorted by duration."""
         plan = plan_in_length_order(dataset.durations[rows], batch_duration=self.batch_duration)
         own = [rows[positions] for positions in plan[self.ranks.shard]]
         on_gpu = self.device.type == "cuda"
@@ -183,8 +193,8 @@ class Recognizer:
             yield batch.to(self.device)
 
     def bar(self, items: Iterable[Any], **options: Any) -> Iterable[Any]:
-        hidden = None if self.show_progress else True  # None: unless on a terminal
-        return tqdm(items, delay=2, leave=False, disable=hidden, **options)
+        disable = None if self.show_progress else True  # with None, tqdm shows only on a terminal
+        return tqdm(items, delay=2, leave=False, disable=disable, **options)
 
     def prepare_clip(self, audio: Audio, sample_rate: int | None, name: str) -> np.ndarray:
         if sample_rate is None or sample_rate <= 0:
@@ -197,24 +207,21 @@ class Recognizer:
                 (stream := self.stream()).feed(clip)
                 yield key, stream.finish(str(key))
             return
-        rate, pieces = self.model.sample_rate, []
+        rate, chunks = self.model.sample_rate, []
         long = {key for key, clip in clips.items() if len(clip) > self.longest_uncut * rate}
         for key, clip in clips.items():
-            spans = (
-                find_chunks(levels_of(clip, rate), self.window)
-                if key in long
-                else [(0.0, len(clip) / rate)]
-            )
-            pieces += [(key, a, clip[round(a * rate) : round(b * rate)]) for a, b in spans]
-        durations = np.array([len(samples) / rate for *_, samples in pieces])
+            spans = [(0.0, len(clip) / rate)]
+            if key in long:
+                spans = find_chunks(levels_of(clip, rate), self.window)
+            chunks += [(key, a, clip[round(a * rate) : round(b * rate)]) for a, b in spans]
+        durations = np.array([len(samples) / rate for *_, samples in chunks])
         found: dict[int, dict[float, Transcript]] = defaultdict(dict)
         for members in plan_in_length_order(durations, batch_duration=self.batch_duration):
-            keys, starts, samples = zip(*(pieces[member] for member in members), strict=True)
+            keys, starts, samples = zip(*(chunks[member] for member in members), strict=True)
             audio = Padded.stack([*map(torch.from_numpy, samples)]).to(self.device)
-            for key, start, piece in zip(
-                keys, starts, self.decode(audio, [*map(str, keys)]), strict=True
-            ):
-                found[key][start] = piece
+            transcripts = self.decode(audio, [*map(str, keys)])
+            for key, start, transcript in zip(keys, starts, transcripts, strict=True):
+                found[key][start] = transcript
         for key in clips:
             own = sorted(found[key].items())
             yield key, Transcript.join(str(key), own) if key in long else own[0][1]
@@ -241,9 +248,9 @@ class Recognizer:
         )
 
 
-def joined(utterance: Utterance, pieces: list[Utterance], outcomes: Iterator[Outcome]) -> Outcome:
-    """It takes one of `outcomes` for each piece."""
-    own = [(piece.offset - utterance.offset, next(outcomes)) for piece in pieces]
+def joined(utterance: Utterance, chunks: list[Utterance], outcomes: Iterator[Outcome]) -> Outcome:
+    """Join the next of `outcomes`, one for each chunk. A chunk that failed fails the utterance."""
+    own = [(chunk.offset - utterance.offset, next(outcomes)) for chunk in chunks]
     good = [(start, outcome) for start, outcome in own if isinstance(outcome, Transcript)]
     failures = (outcome for _, outcome in own if isinstance(outcome, UserError))
     return next(failures, None) or Transcript.join(utterance.id, good)

@@ -1,4 +1,4 @@
-"""Text while the audio is still arriving."""
+"""Streaming recognition: text while the audio is still arriving."""
 
 import numpy as np
 import soxr
@@ -9,11 +9,10 @@ from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.audio.loading import as_samples, load_blocks, native_rate
 from asrkit.data.records import Utterance
 from asrkit.decoding.search import refuse_bad_scores, refuse_non_finite
-from asrkit.decoding.streaming import CtcStream, GreedyStream, TransducerStream
 from asrkit.errors import UserError
+from asrkit.heads import choose_head
 from asrkit.inference.transcript import Transcript
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
-from asrkit.nn.model import SpeechModel
 from asrkit.nn.streaming import EncoderStream, FeatureStream, obstacles_to_streaming
 
 OPEN_WORDS = 2  # later tokens can still lengthen the last word, or attach it to the one before
@@ -21,27 +20,40 @@ OPEN_TOKENS = 16
 
 
 class Stream:
-    """It works in whole chunks, so the result does not depend on how the audio is split."""
+    """Streaming recognition of one utterance, as `Recognizer.stream` starts it.
+
+    The encoder runs on whole chunks, so the result does not depend on how the audio is split.
+    """
 
     @torch.no_grad()
     def __init__(self, bundle: ModelBundle, head: str, sample_rate: float) -> None:
-        self.model, self.tokenizer = model, _ = bundle.model, bundle.tokenizer
-        refuse_unless_streaming(model)
+        model = bundle.model
+        if obstacles := obstacles_to_streaming(model):
+            raise UserError(
+                f"This model cannot stream: {', '.join(obstacles)}. Transcribe whole utterances "
+                "with it, or train one with encoder=streaming."
+            )
+        self.model, self.tokenizer = model, bundle.tokenizer
         self.features = FeatureStream(model.features)
         self.encoder = EncoderStream(model.encoder)  # type: ignore[arg-type]
-        self.search: GreedyStream = (
-            CtcStream(model.ctc) if head == "ctc" else TransducerStream(model.transducer)  # type: ignore[arg-type]
-        )
+        self.search = choose_head(model, head).stream()
         self.resampler = None
         if sample_rate != model.sample_rate:
             self.resampler = soxr.ResampleStream(sample_rate, model.sample_rate, 1, quality="HQ")
         self.text = self.settled_text = self.gap = ""
-        self.settled = self.spelt = 0  # tokens
+        self.settled = self.spelt = 0  # how many tokens `settled_text` and `text` cover
 
     def feed(self, samples: np.ndarray | Tensor) -> str:
-        """Take the next samples of one channel, and return all the text so far."""
+        """Recognise the next audio.
+
+        Args:
+            samples: One channel, (samples,), of any length: floats from -1 to 1, or integer PCM.
+
+        Returns:
+            All the text so far. Later audio may still lengthen its last word.
+        """
         mono = as_samples(samples, "The chunk")
-        if mono.ndim == 0 or mono.shape[1:] not in ((), (1,)):  # which axis would be time?
+        if mono.ndim == 0 or mono.shape[1:] not in ((), (1,)):  # the time axis is ambiguous
             raise UserError(f"The chunk has shape {mono.shape}. Give one channel, as (samples,).")
         self.take_in(mono.ravel(), is_last=False)
         if len(tokens := self.search.found.tokens) > self.spelt:
@@ -50,17 +62,26 @@ class Stream:
         return self.text
 
     def settle(self, tokens: list[int]) -> None:
-        """Spell for good the first of the open tokens, so that the work for each stays bounded."""
-        spans = self.tokenizer.word_spans(tokens)
+        """Finalise the text of the earliest of `tokens`, so that `feed` takes bounded time."""
+        spans = [span for _, span in self.tokenizer.words(tokens)]
+        if not spans:
+            return
         cut, gap = spans[-OPEN_WORDS:][0].start, " "
-        if spans[-1].stop - spans[-1].start > 2 * OPEN_TOKENS:  # in text without spaces
-            cut, gap = len(tokens) - OPEN_TOKENS, ""
+        if spans[-1].stop - spans[-1].start > 2 * OPEN_TOKENS:  # the text has no spaces
+            cut, gap = spans[-1].stop - OPEN_TOKENS, ""
         if cut:
             self.settled_text, self.gap = self.followed_by(tokens[:cut]), gap
             self.settled += cut
 
     def finish(self, utterance_id: str = "") -> Transcript:
-        """End the stream, and return its whole transcript with timed words."""
+        """End the stream.
+
+        Args:
+            utterance_id: The `id` of the result.
+
+        Returns:
+            The whole transcript, with word timestamps.
+        """
         self.take_in(np.zeros(0, np.float32), is_last=True)
         return Transcript.from_hypothesis(
             utterance_id,
@@ -92,16 +113,8 @@ class Stream:
         refuse_bad_scores([self.search.found])
 
 
-def refuse_unless_streaming(model: SpeechModel) -> None:
-    if obstacles := obstacles_to_streaming(model):
-        raise UserError(
-            f"This model cannot stream: {', '.join(obstacles)}. Transcribe whole utterances with "
-            "it, or train one with encoder=streaming."
-        )
-
-
-def streamed(bundle: ModelBundle, head: str, utterance: Utterance) -> Transcript:
-    """Faults of the audio raise `RowError`."""
+def transcribe_in_blocks(bundle: ModelBundle, head: str, utterance: Utterance) -> Transcript:
+    """Transcribe a file block by block. Unreadable audio raises `RowError`."""
     rate = native_rate(utterance)
     stream = Stream(bundle, head, rate)
     for block in load_blocks(utterance, rate):

@@ -1,76 +1,92 @@
 """A hypothesis as text, with a time and a confidence for each word."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Hypothesis
 
 
 @dataclass(frozen=True)
 class Word:
+    """A word with its timestamps.
+
+    Attributes:
+        word: Its text, with any punctuation that is attached to it.
+        start: Seconds from the start of the utterance to the frame of its first token.
+        end: Seconds from the start of the utterance to the end of the frame of its last token.
+        confidence: The probability of its least likely token, from 0 to 1.
+    """
+
     word: str
-    start: float  # seconds from the start of the utterance to the frame of its first token
-    end: float  # and to the end of the frame of its last
-    confidence: float  # the probability of its least likely token
+    start: float
+    end: float
+    confidence: float
 
     def later_by(self, seconds: float) -> Self:
+        """The same word with both timestamps shifted by `seconds`."""
         return replace(self, start=round(self.start + seconds, 3), end=round(self.end + seconds, 3))
 
 
 @dataclass(frozen=True)
 class Alternative:
     text: str
-    score: float  # its log-probability, with what fusion has added
+    score: float  # its log-probability, with what shallow fusion has added
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """The recognition result for one utterance.
+
+    Attributes:
+        id: The corpus's own id, or else the audio's path as given, or an array's input position.
+        text: The best hypothesis.
+        words: Its words, with timestamps and confidences.
+        nbest: With `nbest` above 1, the `text` and `score` of the best hypotheses, best first.
+    """
+
     id: str
     text: str
     words: list[Word]
-    nbest: list[Alternative] = field(default_factory=list)  # if asked for; the text itself first
+    nbest: list[Alternative] = field(default_factory=list)
 
     @classmethod
     def from_hypothesis(
         cls,
         utterance_id: str,
         hypothesis: Hypothesis,
-        tokenizer: SentencePieceTokenizer,
+        tokenizer: Tokenizer,
         *,
         frame_seconds: float,
         duration: float,
         nbest: int = 1,
         spelling: list[tuple[str, slice]] | None = None,
     ) -> Self:
-        """`spelling` replaces the words that the tokens spell."""
+        """Time the words of `hypothesis`, or those that `spelling` gives for its tokens."""
         words = []
         for word, span in spelling or tokenizer.words(hypothesis.tokens):
             frames = hypothesis.frames[span]
             if len(frames) > 1 and tokenizer.is_space(hypothesis.tokens[span.start]):
-                frames = frames[1:]  # which may come anywhere in the pause before
+                frames = frames[1:]  # a space may be emitted anywhere in the pause before a word
             end = min((frames[-1] + 1) * frame_seconds, duration)
             start = min(frames[0] * frame_seconds, max(0, end - frame_seconds / 2))
             confidence = math.exp(min(hypothesis.log_probs[span]))
             words.append(Word(word, round(start, 3), round(end, 3), round(confidence, 4)))
         alternatives: dict[str, Alternative] = {}  # different tokens can spell one text
-        for other in [hypothesis, *hypothesis.runners_up] if nbest > 1 else []:
-            text = tokenizer.decode(other.tokens)
-            alternatives.setdefault(text, Alternative(text, round(other.score, 4)))
+        if nbest > 1:
+            for other in [hypothesis, *hypothesis.runners_up]:
+                text = tokenizer.decode(other.tokens)
+                alternatives.setdefault(text, Alternative(text, round(other.score, 4)))
         text = " ".join(word.word for word in words)
         return cls(utterance_id, text, words, [*alternatives.values()][:nbest])
 
     @classmethod
-    def join(cls, utterance_id: str, pieces: Iterable[tuple[float, Self]]) -> Self:
-        """From the transcripts of an utterance's pieces, each with its start."""
-        parts = [*pieces]
-        words = [word.later_by(start) for start, piece in parts for word in piece.words]
-        text, scores = (
-            " ".join(word.word for word in words),
-            [x.nbest[0].score for _, x in parts if x.nbest],
-        )
-        return cls(
-            utterance_id, text, words, [Alternative(text, round(sum(scores), 4))] if scores else []
-        )
+    def join(cls, utterance_id: str, chunks: Sequence[tuple[float, Self]]) -> Self:
+        """Join the transcripts of a long utterance's chunks, each given with its start time."""
+        words = [word.later_by(start) for start, chunk in chunks for word in chunk.words]
+        text = " ".join(word.word for word in words)
+        scores = [chunk.nbest[0].score for _, chunk in chunks if chunk.nbest]
+        nbest = [Alternative(text, round(sum(scores), 4))] if scores else []
+        return cls(utterance_id, text, words, nbest)

@@ -1,1 +1,1 @@
-"""Text: the tokenizer."""
+"""Tokenizers and text normalisation."""

@@ -13,19 +13,19 @@ Name = Literal["unicode", "english", "case", "punctuation"]
 _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
 _INSIDE_A_WORD = re.compile(rf"(?<=\w)[{_APOSTROPHES}](?=\w)|(?<=\d)[.,](?=\d)|([^\w\s]|_)")
 _NOT_SCORED = "ignore time segment in scoring"  # TED-LIUM's reference between its segments
-_GONE = "\x1f"  # white space that no transcript holds
-_BETWEEN_HAN = re.compile(f"(?<=[{CJK_RANGES}]){_GONE}+(?=[{CJK_RANGES}])")
+_REMOVED = "\x1f"  # white space that no transcript holds
+_BETWEEN_CJK = re.compile(f"(?<=[{CJK_RANGES}]){_REMOVED}+(?=[{CJK_RANGES}])")
 
 
 def without_punctuation(text: str) -> str:
-    """It becomes a space, but for a word's apostrophe, a number's point, and between Han."""
+    """Replace punctuation by a space, or by nothing between CJK. "don't" and "3.5" keep theirs."""
 
     def replacement(match: re.Match[str]) -> str:
         if match[1] is None:
             return "'" if match[0] in _APOSTROPHES else match[0]
-        return _GONE if unicodedata.category(match[1]).startswith("P") else match[1]
+        return _REMOVED if unicodedata.category(match[1]).startswith("P") else match[1]
 
-    return _BETWEEN_HAN.sub("", _INSIDE_A_WORD.sub(replacement, text)).replace(_GONE, " ")
+    return _BETWEEN_CJK.sub("", _INSIDE_A_WORD.sub(replacement, text)).replace(_REMOVED, " ")
 
 
 @cache
@@ -71,7 +71,7 @@ def normalize_target(text: str, names: Sequence[Name]) -> str:
 class Normalizer:
     """Substitutions come last, and replace whole words, the longest match first, in one pass.
 
-    One that starts and ends with Han characters applies inside a run of them too.
+    One that starts and ends with CJK characters applies inside a run of them too.
     """
 
     def __init__(self, names: Sequence[Name], substitutions: Mapping[str, str]) -> None:
@@ -80,13 +80,13 @@ class Normalizer:
             tuple(self.words(old)): self.words(new) for old, new in substitutions.items()
         }
         self.lengths = sorted({len(old) for old in self.substitutions} - {0}, reverse=True)
-        self.of_han = {
+        self.within_cjk = {
             old[0]: " ".join(new)
             for old, new in self.substitutions.items()
             if len(old) == 1 and CJK.match(old[0]) and CJK.match(old[0][-1])
         }
-        self.han_pattern = re.compile(
-            "|".join(map(re.escape, sorted(self.of_han, key=len)[::-1])) or "(?!)"
+        self.cjk_pattern = re.compile(
+            "|".join(map(re.escape, sorted(self.within_cjk, key=len)[::-1])) or "(?!)"
         )
 
     def words(self, text: str) -> list[str]:
@@ -100,7 +100,7 @@ class Normalizer:
         while place < len(words):
             spans = (tuple(words[place : place + length]) for length in self.lengths)
             old = next((span for span in spans if span in self.substitutions), (words[place],))
-            inside = self.han_pattern.sub(lambda match: self.of_han[match[0]], old[0])
+            inside = self.cjk_pattern.sub(lambda match: self.within_cjk[match[0]], old[0])
             result += self.substitutions.get(old, inside.split())
             place += len(old)
         return " ".join(result)

@@ -23,7 +23,7 @@ NOT_IN_A_WORD = (WORD_START, "\0", "<unk>")  # SentencePiece has its own uses fo
 
 
 class SentencePieceTokenizer:
-    """Ids run from 0 to len - 1. Blank is not a token: the model's heads add it."""
+    """A `Tokenizer` with a BPE, unigram, character or word vocabulary."""
 
     kind = "sentencepiece"
 
@@ -60,7 +60,7 @@ class SentencePieceTokenizer:
 
     @classmethod
     def of_characters(cls, characters: Sequence[str]) -> Self:
-        """Their ids are their places. <unk>, which SentencePiece insists on, comes after them."""
+        """Each character's id is its index. <unk>, which SentencePiece requires, comes last."""
         proto = _schema().ModelProto()
         for character in characters:
             proto.pieces.add(piece=character.replace(" ", WORD_START))
@@ -71,12 +71,7 @@ class SentencePieceTokenizer:
 
     @classmethod
     def train(
-        cls,
-        texts: Sequence[str],
-        *,
-        kind: Kind,
-        size: Count,
-        pieces: Sequence[str] = (),
+        cls, texts: Sequence[str], *, kind: Kind, size: Count, pieces: Sequence[str] = ()
     ) -> Self:
         """Learn about `size` pieces: fewer from a small text, more if it has more characters.
 
@@ -123,9 +118,14 @@ class SentencePieceTokenizer:
         return self.processor.encode(text)
 
     def encode_known(self, text: str, language: str | None = None) -> list[int]:
-        """Without <unk>, which a model should never learn to say."""
         tokens, unknown = self.encode(text), self.unknown_id
         return [token for token in tokens if token != unknown] if unknown in tokens else tokens
+
+    def encode_word(self, word: str, *, is_first: bool) -> list[int]:
+        tokens, space = self.encode_known(word), self.processor.piece_to_id(WORD_START)
+        has_start = tokens and self.processor.id_to_piece(tokens[0]).startswith(WORD_START)
+        needs_space = not (is_first or has_start or space == self.unknown_id)
+        return [space, *tokens] if needs_space or not tokens else tokens
 
     @property
     def pieces(self) -> list[str]:
@@ -135,7 +135,7 @@ class SentencePieceTokenizer:
         return _schema().ModelProto.FromString(self.serialized)
 
     def unknown_characters(self, text: str) -> Counter[str]:
-        """Those that it cannot write, among them any that it reads as another, such as A as a."""
+        """These include any that its normaliser maps to another, such as A to a."""
         if self.processor.decode(self.encode(text)) == text:
             return Counter()
         unknown = set(filter(self.lacks, set(text)))
@@ -153,7 +153,6 @@ class SentencePieceTokenizer:
         return " ".join(word for word, _ in self.words(tokens))
 
     def words(self, tokens: list[int]) -> list[tuple[str, slice]]:
-        """Each word that `tokens` spell, with the stretch of `tokens` that spells it."""
         return [
             (word, span) for span in self.word_spans(tokens) for word in self.spell(tokens[span])
         ]
@@ -177,7 +176,7 @@ class SentencePieceTokenizer:
         return bool(following) and unicodedata.category(following).startswith("P")
 
     def attaching_punctuation(self) -> Self:
-        """One that writes no space before punctuation, as NeMo's do."""
+        """A copy that writes no space before punctuation, as NeMo's tokenizers do."""
         if self.attaches_punctuation:
             return self
         proto = self.proto()
@@ -195,7 +194,7 @@ def with_words(pieces: Sequence[str], texts: Sequence[str], size: int) -> list[s
 
 
 def commonest_words(texts: Sequence[str]) -> list[str]:
-    """Those that can be pieces, in order."""
+    """The words that can be pieces, the most frequent first."""
     uses = Counter(word for text in texts for word in text.split())
     return [
         word
@@ -205,5 +204,5 @@ def commonest_words(texts: Sequence[str]) -> list[str]:
 
 
 def _schema() -> Any:
-    """Imported late, because protobuf is slow to load and decoding does not need it."""
+    """Import the schema late, because protobuf is slow to load and decoding does not need it."""
     return importlib.import_module("sentencepiece.sentencepiece_model_pb2")

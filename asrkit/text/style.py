@@ -1,4 +1,4 @@
-"""Whether two sets of texts plainly differ in case or punctuation."""
+"""Detect a clear mismatch of case or punctuation between references and hypotheses."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ from typing import Self
 
 # English prose has about 3 capitals and 2 punctuation marks in 100 characters.
 RARE = 0.005
-PLAIN_RATIO = 4  # between the two sides' frequencies
+MISMATCH_RATIO = 4  # between the two sides' frequencies
 # Unpunctuated transcripts have these too: "don't", "états-unis", "50%", "3.5", and <unk>'s mark.
 _NOT_A_MARK = re.compile(
     r"['\N{RIGHT SINGLE QUOTATION MARK}\-%\N{DOUBLE QUESTION MARK}]|(?<=\d)[.,:](?=\d)"
@@ -57,15 +57,15 @@ class Style:
         if self.case is None or other.case is None or self.case == other.case:
             return False
         less, more = sorted([self.upper_fraction, other.upper_fraction])
-        return more > PLAIN_RATIO * less or 1 - less > PLAIN_RATIO * (1 - more)
+        return more > MISMATCH_RATIO * less or 1 - less > MISMATCH_RATIO * (1 - more)
 
     def is_punctuated_unlike(self, other: "Style") -> bool:
-        least = max(RARE, PLAIN_RATIO * other.mark_fraction)
+        least = max(RARE, MISMATCH_RATIO * other.mark_fraction)
         return other.characters > 0 and self.mark_fraction > least
 
 
 def mismatch(references: Style, others: Style, name: str = "hypotheses") -> str | None:
-    """A clause that says how the two plainly differ, if they do. `name` is that of `others`."""
+    """A clause that says how the two clearly differ, if they do. `name` is that of `others`."""
     clauses = []
     if references.differs_in_case(others):
         clauses.append(

@@ -1,15 +1,22 @@
 """What training, decoding and model files need of a tokenizer."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Protocol
+
+from asrkit.errors import UserError
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 
 class Tokenizer(Protocol):
-    """Text to token ids and back. Ids run from 0 to len - 1; the heads add blank after them."""
+    """Text to token ids and back. Ids run from 0 to len - 1; the heads add blank after them.
+
+    It must pickle, since loader workers get a copy.
+    """
 
     @property
     def kind(self) -> str:
-        """Names the class that can read `serialized`."""
+        """Its key in `TOKENIZERS`."""
 
     @property
     def serialized(self) -> bytes:
@@ -31,6 +38,12 @@ class Tokenizer(Protocol):
     def encode_known(self, text: str, language: str | None = None) -> list[int]:
         """As `encode`, without `unknown_id`, which a model should never learn to emit."""
 
+    def encode_word(self, word: str, *, is_first: bool) -> list[int]:
+        """As `encode_known` for one word of a reference, but with at least one token to align."""
+
+    def is_space(self, token: int) -> bool:
+        """Whether `token` only separates words."""
+
     def decode(self, tokens: list[int]) -> str:
         """The words that `tokens` spell, with one space between them."""
 
@@ -42,3 +55,14 @@ class Tokenizer(Protocol):
 
     def lacks(self, character: str) -> bool:
         """Whether it cannot write `character` on its own."""
+
+
+DEFAULT_KIND = SentencePieceTokenizer.kind  # of a model file that names none
+TOKENIZERS: dict[str, Callable[[bytes], Tokenizer]] = {DEFAULT_KIND: SentencePieceTokenizer}
+
+
+def load_tokenizer(kind: str, serialized: bytes) -> Tokenizer:
+    """Rebuild a tokenizer from its `kind` and `serialized`. Damaged bytes raise `ValueError`."""
+    if kind not in TOKENIZERS:
+        raise UserError(f"its tokenizer is of the unknown kind {kind!r}. Upgrade asrkit.")
+    return TOKENIZERS[kind](serialized)

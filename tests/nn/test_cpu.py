@@ -8,7 +8,7 @@ from torch import nn
 
 from asrkit.decoding.greedy import greedy_transducer
 from asrkit.decoding.transducer_beam import beam_transducer
-from asrkit.inference.precision import quantize_transducer
+from asrkit.heads.transducer import Rnnt
 from asrkit.nn import ConformerEncoder, LstmPredictor
 from asrkit.nn.cpu import packed, products
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
@@ -158,7 +158,7 @@ def test_a_large_transducer_searches_in_int8_as_in_float32(durations):
     keys = "predictor.dim=128", "predictor.layers=2", "joint.dim=64", f"joint.durations={durations}"
     plain = micro_model(*(f"++model.transducer.{key}" for key in keys), vocabulary_size=1024)
     plain = plain.transducer
-    quantize_transducer(fast := copy.deepcopy(plain))
+    Rnnt(fast := copy.deepcopy(plain)).quantize()
     assert type(fast.joint.output) is Int8Linear
     states = None, None
     for tokens in torch.randint(1024, (5, 3)):
