@@ -21,7 +21,7 @@ from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
 from asrkit.export import RUNTIMES
 from asrkit.export.files import export, onnx_asr_config
-from asrkit.export.runtimes import obstacles
+from asrkit.export.onnx import obstacles
 from benchmarks.measure import table
 from benchmarks.recognizers import RATE, in_onnx_asr
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import asrkit.nn
@@ -17,14 +18,14 @@ from asrkit.nn.model import SpeechModel
 from asrkit.settings import construct, flatten
 
 TARGET = "_target_"
-OF_AN_ENCODER = {"output_dim": "its states' size", "subsampling": "its input frames for each state"}
-OWN_CLASSES = {
-    f"asrkit.nn.{name}": getattr(asrkit.nn, name) for name in asrkit.nn.__all__ if name != "Padded"
-}
+ENCODER_SIZES = {"output_dim": "its states' size", "subsampling": "its input frames for each state"}
+# A model file may be anyone's, so it can build only these. List no class with side effects.
+SAFE = "LogMel SpecAugment ConformerEncoder CtcHead Joint LstmPredictor StatelessPredictor"
+OWN_CLASSES = {f"asrkit.nn.{name}": getattr(asrkit.nn, name) for name in SAFE.split()}
 
 
 def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> SpeechModel:
-    """Without `trust_code`, only the classes that `asrkit.nn` exports are built."""
+    """Without `trust_code`, only `OWN_CLASSES` are built."""
 
     def part(section: Any, name: str, **sizes: int) -> Any:
         name = f"model.{name}"
@@ -37,7 +38,7 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
             raise ValueError(f"it has no head. Choose heads={'|'.join([*HEADS, 'hybrid'])}")
         features = part(features, "features")
         encoder = part(encoder, "encoder", input_dim=features.output_dim)
-        for name, meaning in OF_AN_ENCODER.items():
+        for name, meaning in ENCODER_SIZES.items():
             if not isinstance(getattr(encoder, name, None), int):
                 raise ValueError(f"its encoder has no whole number `{name}`. Set that to {meaning}")
         if augment is not None:
@@ -54,9 +55,35 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
 
 
 def build_meta_model(config: Any, vocabulary_size: int) -> SpeechModel:
-    """Of asrkit's own classes, with shapes and no numbers, so that it takes no memory."""
+    """A model of `OWN_CLASSES` on the meta device, where it takes no memory."""
     with torch.device("meta"), _NoInitialisation():
         return build_model(config, vocabulary_size, trust_code=False)
+
+
+def model_with_weights(
+    config: Any, vocabulary_size: int, weights: dict[str, Tensor], *, trust_code: bool
+) -> SpeechModel:
+    """The model takes the tensors out of `weights`, and copies only those of another type."""
+    # On the meta device a config cannot claim more memory than the file's weights take. Classes
+    # outside asrkit may hold tensors that are not stored, so they need a real model.
+    if trust_code and names_foreign_class(config):
+        model = build_model(config, vocabulary_size, trust_code=True)
+    else:
+        model = build_meta_model(config, vocabulary_size)
+    expected = model.state_dict()
+    for name in sorted(expected.keys() | weights.keys()):
+        wanted, found = (tuple(x[name].shape) if name in x else None for x in (expected, weights))
+        if wanted != found:
+            raise ValueError(f"tensor {name} has shape {found}, and its config asks for {wanted}")
+    state = {name: weights.pop(name).to(like.dtype).contiguous() for name, like in expected.items()}
+    # A pickle may give two names one tensor, and training one would then change the other.
+    seen = set()
+    for name, tensor in state.items():
+        if tensor.data_ptr() in seen:
+            state[name] = tensor.clone()
+        seen.add(tensor.data_ptr())
+    model.load_state_dict(state, assign=True)
+    return model
 
 
 class _NoInitialisation(TorchFunctionMode):
@@ -119,7 +146,6 @@ def with_defaults(config: Any) -> Any:
 
 
 def only_affects_training(key: str) -> bool:
-    """Of a dotted key of the model's config."""
-    return key.partition(".")[0] == "augment" or key.endswith(
-        ("dropout", "features.dither", "stochastic_depth")
-    )
+    """Whether this dotted key of the model's config leaves inference unchanged."""
+    regularizers = "dropout", "features.dither", "stochastic_depth"
+    return key.partition(".")[0] == "augment" or key.endswith(regularizers)

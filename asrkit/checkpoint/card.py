@@ -1,15 +1,17 @@
-"""What a model card, the README.md of a model, says of its licence and its base model."""
+"""Model cards: read a model's licence and base model, and credit them in an export."""
 
 import re
 from pathlib import Path
 
 import yaml
 
-from asrkit.checkpoint.hub import TRIED_MODELS
-from asrkit.checkpoint.model_file import BaseModel
-from asrkit.checkpoint.nemo.archive import LOADER
+from asrkit import __version__
+from asrkit.checkpoint.hub import TESTED_MODELS
+from asrkit.checkpoint.model_file import BaseModel, ModelBundle
+from asrkit.heads import heads_of
 
 CARD = "README.md"
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _METADATA = re.compile(r"\A\s*---\s*\n(.*?)\n---", re.DOTALL)
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
 
@@ -35,4 +37,40 @@ def base_in_folder(folder: Path) -> BaseModel | None:
     else:
         is_export = card_field(card, "tags") == "asrkit"
         name = card_field(card, "base_model") or (None if is_export else folder.name)
-    return BaseModel(name, card_field(card, "license") or TRIED_MODELS.get(name)) if name else None
+    return BaseModel(name, card_field(card, "license") or TESTED_MODELS.get(name)) if name else None
+
+
+def model_card(bundle: ModelBundle, library: str, usage: str) -> str:
+    """An export's README.md, with Hugging Face's metadata. `usage` is Python that runs the export."""
+    metadata: dict[str, object] = {
+        "library_name": library,
+        "pipeline_tag": "automatic-speech-recognition",
+        "tags": ["asrkit"],
+    }
+    model, base = bundle.model, bundle.base
+    heads = [head.title for head in heads_of(model).values()]
+    size = sum(parameter.numel() for parameter in model.parameters())
+    paragraphs = [
+        f"# {' and '.join(heads)} speech recogniser",
+        f"It has {size / 1e6:.1f} M parameters and {len(bundle.tokenizer):,} tokens, and takes one "
+        f"channel of audio at {model.sample_rate} Hz. asrkit {__version__} exported it.",
+    ]
+    if base is not None:
+        metadata["base_model"] = base.name
+        change = "fine-tuned" if bundle.step else "derived"
+        paragraphs.append(f"It was {change} from {as_code(base.name)}.")
+        if base.license is None:
+            paragraphs.append("That model's licence was not recorded. Look it up before sharing.")
+        elif base.license == "other":  # Hugging Face's word for any that it does not list
+            metadata["license"] = base.license
+            paragraphs.append("That model has a licence of its own. Read its card before sharing.")
+        else:
+            metadata["license"] = base.license
+            paragraphs.append(f"That model's licence is {as_code(base.license)}.")
+    paragraphs.append(f"In this folder:\n\n```python\n{usage.strip()}\n```")
+    return f"---\n{yaml.safe_dump(metadata)}---\n\n" + "\n\n".join(paragraphs) + "\n"
+
+
+def as_code(text: str) -> str:
+    """Quote `text`, so that nothing in it is read as Markdown or HTML."""
+    return "`" + " ".join(text.replace("`", "'").split()) + "`"

@@ -11,16 +11,15 @@ from typing import Self
 from asrkit.errors import UserError, first_line
 from asrkit.files import MODEL_SUFFIXES
 
-ANSWER_SECONDS = 20  # the client has no time-out of its own, and many compute nodes no network
+TIMEOUT_SECONDS = 20  # the client has none of its own, and many compute nodes have no network
 DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR
-# Tried in Transformers' format, which holds all of them. With their licences, for a cache that
-# Transformers filled, which lacks the card.
-TRIED_MODELS = {"nvidia/parakeet-ctc-0.6b": "cc-by-4.0", "nvidia/parakeet-tdt-0.6b-v3": "cc-by-4.0"}
+# These are tested in Transformers' format. Their licences are for a cache that lacks the card.
+TESTED_MODELS = {f"nvidia/parakeet-{name}": "cc-by-4.0" for name in ("ctc-0.6b", "tdt-0.6b-v3")}
 _ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 
 def is_repository_id(model: str) -> bool:
-    """OWNER/NAME or OWNER/NAME@REVISION. A slip in a path should not go out to the network."""
+    """OWNER/NAME or OWNER/NAME@REVISION. A mistyped path should not go out to the network."""
     looks_local = model.endswith(MODEL_SUFFIXES) or Path(model.partition("/")[0]).exists()
     return bool(_ID.fullmatch(model)) and not looks_local
 
@@ -41,14 +40,14 @@ class Repository:
                 snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
             )
         files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-        return cls(name, revision, frozenset(path.as_posix() for path in files), folder)
+        return cls(name, revision, frozenset(map(Path.as_posix, files)), folder)
 
     @classmethod
     def online(cls, name: str, revision: str | None) -> Self:
         from huggingface_hub import model_info
 
         with _explained():
-            listing = model_info(name, revision=revision, timeout=ANSWER_SECONDS).siblings
+            listing = model_info(name, revision=revision, timeout=TIMEOUT_SECONDS).siblings
         return cls(name, revision, frozenset(file.rfilename for file in listing or ()))
 
     def fetch(self, file: str) -> Path:
@@ -81,7 +80,7 @@ def _explained() -> Iterator[None]:
             "there is no such file here, and no such Hugging Face repository. Check the name. A "
             "private model needs `hf auth login`."
         ) from error
-    except Exception as error:  # it lets those of its HTTP client through
+    except Exception as error:  # huggingface_hub lets its HTTP client's errors through
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
             raise UserError(
                 f"the Hugging Face cache cannot be written ({error}). Make room, or set HF_HOME to "

@@ -1,24 +1,45 @@
-"""Open whatever a user gives as MODEL."""
+"""Open whatever a user gives as MODEL, through the extension point `ModelFormat`."""
 
 import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
+from asrkit.checkpoint import model_file, run_checkpoint
 from asrkit.checkpoint.card import CARD, card_field
-from asrkit.checkpoint.formats import BEST_MODEL, FORMATS, LAST_CHECKPOINT, LAST_MODEL
-from asrkit.checkpoint.hub import TRIED_MODELS, Repository, is_repository_id
-from asrkit.checkpoint.model_file import BaseModel, ModelBundle
+from asrkit.checkpoint.hub import TESTED_MODELS, Repository, is_repository_id
+from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, BaseModel, ModelBundle
+from asrkit.checkpoint.nemo import archive as nemo
+from asrkit.checkpoint.transformers import folder as transformers
 from asrkit.errors import UserError
 
-TOP = "top"
+LAST_CHECKPOINT, TOP = "last.ckpt", "top"
 KINDS = (
     "Give an asrkit .safetensors file, a run's .ckpt file or folder, a .nemo file, a Transformers "
     "folder, or a Hugging Face id."
 )
 
 
+class ModelFormat(Protocol):
+    """A module with these functions. `export.formats.ExportFormat` is its saving side."""
+
+    def recognizes(self, path: Path) -> bool:
+        """Whether the file or folder claims to be of this format, whole or not."""
+
+    def fetch(self, repository: Repository) -> Path | None:
+        """Download what `load` needs, the weights last. None if the model is of another format."""
+
+    def load(self, path: Path, *, trust_code: bool) -> ModelBundle:
+        """The model on the CPU. Only with `trust_code` may it build classes outside asrkit."""
+
+
+# In order of precedence. A .nemo file can hold two heads, where its Transformers copy has one.
+FORMATS: list[ModelFormat] = [nemo, transformers, run_checkpoint, model_file]
+
+
 def load_bundle(model: str | os.PathLike[str], *, trust_code: bool = False) -> ModelBundle:
+    """Load a path in one of `FORMATS`, a run folder's best model, or a Hugging Face id."""
     if not (isinstance(model, str) and is_repository_id(model)):
         return load_path(Path(model).expanduser(), trust_code)
     path, base = fetch(model)
@@ -30,16 +51,19 @@ def load_bundle(model: str | os.PathLike[str], *, trust_code: bool = False) -> M
 
 def load_path(path: Path, trust_code: bool) -> ModelBundle:
     try:
+        path = best_in_run_folder(path) or path
         for model_format in FORMATS:
             if model_format.recognizes(path):
                 return model_format.load(path, trust_code=trust_code)
-        return load_path(best_in_run_folder(path), trust_code)
     except OSError as error:
         raise UserError(f"{error.filename or path}: {error.strerror or error}. {KINDS}") from error
+    raise UserError(
+        f"{path}: this folder holds no {BEST_MODEL}, {LAST_CHECKPOINT} or config.json. {KINDS}"
+    )
 
 
 def fetch(model: str) -> tuple[Path, BaseModel]:
-    """From the cache if the model is whole there, without a word to the network."""
+    """A model that is whole in the cache is taken from there, with no network request."""
     name, _, revision = model.partition("@")
     with suppress(UserError):
         return fetch_from(Repository.cached(name, revision or None))
@@ -50,9 +74,9 @@ def fetch(model: str) -> tuple[Path, BaseModel]:
 
 
 def fetch_from(repository: Repository) -> tuple[Path, BaseModel]:
-    # Before the weights, so that a cache which has those has the licence too.
+    # The card comes before the weights, so that a cache which has those has the licence too.
     card = repository.fetch(CARD) if CARD in repository.files else None
-    licence = card_field(card, "license") if card else TRIED_MODELS.get(repository.name)
+    licence = card_field(card, "license") if card else TESTED_MODELS.get(repository.name)
     for model_format in FORMATS:
         if path := model_format.fetch(repository):
             return path, BaseModel(repository.name, licence)
@@ -61,14 +85,14 @@ def fetch_from(repository: Repository) -> tuple[Path, BaseModel]:
     )
 
 
-def best_in_run_folder(folder: Path) -> Path:
-    """A run that has never validated has no best model; its latest stands in."""
-    for name in (BEST_MODEL, LAST_MODEL, LAST_CHECKPOINT):
-        if (folder / name).is_file():
-            return folder / name
-    raise UserError(
-        f"{folder}: this folder holds no {BEST_MODEL}, {LAST_CHECKPOINT} or config.json. {KINDS}"
-    )
+def best_in_run_folder(folder: Path) -> Path | None:
+    """A run that has never validated has no best model, so its latest is used."""
+    files = (folder / name for name in (BEST_MODEL, LAST_MODEL, LAST_CHECKPOINT))
+    return next(filter(Path.is_file, files), None)
+
+
+def is_transformers_folder(path: Path) -> bool:
+    return transformers.recognizes(path) and not best_in_run_folder(path)
 
 
 def top_file(run_dir: Path, step: int) -> Path:

@@ -1,7 +1,8 @@
-"""The model file: weights, tokenizer, config and a format version in one safetensors file."""
+"""asrkit's `ModelFormat`: weights, tokenizer, config and a version in one safetensors file."""
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,12 +12,8 @@ import torch
 from torch import Tensor
 
 from asrkit import __version__
-from asrkit.checkpoint.build import (
-    build_meta_model,
-    build_model,
-    names_foreign_class,
-    with_defaults,
-)
+from asrkit.checkpoint.build import model_with_weights, with_defaults
+from asrkit.checkpoint.hub import Repository
 from asrkit.checkpoint.tensor_file import read_metadata, read_tensors, write_tensors
 from asrkit.errors import UserError, first_line
 from asrkit.files import atomic_write
@@ -26,6 +23,7 @@ from asrkit.settings import CountOrZero, Fraction, check_value, construct
 from asrkit.text.tokenizer import DEFAULT_KIND, Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
+BEST_MODEL, LAST_MODEL = "best.safetensors", "last.safetensors"  # in a run folder
 # One metadata entry, because safetensors orders several at random and equal models must give
 # equal files.
 HEADER_KEY = "asrkit"
@@ -126,7 +124,22 @@ def stored_step(path: Path) -> int | None:
         return None
 
 
-def read_model_file(path: Path, *, trust_code: bool) -> ModelBundle:
+def recognizes(path: Path) -> bool:
+    """It takes any file that the other formats leave, so that `load` says what is wrong."""
+    return not path.is_dir()
+
+
+def fetch(repository: Repository) -> Path | None:
+    for name in (BEST_MODEL, "model.safetensors", LAST_MODEL):
+        # Other libraries use one of these names, and a cache may lack the rest of their files.
+        with suppress(safetensors.SafetensorError):
+            path = repository.fetch(name) if name in repository.files else None
+            if path and HEADER_KEY in read_metadata(path):
+                return path
+    return None
+
+
+def load(path: Path, *, trust_code: bool) -> ModelBundle:
     try:
         if (header := read_metadata(path).get(HEADER_KEY)) is None:
             raise UserError(
@@ -138,32 +151,6 @@ def read_model_file(path: Path, *, trust_code: bool) -> ModelBundle:
     except safetensors.SafetensorError as error:
         raise damaged(path, first_line(error)) from error
     return ModelBundle.unpack(header, tensors, path, trust_code=trust_code)
-
-
-def model_with_weights(
-    config: Any, vocabulary_size: int, weights: dict[str, Tensor], *, trust_code: bool
-) -> SpeechModel:
-    """The model takes the tensors out of `weights`, and copies only those of another type."""
-    # Hollow, so that a config cannot claim more memory than the file's weights take. Other
-    # people's classes may hold tensors that are not stored, so they need a real model.
-    if trust_code and names_foreign_class(config):
-        model = build_model(config, vocabulary_size, trust_code=True)
-    else:
-        model = build_meta_model(config, vocabulary_size)
-    expected = model.state_dict()
-    for name in sorted(expected.keys() | weights.keys()):
-        wanted, found = (tuple(x[name].shape) if name in x else None for x in (expected, weights))
-        if wanted != found:
-            raise ValueError(f"tensor {name} has shape {found}, and its config asks for {wanted}")
-    state = {name: weights.pop(name).to(like.dtype).contiguous() for name, like in expected.items()}
-    # A pickle may give two names one tensor, and training one would then change the other.
-    seen = set()
-    for name, tensor in state.items():
-        if tensor.data_ptr() in seen:
-            state[name] = tensor.clone()
-        seen.add(tensor.data_ptr())
-    model.load_state_dict(state, assign=True)
-    return model
 
 
 def refuse_hollow_tensors(tensors: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Read and write safetensors files without holding their tensors twice."""
+"""Read and write files of tensors without holding the tensors twice."""
 
 import ctypes
 import json
@@ -36,7 +36,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Those of a large file are views of a copy-on-write map, so writing to them is safe."""
+    """The tensors of a large file are views of a copy-on-write map, so writing to them is safe."""
     is_mapped = path.stat().st_size >= SMALLEST_MAPPED
     with safetensors.safe_open(path, "pt", backend="mmap" if is_mapped else "pread") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -58,7 +58,7 @@ def with_own_pages(tensor: Tensor) -> Tensor:
 
 
 def release_pages(tensor: Tensor) -> None:
-    """But for the first and the last, which it may share with its neighbours."""
+    """Keep the first and the last page, which the tensor may share with its neighbours."""
     start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
     start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
     size = ctypes.c_size_t(end - start)
@@ -93,3 +93,11 @@ def write_tensors(
         tensor = compute(name) if compute else tensors[name]
         assert (tensor.shape, tensor.dtype) == (tensors[name].shape, tensors[name].dtype), name
         file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def torch_save(content: object, file: BinaryIO) -> None:
+    """`torch.save`, which on a full disk would hide the `OSError` behind a `RuntimeError`."""
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:
+        raise error.__context__ or error from None

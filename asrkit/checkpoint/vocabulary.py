@@ -4,37 +4,32 @@ import torch
 from torch import Tensor
 
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.heads import BY_TOKEN
+from asrkit.heads import token_tables
 from asrkit.text.tokenizer import Tokenizer
 
 # A mean of logits is at most the best of them. Less this, an untrained piece never wins.
 HANDICAP = 1.0
 
 
-def weights_for(source: ModelBundle, tokenizer: Tokenizer) -> dict[str, Tensor]:
-    """The model's own tensors, not copies, but for those that another tokenizer changes."""
-    weights = source.model.state_dict()
-    if tokenizer.pieces == source.tokenizer.pieces:
+def weights_for(bundle: ModelBundle, new: Tokenizer) -> dict[str, Tensor]:
+    """The model's own tensors, not copies, except for those that the tokenizer `new` changes.
+
+    A new piece starts as the mean of the old pieces that spell it, or else of them all.
+    """
+    weights, old = bundle.model.state_dict(), bundle.tokenizer
+    if new.pieces == old.pieces:
         return weights
-    return with_vocabulary(weights, source.tokenizer, tokenizer)
-
-
-def with_vocabulary(
-    weights: dict[str, Tensor], old: Tokenizer, new: Tokenizer
-) -> dict[str, Tensor]:
-    """A new piece starts as the mean of the old pieces that spell it, or else of them all."""
     ids = {piece: number for number, piece in enumerate(old.pieces)}
     everything = [number for number in ids.values() if number != old.unknown_id]
     sources = [spelling(piece, ids) for piece in new.pieces]
     is_new = torch.tensor([piece not in ids for piece in new.pieces])
-    changed = {}
-    for name in weights.keys() & BY_TOKEN:
+    for name in weights.keys() & token_tables():
         table = weights[name]
         typical = table[everything].mean(0)
         rows = torch.stack([table[source].mean(0) if source else typical for source in sources])
         rows = rows - HANDICAP * is_new if name.endswith("bias") else rows
-        changed[name] = torch.cat([rows, table[len(old) :]])
-    return weights | changed
+        weights[name] = torch.cat([rows, table[len(old) :]])
+    return weights
 
 
 def spelling(piece: str, ids: dict[str, int]) -> list[int]:

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import torch
 
-from asrkit.checkpoint.card import CARD
-from asrkit.checkpoint.export_card import model_card
+from asrkit.checkpoint.card import CARD, model_card
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.export import ONNX_ASR, SHERPA_ONNX
 from asrkit.export.graphs import CTC_OUTPUTS, Decoder, DecoderJoint, Encoder, Joiner
-from asrkit.export.runtimes import BLANK
+from asrkit.export.onnx import BLANK
 from asrkit.export.tracing import Exported
 from asrkit.files import atomic_folder
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
@@ -25,17 +24,15 @@ TOKENS = {ONNX_ASR: "vocab.txt", SHERPA_ONNX: "tokens.txt"}
 
 @torch.no_grad()
 def export(bundle: ModelBundle, path: Path, runtimes: list[str], *, int8: bool = False) -> None:
-    """Of a model in which `runtimes.obstacles` finds none."""
+    """Write the folder `path`, for a model in which `Onnx.obstacles` finds none."""
     model, pieces = bundle.model.eval(), [*bundle.tokenizer.pieces, BLANK]
     suffix = ".int8.onnx" if int8 else ".onnx"
     with atomic_folder(path) as folder:
         log.info("Exporting the encoder, which takes a few seconds for each of its blocks")
         encoder = Exported(Encoder(model), int8)
         if model.ctc is not None:
-            about = metadata(bundle, "EncDecCTCModelBPE") | {
-                "vocab_size": len(pieces),
-                "subsampling_factor": 1,
-            }
+            about = metadata(bundle, "EncDecCTCModelBPE")
+            about |= {"vocab_size": len(pieces), "subsampling_factor": 1}
             encoder.write(folder / f"model{suffix}", CTC_OUTPUTS, about)
         if (transducer := model.transducer) is not None:
             decoder = Decoder(transducer)

@@ -2,51 +2,57 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
-from asrkit.checkpoint.formats import ExportFormat, Nemo, Transformers
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.checkpoint.nemo import export as nemo
+from asrkit.checkpoint.transformers import export as transformers
 from asrkit.errors import UserError
-from asrkit.export import LIBRARIES, NEMO, ONNX, RUNTIMES, TRANSFORMERS
-from asrkit.export.runtimes import obstacles
+from asrkit.export import NEMO, ONNX, RUNTIMES, TRANSFORMERS
+from asrkit.export.onnx import Onnx
+from asrkit.heads import choose_head
 from asrkit.nn.model import SpeechModel
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Onnx:
-    runtimes: Sequence[str] = tuple(RUNTIMES)
-    int8: bool = False
-    most_heads = 2
+class ExportFormat(Protocol):
+    """The saving side of a `ModelFormat`: a module, or an object if it has options."""
+
+    @property
+    def reader(self) -> str:
+        """The library that reads it, for messages."""
+
+    @property
+    def head_sets(self) -> Sequence[tuple[str, ...]]:
+        """The combinations of heads that it can hold, the preferred one first."""
 
     def obstacles(self, bundle: ModelBundle) -> list[str]:
-        return [*dict.fromkeys(x for runtime in self.runtimes for x in obstacles(bundle, runtime))]
+        """All else that keeps the format from holding the model, each in a few words."""
 
     def save(self, bundle: ModelBundle, path: Path) -> None:
-        from asrkit.export.files import export  # it needs the onnx extra
-
-        export(bundle, path, [*self.runtimes], int8=self.int8)
+        """Write a model that has no obstacles. Nothing appears at `path` unless it is whole."""
 
 
-FORMATS: dict[str, ExportFormat] = {ONNX: Onnx(), TRANSFORMERS: Transformers(), NEMO: Nemo()}
+FORMATS: dict[str, ExportFormat] = {ONNX: Onnx(), TRANSFORMERS: transformers, NEMO: nemo}
 
 
 def export_model(bundle: ModelBundle, path: Path, target: ExportFormat, head: str | None) -> None:
-    """Without `head`, with as many heads as the format has room for, the default one first."""
-    heads = bundle.model.heads
-    if head is not None and head not in heads:
-        raise UserError(f"This model has no {head} head. Choose {' or '.join(heads)}.")
-    chosen = with_heads(bundle, [head] if head else heads[: target.most_heads])
-    if found := target.obstacles(chosen):
+    """Write the model to `path` with only `head`, or else with all the heads that fit."""
+    heads = [choose_head(bundle.model, head).name] if head else bundle.model.heads
+    chosen, found = fit(bundle, heads, target)
+    if found:
         remedy = next(remedies(bundle, chosen, target), "Run it with asrkit itself")
-        raise UserError(f"{who_cannot(chosen, target)} this model: {'; '.join(found)}. {remedy}.")
-    if head is None and len(heads) > target.most_heads:
-        log.info(
-            f"This format has room for one head, so it gets the {heads[0]}. For the other, pass "
-            f"decoding.head={heads[1]}."
-        )
+        who = f"{target.reader} cannot hold"
+        if isinstance(target, Onnx):
+            unable = [name for name in target.runtimes if fit(bundle, heads, Onnx([name]))[1]]
+            who = f"{Onnx(unable).reader} cannot run"
+        raise UserError(f"{who} this model: {'; '.join(found)}. {remedy}.")
+    for other in (name for name in heads if name not in chosen.model.heads):
+        hint = "" if fit(bundle, [other], target)[1] else f" For it, pass decoding.head={other}."
+        log.info(f"This format has no room for the {other} head, so it is left out.{hint}")
     target.save(chosen, path)
     if bundle.base and bundle.base.license is None:
         log.warning(
@@ -55,8 +61,16 @@ def export_model(bundle: ModelBundle, path: Path, target: ExportFormat, head: st
         )
 
 
+def fit(bundle: ModelBundle, heads: list[str], to: ExportFormat) -> tuple[ModelBundle, list[str]]:
+    """The model with as many of `heads` as the format has room for, and the obstacles to it."""
+    for head_set in to.head_sets:
+        if set(head_set) <= set(heads):
+            return (chosen := with_heads(bundle, head_set)), to.obstacles(chosen)
+    return with_heads(bundle, heads), [f"the format has no {heads[0]} head"]
+
+
 def with_heads(bundle: ModelBundle, heads: Sequence[str]) -> ModelBundle:
-    """It shares its weights with `bundle`."""
+    """The model with only these heads. It shares its weights with `bundle`."""
     whole = bundle.model
     model = SpeechModel(
         features=whole.features,
@@ -69,20 +83,10 @@ def with_heads(bundle: ModelBundle, heads: Sequence[str]) -> ModelBundle:
     return replace(bundle, model=model.eval(), config=config)
 
 
-def who_cannot(bundle: ModelBundle, target: ExportFormat) -> str:
-    if isinstance(target, Onnx):
-        runtimes = [runtime for runtime in target.runtimes if obstacles(bundle, runtime)]
-        return f"{' and '.join(runtimes)} cannot run"
-    return f"{LIBRARIES[NEMO if isinstance(target, Nemo) else TRANSFORMERS]} cannot hold"
-
-
 def remedies(bundle: ModelBundle, chosen: ModelBundle, target: ExportFormat) -> Iterator[str]:
     """What would work, the smallest change first."""
-    if isinstance(target, Onnx):
-        yield from (f"Pass --runtime {name}" for name in RUNTIMES if not obstacles(chosen, name))
-    for head in bundle.model.heads:
-        if not target.obstacles(with_heads(bundle, [head])):
-            yield f"Pass decoding.head={head}"
-    for name, other in FORMATS.items():
-        if not other.obstacles(with_heads(chosen, chosen.model.heads[: other.most_heads])):
-            yield f"Pass --format {name}"
+    heads, runtimes = chosen.model.heads, RUNTIMES if isinstance(target, Onnx) else []
+    changes = {f"--runtime {name}": fit(bundle, heads, Onnx([name])) for name in runtimes}
+    changes |= {f"decoding.head={name}": fit(bundle, [name], target) for name in bundle.model.heads}
+    changes |= {f"--format {name}": fit(bundle, heads, other) for name, other in FORMATS.items()}
+    return (f"Pass {change}" for change, (_, found) in changes.items() if not found)

@@ -11,8 +11,6 @@ from asrkit.settings import Range
 
 # The order is that in which they are built, and the first that a model has is its default.
 HEADS: dict[str, type[Head]] = {kind.name: kind for kind in (Rnnt, Ctc)}
-# The weights with a row for each token, then blank's, and then any others.
-BY_TOKEN = tuple(f"{name}.{weight}" for name, kind in HEADS.items() for weight in kind.by_token)
 HeadName = Annotated[str, Range(f"one of {', '.join(HEADS)}", lambda name: name in HEADS)]
 
 
@@ -26,3 +24,8 @@ def choose_head(model: SpeechModel, name: str | None) -> Head:
     if name is not None and name not in model.heads:
         raise UserError(f"This model has no {name} head. Choose {' or '.join(model.heads)}.")
     return heads_of(model)[name or model.heads[0]]
+
+
+def token_tables() -> list[str]:
+    """The names of the weights with a row for each token, then blank's, and then any others."""
+    return [f"{name}.{weight}" for name, kind in HEADS.items() for weight in kind.by_token]

@@ -1,7 +1,7 @@
 """The CTC head, with InterCTC and CR-CTC."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -26,11 +26,11 @@ class CtcOptions:
 
 
 class Ctc(Head):
-    name: ClassVar[str] = "ctc"
-    by_token: ClassVar[tuple[str, ...]] = ("output.weight", "output.bias")
-    one_token_a_frame: ClassVar[bool] = True
-    Options: ClassVar[type[Any]] = CtcOptions
-    alignment_priority: ClassVar[int] = 2
+    name = "ctc"
+    by_token = ("output.weight", "output.bias")
+    one_token_a_frame = True
+    Options = CtcOptions
+    alignment_priority = 2
     title = "CTC"
 
     def __init__(self, module: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -42,15 +42,11 @@ class RnntOptions:
 
 
 class Rnnt(Head):
-    name: ClassVar[str] = "transducer"
-    by_token: ClassVar[tuple[str, ...]] = (
-        "predictor.embedding.weight",
-        "joint.output.weight",
-        "joint.output.bias",
-    )
-    one_token_a_frame: ClassVar[bool] = False
-    Options: ClassVar[type[Any]] = RnntOptions
-    alignment_priority: ClassVar[int] = 1  # below CTC's, since a transducer may emit a word late
+    name = "transducer"
+    by_token = ("predictor.embedding.weight", "joint.output.weight", "joint.output.bias")
+    one_token_a_frame = False
+    Options = RnntOptions
+    alignment_priority = 1  # below CTC's, since a transducer may emit a word late
 
     def __init__(self, module: Transducer) -> None:
         self.module = module

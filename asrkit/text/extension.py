@@ -6,9 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
-from asrkit.errors import UserError
 from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer, commonest_words
-from asrkit.text.tokenizer import Tokenizer
+from asrkit.text.tokenizer import Tokenizer, as_sentencepiece
 
 MAX_WORDS = 50_000  # pieces are learnt from the most frequent words
 MIN_COUNT = 10  # a model could not learn a rarer piece
@@ -17,11 +16,7 @@ LONGEST_PIECE = 16
 
 def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> SentencePieceTokenizer:
     """Add every missing character of `texts`, then up to `new_pieces` merges of its pieces."""
-    if not isinstance(tokenizer, SentencePieceTokenizer):
-        raise UserError(
-            f"Only a SentencePiece tokenizer can be extended, and this model's is of the kind "
-            f"{tokenizer.kind}. Choose vocabulary=keep or replace."
-        )
+    tokenizer = as_sentencepiece(tokenizer, "Choose vocabulary=keep or replace")
     proto, known = tokenizer.proto(), set(tokenizer.pieces)
     # The old normaliser would go on mapping A to a, although both are now pieces.
     proto.normalizer_spec.name, proto.normalizer_spec.precompiled_charsmap = "identity", b""

@@ -66,3 +66,10 @@ def load_tokenizer(kind: str, serialized: bytes) -> Tokenizer:
     if kind not in TOKENIZERS:
         raise UserError(f"its tokenizer is of the unknown kind {kind!r}. Upgrade asrkit.")
     return TOKENIZERS[kind](serialized)
+
+
+def as_sentencepiece(tokenizer: Tokenizer, remedy: str = "Run it with asrkit itself") -> SentencePieceTokenizer:
+    """For exporting and for extending a vocabulary, which need SentencePiece's own model."""
+    if not isinstance(tokenizer, SentencePieceTokenizer):
+        raise UserError(f"This needs a SentencePiece tokenizer, not {tokenizer.kind}. {remedy}.")
+    return tokenizer

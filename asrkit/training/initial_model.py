@@ -19,7 +19,7 @@ from asrkit.checkpoint.model_file import ModelBundle, longest_of
 from asrkit.checkpoint.vocabulary import weights_for
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
-from asrkit.heads import BY_TOKEN
+from asrkit.heads import token_tables
 from asrkit.settings import flatten
 from asrkit.text.extension import extend
 from asrkit.text.normalization import without_punctuation
@@ -80,7 +80,7 @@ def adapted_bundle(
         weights.pop(name, None)
     for name in (name for name in weights if weights[name].shape != fresh[name].shape):
         raise UserError(
-            f"asrkit cannot give {name} another vocabulary; it knows {', '.join(BY_TOKEN)}. "
+            f"asrkit cannot give {name} another vocabulary; it knows {', '.join(token_tables())}. "
             "Add it to finetune.reset, or use vocabulary=keep."
         )
     if not is_foreign and (missing := fresh.keys() - weights.keys()):

@@ -8,8 +8,7 @@ from typing import Any
 import filelock
 import yaml
 
-from asrkit.checkpoint.formats import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL
-from asrkit.checkpoint.load import TOP
+from asrkit.checkpoint.load import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL, TOP
 from asrkit.config.resume import CONTINUABLE_KEYS, comparable, with_later_keys
 from asrkit.errors import UserError
 from asrkit.files import PARTIAL_SUFFIX, write_text

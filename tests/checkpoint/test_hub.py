@@ -14,7 +14,7 @@ from tests.helpers import assert_refused, run_process
 # One process for many models, since each process takes seconds to import torch.
 OPEN_EACH = """
 import sys, asrkit.checkpoint.hub, asrkit.cli.main
-asrkit.checkpoint.hub.ANSWER_SECONDS = 2
+asrkit.checkpoint.hub.TIMEOUT_SECONDS = 2
 _, speech, *models = sys.argv
 for model in models:
     sys.argv = ["asrkit", "transcribe", model, speech]

@@ -1,4 +1,4 @@
-"""Open a `.nemo` file: a tar, perhaps gzipped, that is read in place."""
+"""NeMo's `ModelFormat`: a `.nemo` file is a tar, perhaps gzipped, that is read in place."""
 
 import io
 import logging
@@ -16,19 +16,11 @@ import torch
 import yaml
 from torch import Tensor
 
-from asrkit.checkpoint.model_file import (
-    BaseModel,
-    ModelBundle,
-    model_with_weights,
-    refuse_hollow_tensors,
-)
-from asrkit.checkpoint.nemo.config import (
-    OWN_SECTION,
-    Section,
-    characters_of,
-    tokenizer_member,
-    translate,
-)
+from asrkit.checkpoint.build import model_with_weights
+from asrkit.checkpoint.card import LOADER
+from asrkit.checkpoint.hub import TESTED_MODELS, Repository
+from asrkit.checkpoint.model_file import BaseModel, ModelBundle, refuse_hollow_tensors
+from asrkit.checkpoint.nemo.config import OWN_SECTION, Section, alphabet, tokenizer_path, translate
 from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
 from asrkit.errors import UserError, first_line
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
@@ -37,14 +29,35 @@ from asrkit.text.sentencepiece import LARGEST_FILE, SentencePieceTokenizer
 
 log = logging.getLogger(__name__)
 
-CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
+CONFIG, WEIGHTS, IN_A_FOLDER = "model_config.yaml", "model_weights.ckpt", "model.nemo"
 LARGEST_CONFIG = 8 * 2**20
 MOST_MEMBERS, MOST_ALIASES, DEEPEST_NESTING, MOST_COMPRESSED = 1000, 20, 50, 50
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 FETCH_AGAIN = "Download or copy it again."
 
 
-def read_nemo(path: Path) -> ModelBundle:
+def recognizes(path: Path) -> bool:
+    if path.is_dir():
+        return (path / IN_A_FOLDER).is_file()
+    with path.open("rb") as file:
+        return path.name.endswith((".nemo", ".tgz", ".tar.gz")) or file.read(262)[257:] == b"ustar"
+
+
+def fetch(repository: Repository) -> Path | None:
+    if repository.name in TESTED_MODELS and "model.safetensors" in repository.files:
+        return None
+    found = sorted(name for name in repository.files if name.endswith(".nemo"))
+    if (namesake := f"{repository.name.partition('/')[2]}.nemo") in found:
+        return repository.fetch(namesake)
+    if len(found) > 1:
+        raise UserError(
+            f"it holds several models: {', '.join(found)}. Fetch one with `hf download "
+            f"{repository.name} FILE`, and give its path."
+        )
+    return repository.fetch(found[0]) if found else None
+
+
+def load(path: Path, *, trust_code: bool) -> ModelBundle:
+    path = path / IN_A_FOLDER if path.is_dir() else path
     try:
         with tarfile.open(path) as tar:
             return _read(_Archive(tar), path)
@@ -65,10 +78,10 @@ def read_nemo(path: Path) -> ModelBundle:
 def _read(archive: "_Archive", path: Path) -> ModelBundle:
     nemo = Section(archive.config(), "")
     config, dropped = translate(nemo)
-    if (member := tokenizer_member(nemo)) is not None:
+    if (member := tokenizer_path(nemo)) is not None:
         tokenizer = archive.tokenizer(member)
     else:
-        tokenizer = SentencePieceTokenizer.of_characters(characters_of(nemo))
+        tokenizer = SentencePieceTokenizer.of_characters(alphabet(nemo))
     refuse_hollow_tensors(weights := archive.weights(MOST_COMPRESSED * path.stat().st_size))
     not_finite = [name for name, x in weights.items() if not _is_finite(x)]
     weights = translate_weights(weights, config, len(tokenizer) - (member is None), nemo_name)

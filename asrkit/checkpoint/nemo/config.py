@@ -234,7 +234,7 @@ def ctc(owner: Section) -> Config:
     return {"_target_": "asrkit.nn.CtcHead"}
 
 
-def tokenizer_member(nemo: Section) -> str | None:
+def tokenizer_path(nemo: Section) -> str | None:
     """The archive's SentencePiece model, or None for a model of characters."""
     if "BPE" not in nemo.get("target"):
         return None
@@ -243,7 +243,7 @@ def tokenizer_member(nemo: Section) -> str | None:
     return (tokenizer.get("model_path", kind=str | None) or "tokenizer.model").removeprefix("nemo:")
 
 
-def characters_of(nemo: Section) -> list[str]:
+def alphabet(nemo: Section) -> list[str]:
     head = nemo.section("joint" if "RNNT" in nemo.get("target") else "decoder")
     owner, key = (head, "vocabulary") if head.values.get("vocabulary") else (nemo, "labels")
     characters = owner.get(key, kind=list[str])

@@ -1,4 +1,4 @@
-"""Write a `.nemo` file that NeMo's `restore_from` loads."""
+"""The `ExportFormat` of a `.nemo` file that NeMo's `restore_from` loads."""
 
 import io
 import logging
@@ -6,27 +6,28 @@ import os
 import tarfile
 import unicodedata
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-import torch
 import yaml
 from torch import Tensor
 
 from asrkit.checkpoint.build import with_defaults
-from asrkit.checkpoint.card import CARD
-from asrkit.checkpoint.export_card import model_card
+from asrkit.checkpoint.card import CARD, model_card
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.checkpoint.nemo.archive import CONFIG, WEIGHTS
-from asrkit.checkpoint.nemo.export_config import TOKENIZER_FILES, nemo_config
+from asrkit.checkpoint.nemo.archive import CONFIG, IN_A_FOLDER, WEIGHTS
+from asrkit.checkpoint.nemo.export_config import MODELS, TOKENIZER_FILES, nemo_config
 from asrkit.checkpoint.nemo.weights import nemo_name, stored_weights
+from asrkit.checkpoint.obstacles import uncommon_classes
+from asrkit.checkpoint.tensor_file import torch_save
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder, atomic_write, make_folder
 from asrkit.nn.lora import merged_weights
-from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer
+from asrkit.text.sentencepiece import WORD_START
+from asrkit.text.tokenizer import as_sentencepiece
 
 log = logging.getLogger(__name__)
 
-SUFFIX, IN_A_FOLDER = ".nemo", "model.nemo"
+reader, head_sets = "NeMo", [*MODELS]
 USAGE = """
 from nemo.collections.asr.models import ASRModel
 
@@ -35,9 +36,30 @@ print(model.transcribe(["call.wav"])[0].text)
 """
 
 
-def write_nemo(bundle: ModelBundle, path: Path) -> None:
-    """To the file `path` if it is named so, else to a folder with the card beside the file."""
-    is_file = path.suffix == SUFFIX
+def obstacles(bundle: ModelBundle) -> list[str]:
+    if found := uncommon_classes(bundle.config):
+        return found
+    config = with_defaults(bundle.config)
+    if config["features"]["normalize"] == "fixed":
+        found.append("features.normalize is fixed, not true or false")
+    if config["encoder"]["global_tokens"] and not is_local_attention(config["encoder"]):
+        found.append(
+            "encoder.global_tokens needs to be 1, with one context that sees as far each way"
+        )
+    # NeMo puts the pieces into its config, where OmegaConf gives these a meaning.
+    if odd := [piece for piece in bundle.tokenizer.pieces if "${" in piece or piece == "???"]:
+        found.append(f"a config cannot list its piece {odd[0]!r}")
+    return found
+
+
+def is_local_attention(own: dict[str, Any]) -> bool:
+    [[left, right], *others] = own["contexts"]
+    return own["global_tokens"] == 1 and left == right > 0 and not (others or own["chunked"])
+
+
+def save(bundle: ModelBundle, path: Path) -> None:
+    """Write `path` if it ends in .nemo, or else a folder with the file and its card."""
+    is_file = path.suffix == ".nemo"
     card = model_card(bundle, "nemo", USAGE.format(name=path.name if is_file else IN_A_FOLDER))
     if not is_file:
         with atomic_folder(path) as folder, (folder / IN_A_FOLDER).open("wb") as file:
@@ -58,7 +80,7 @@ def warn_of_other_text(bundle: ModelBundle) -> None:
             "This model mirrors the audio at its edges, as NeMo did before 2.5. Later versions "
             "add silence there, so their text may differ a little."
         )
-    tokenizer = bundle.tokenizer
+    tokenizer = as_sentencepiece(bundle.tokenizer)
     marks = [
         piece[1:]
         for piece in tokenizer.pieces
@@ -75,19 +97,16 @@ def write_archive(bundle: ModelBundle, card: str, file: BinaryIO) -> None:
     weights = stored_weights(merged_weights(bundle.model), with_defaults(bundle.config), nemo_name)
     write_weights(weights, file)
     config = yaml.safe_dump(nemo_config(bundle), sort_keys=False, allow_unicode=True)
-    members = {CONFIG: config.encode(), CARD: card.encode(), **tokenizer_files(bundle.tokenizer)}
+    members = {CONFIG: config.encode(), CARD: card.encode(), **tokenizer_files(bundle)}
     with tarfile.open(fileobj=file, mode="w") as tar:
         for name, content in members.items():
             tar.addfile(header(name, len(content)), io.BytesIO(content))
 
 
 def write_weights(weights: dict[str, Tensor], file: BinaryIO) -> None:
-    """As a tar's first member. `tarfile` wants its size first, and so a copy of it all."""
+    """Write them as a tar's first member. `tarfile` wants the size first, and so a whole copy."""
     file.seek(tarfile.BLOCKSIZE)
-    try:
-        torch.save(weights, file)
-    except RuntimeError as error:  # on a full disk, from closing the archive that it left open
-        raise error.__context__ or error from None
+    torch_save(weights, file)
     size = file.tell() - tarfile.BLOCKSIZE
     file.write(bytes(-size % tarfile.BLOCKSIZE))
     file.seek(0)
@@ -101,11 +120,11 @@ def header(name: str, size: int) -> tarfile.TarInfo:
     return member
 
 
-def tokenizer_files(tokenizer: SentencePieceTokenizer) -> dict[str, bytes]:
+def tokenizer_files(bundle: ModelBundle) -> dict[str, bytes]:
     """NeMo takes the ids from the model, and only requires the two lists to exist."""
-    pieces = tokenizer.proto().pieces
+    pieces = as_sentencepiece(bundle.tokenizer).proto().pieces
     contents = {
-        "model_path": tokenizer.serialized,
+        "model_path": bundle.tokenizer.serialized,
         "vocab_path": "".join(f"{piece.piece}\n" for piece in pieces).encode(),
         "spe_tokenizer_vocab": "".join(f"{x.piece}\t{x.score:g}\n" for x in pieces).encode(),
     }

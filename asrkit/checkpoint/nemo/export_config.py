@@ -7,15 +7,15 @@ from typing import Any
 from asrkit.checkpoint.build import TARGET, with_defaults
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.nemo.config import OWN_LOSS_OPTIONS, OWN_SECTION, Config
-from asrkit.checkpoint.obstacles import uncommon_classes
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn import LogMel
+from asrkit.text.tokenizer import as_sentencepiece
 
 MODULES = "nemo.collections.asr.modules"
-MODELS = {
-    ("ctc",): "ctc_bpe_models.EncDecCTCModelBPE",
-    ("transducer",): "rnnt_bpe_models.EncDecRNNTBPEModel",
+MODELS: dict[tuple[str, ...], str] = {
     ("transducer", "ctc"): "hybrid_rnnt_ctc_bpe_models.EncDecHybridRNNTCTCBPEModel",
+    ("transducer",): "rnnt_bpe_models.EncDecRNNTBPEModel",
+    ("ctc",): "ctc_bpe_models.EncDecCTCModelBPE",
 }
 TOKENIZER_FILES = {
     "model_path": "tokenizer.model",
@@ -26,27 +26,6 @@ TOKENIZER_FILES = {
 VERSION, LAST_WITH_MIRRORED_EDGES = "3.0.0", "2.4.1"
 
 
-def nemo_obstacles(bundle: ModelBundle) -> list[str]:
-    if found := uncommon_classes(bundle.config):
-        return found
-    config = with_defaults(bundle.config)
-    if config["features"]["normalize"] == "fixed":
-        found.append("features.normalize is fixed, not true or false")
-    if config["encoder"]["global_tokens"] and not is_local_attention(config["encoder"]):
-        found.append(
-            "encoder.global_tokens needs to be 1, with one context that sees as far each way"
-        )
-    # NeMo puts the pieces into its config, where OmegaConf gives these a meaning.
-    if odd := [piece for piece in bundle.tokenizer.pieces if "${" in piece or piece == "???"]:
-        found.append(f"a config cannot list its piece {odd[0]!r}")
-    return found
-
-
-def is_local_attention(own: Config) -> bool:
-    [[left, right], *others] = own["contexts"]
-    return own["global_tokens"] == 1 and left == right > 0 and not (others or own["chunked"])
-
-
 def nemo_config(bundle: ModelBundle) -> Config:
     """No list is in it twice, since YAML would write an alias."""
     model, own, pieces = bundle.model, with_defaults(bundle.config), bundle.tokenizer.pieces
@@ -55,7 +34,7 @@ def nemo_config(bundle: ModelBundle) -> Config:
         "target": f"nemo.collections.asr.models.{MODELS[tuple(model.heads)]}",
         "nemo_version": LAST_WITH_MIRRORED_EDGES if model.features.reflect else VERSION,
         OWN_SECTION: {
-            "attaches_punctuation": bundle.tokenizer.attaches_punctuation,
+            "attaches_punctuation": as_sentencepiece(bundle.tokenizer).attaches_punctuation,
             "base": bundle.base and asdict(bundle.base),
         },
         "sample_rate": model.sample_rate,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asrkit.checkpoint.build import build_meta_model
-from asrkit.heads import BY_TOKEN
+from asrkit.heads import token_tables
 
 NEVER = -10_000.0  # as a bias; fp16 can hold it
 IN_A_BLOCK = {
@@ -46,10 +46,7 @@ StoredName = Callable[[str, dict[str, Any]], str | None]
 
 
 def translate_weights(
-    nemo: dict[str, Tensor],
-    config: dict[str, Any],
-    vocabulary_size: int,
-    stored_name: StoredName,
+    nemo: dict[str, Tensor], config: dict[str, Any], vocabulary_size: int, stored_name: StoredName
 ) -> dict[str, Tensor]:
     """It empties `nemo` as it goes. A ValueError speaks in the stored names.
 
@@ -70,9 +67,8 @@ def translate_weights(
             weights[name] = torch.cat(taken) if len(taken) > 1 else taken[0]
     # Batch norm's count of batches serves only a kind of average that NeMo does not use.
     if extra := sorted(name for name in nemo if not name.endswith(".num_batches_tracked")):
-        raise ValueError(
-            f"nothing takes tensor {extra[0]}" + f" or {len(extra) - 1} more" * (len(extra) > 1)
-        )
+        more = f" or {len(extra) - 1} more" if extra[1:] else ""
+        raise ValueError(f"nothing takes tensor {extra[0]}{more}")
     return weights
 
 
@@ -115,7 +111,7 @@ def nemo_name(name: str, config: dict[str, Any]) -> str:
     if layer == "transducer.joint.output":  # after the activation, and after any dropout
         return f"joint.joint_net.{2 if config['transducer']['joint']['dropout'] else 1}.{part}"
     if layer == "ctc.output":
-        return f"{'ctc_' * ('transducer' in config)}decoder.decoder_layers.0.{part}"
+        return f"{'ctc_decoder' if 'transducer' in config else 'decoder'}.decoder_layers.0.{part}"
     return ELSEWHERE.get(name) or f"{ELSEWHERE[layer]}.{part}"
 
 
@@ -133,7 +129,7 @@ def take(nemo: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
 
 def add_unknown_token(weights: dict[str, Tensor], place: int) -> None:
     """A model of characters has none, so it gets one that it never emits."""
-    for name in weights.keys() & BY_TOKEN:
+    for name in weights.keys() & token_tables():
         table = weights[name]
         row = torch.full_like(table[:1], NEVER if name.endswith("bias") else 0.0)
         weights[name] = torch.cat([table[:place], row, table[place:]])

@@ -1,4 +1,4 @@
-"""Write a folder that Transformers loads as a Parakeet model with its processor."""
+"""The `ExportFormat` of a folder that Transformers loads as a Parakeet model with its processor."""
 
 import json
 import logging
@@ -6,30 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from asrkit.checkpoint.build import with_defaults
-from asrkit.checkpoint.card import CARD
-from asrkit.checkpoint.export_card import model_card
+from asrkit.checkpoint.card import CARD, model_card
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.nemo.weights import stored_weights
 from asrkit.checkpoint.obstacles import has_usual_filters, odd_durations, uncommon_classes
 from asrkit.checkpoint.tensor_file import write_tensors
+from asrkit.checkpoint.transformers import folder as names
 from asrkit.checkpoint.transformers.config import CTC, RNNT, TDT, Config
 from asrkit.checkpoint.transformers.export_tokenizer import tokenizer_json, tokenizer_obstacles
-from asrkit.checkpoint.transformers.folder import (
-    CONFIG,
-    PREPROCESSOR,
-    PROCESSOR,
-    TOKENIZER,
-    WEIGHTS,
-)
 from asrkit.checkpoint.transformers.weights import transformers_name
 from asrkit.files import atomic_folder
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn import LogMel
 from asrkit.nn.lora import merged_weights
 from asrkit.settings import flatten
+from asrkit.text.tokenizer import as_sentencepiece
 
 log = logging.getLogger(__name__)
 
+reader = "Transformers"
+head_sets: list[tuple[str, ...]] = [("transducer",), ("ctc",)]
 ARCHITECTURES = {CTC: "ParakeetForCTC", RNNT: "ParakeetForRNNT", TDT: "ParakeetForTDT"}
 # A processor that is not told the kind of model takes one with <blank> for a transducer.
 BLANKS = {CTC: "<blk>", RNNT: "<blank>", TDT: "<blank>"}
@@ -41,7 +37,7 @@ print(pipeline("automatic-speech-recognition", model=".")("call.wav")["text"])
 """
 
 
-def transformers_obstacles(bundle: ModelBundle) -> list[str]:
+def obstacles(bundle: ModelBundle) -> list[str]:
     found, keys = uncommon_classes(bundle.config), flatten(with_defaults(bundle.config))
     allowed: dict[str, tuple[Any, ...]] = {
         "features.normalize": (True,),
@@ -67,7 +63,7 @@ def transformers_obstacles(bundle: ModelBundle) -> list[str]:
     if predictor != joint:
         found.append(f"transducer.joint.dim is {joint}, not the predictor's width, {predictor}")
     found += odd_durations(bundle.model)
-    return found + tokenizer_obstacles(bundle.tokenizer, BLANKS[model_type(bundle)])
+    return found + tokenizer_obstacles(as_sentencepiece(bundle.tokenizer), BLANKS[model_type(bundle)])
 
 
 def as_typed(value: object) -> str:
@@ -80,20 +76,20 @@ def model_type(bundle: ModelBundle) -> str:
     return CTC if transducer is None else TDT if transducer.joint.durations else RNNT
 
 
-def write_transformers(bundle: ModelBundle, path: Path) -> None:
+def save(bundle: ModelBundle, path: Path) -> None:
     kind, tokenizer, rate = model_type(bundle), bundle.tokenizer, bundle.model.sample_rate
     own, extractor = with_defaults(bundle.config), feature_extractor(bundle.model.features)
     processor = {"processor_class": "ParakeetProcessor"}
     files = {
-        CONFIG: model_config(own, kind, len(tokenizer)),
-        PROCESSOR: {
+        names.CONFIG: model_config(own, kind, len(tokenizer)),
+        names.PROCESSOR: {
             **processor,
             "feature_extractor": extractor,
             "blank_token": BLANKS[kind],
             "decoder_type": kind.removeprefix("parakeet_"),
         },
-        PREPROCESSOR: extractor | processor,  # where Transformers 4 looks
-        TOKENIZER: tokenizer_json(tokenizer, BLANKS[kind]),
+        names.PREPROCESSOR: extractor | processor,  # where Transformers 4 looks
+        names.TOKENIZER: tokenizer_json(as_sentencepiece(tokenizer), BLANKS[kind]),
         "tokenizer_config.json": {
             **processor,
             "tokenizer_class": "ParakeetTokenizer",
@@ -110,7 +106,7 @@ def write_transformers(bundle: ModelBundle, path: Path) -> None:
         for name, content in files.items():
             (folder / name).write_bytes(json.dumps(content, indent=2, ensure_ascii=False).encode())
         (folder / CARD).write_bytes(model_card(bundle, "transformers", USAGE).encode())
-        with (folder / WEIGHTS).open("wb") as file:
+        with (folder / names.WEIGHTS).open("wb") as file:
             write_tensors(file, weights, {"format": "pt"})
     if rate != PROCESSOR_RATE:
         log.warning(

@@ -1,4 +1,4 @@
-"""Open a Transformers folder, with its weights in one safetensors file or in shards."""
+"""Transformers' `ModelFormat`: a folder with its weights in one safetensors file or in shards."""
 
 import json
 from collections.abc import Callable, Collection
@@ -8,9 +8,11 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
+from asrkit.checkpoint.build import model_with_weights
 from asrkit.checkpoint.card import base_in_folder
 from asrkit.checkpoint.foreign_config import Section
-from asrkit.checkpoint.model_file import ModelBundle, model_with_weights
+from asrkit.checkpoint.hub import Repository
+from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, ModelBundle
 from asrkit.checkpoint.nemo.weights import translate_weights
 from asrkit.checkpoint.tensor_file import read_tensors
 from asrkit.checkpoint.transformers.config import model_type, translate
@@ -26,7 +28,7 @@ FETCH_AGAIN = "Download or copy the model again."
 
 
 class Files:
-    """Those of a folder or a hub repository. `path` may have to download one."""
+    """The files of a folder or a hub repository. `path` may have to download one."""
 
     def __init__(self, names: Collection[str], path: Callable[[str], Path]) -> None:
         self.names, self.path = names, path
@@ -81,23 +83,42 @@ class Files:
         return shards
 
 
-def read_transformers(folder: Path) -> ModelBundle:
-    files = Files({path.name for path in folder.iterdir() if path.is_file()}, folder.joinpath)
+def recognizes(path: Path) -> bool:
+    return (path / CONFIG).is_file()
+
+
+def fetch(repository: Repository) -> Path | None:
+    if CONFIG not in repository.files or repository.files & {BEST_MODEL, LAST_MODEL}:
+        return None
+    files = Files(repository.files, repository.fetch)
+    kind = files.json(CONFIG, "its config").get("model_type")
+    if kind is None or str(kind).startswith("nemo-conformer"):  # as an ONNX export has it
+        return None
+    if repository.snapshot:  # nothing will be downloaded, and `load` checks the rest
+        files.feature_extractor()
+        files.require(TOKENIZER, "its tokenizer")
+    else:
+        files.describe()
+    for shard in files.shards():
+        repository.fetch(shard)
+    return repository.fetch(CONFIG).parent
+
+
+def load(path: Path, *, trust_code: bool) -> ModelBundle:
+    files = Files({file.name for file in path.iterdir() if file.is_file()}, path.joinpath)
     try:
         config, tokenizer, shards = files.describe()
-        stored = {}
-        for shard in shards:
-            stored.update(read_shard(folder / shard))
+        stored = {key: x for shard in shards for key, x in read_shard(path / shard).items()}
         weights = translate_weights(stored, config, len(tokenizer), transformers_name)
         model = model_with_weights(config, len(tokenizer), weights, trust_code=False)
     except UserError as error:
-        raise UserError(f"{folder}: {error}") from error
+        raise UserError(f"{path}: {error}") from error
     except ValueError as error:
         raise UserError(
-            f"{folder}: its weights disagree with its {CONFIG}: {first_line(error)}. {FETCH_AGAIN}"
+            f"{path}: its weights disagree with its {CONFIG}: {first_line(error)}. {FETCH_AGAIN}"
         ) from error
-    path = folder / (WEIGHTS if shards == [WEIGHTS] else INDEX)
-    return ModelBundle(model.eval(), tokenizer, config, base=base_in_folder(folder), path=path)
+    file = path / (WEIGHTS if shards == [WEIGHTS] else INDEX)
+    return ModelBundle(model.eval(), tokenizer, config, base=base_in_folder(path), path=file)
 
 
 def read_shard(path: Path) -> dict[str, Tensor]:

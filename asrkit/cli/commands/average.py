@@ -36,10 +36,10 @@ def main(arguments: list[str]) -> int:
 
     # Late, so that --help answers at once.
     from asrkit.checkpoint.average import average, best_of_run
-    from asrkit.checkpoint.formats import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL, Transformers
+    from asrkit.checkpoint.load import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL, is_transformers_folder
     from asrkit.checkpoint.model_file import write_model_file
 
-    is_run = len(models) == 1 and folder.is_dir() and not Transformers().recognizes(folder)
+    is_run = len(models) == 1 and folder.is_dir() and not is_transformers_folder(folder)
     if options.best is not None and (not is_run or options.best < 1):
         parser.error("--best takes 1 or more, and one run folder")
     if is_run:
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
             f"{', '.join(map(str, models))}"
         )
     inputs = [Path(model).expanduser().resolve() for model in models]
-    replaces_published = output.exists() and Transformers().recognizes(output.parent)
+    replaces_published = output.exists() and is_transformers_folder(output.parent)
     is_input = output.resolve() in inputs or (
         replaces_published and output.parent.resolve() in inputs
     )

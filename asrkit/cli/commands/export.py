@@ -20,7 +20,7 @@ from typing import Literal
 from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
 from asrkit.errors import UserError
-from asrkit.export import FORMAT_NAMES, LIBRARIES, NEMO, ONNX, RUNTIMES
+from asrkit.export import FORMAT_NAMES, NEMO, ONNX, RUNTIMES
 from asrkit.settings import construct
 
 log = logging.getLogger(__name__)
@@ -44,15 +44,10 @@ def main(arguments: list[str]) -> int:
     from asrkit.export.formats import FORMATS, Onnx, export_model
 
     runtimes = [options.runtime] if options.runtime else RUNTIMES
-    is_onnx = options.format == ONNX
-    export_model(
-        load_bundle(options.model, trust_code=options.trust_code),
-        options.output.expanduser(),
-        Onnx(runtimes, options.int8) if is_onnx else FORMATS[options.format],
-        decoding.head,
-    )
-    readers = " and ".join(runtimes) if is_onnx else LIBRARIES[options.format]
-    log.info("Wrote %s, for %s.", options.output, readers)
+    target = Onnx(runtimes, options.int8) if options.format == ONNX else FORMATS[options.format]
+    bundle = load_bundle(options.model, trust_code=options.trust_code)
+    export_model(bundle, options.output.expanduser(), target, decoding.head)
+    log.info("Wrote %s, for %s.", options.output, target.reader)
     return 0
 
 

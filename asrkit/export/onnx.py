@@ -1,12 +1,36 @@
-"""What each runtime can run. Both compute the features themselves, in one fixed way."""
+"""The `ExportFormat` of ONNX. Both runtimes compute the features themselves, in one fixed way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.obstacles import has_usual_filters, odd_durations
-from asrkit.export import ONNX_ASR
+from asrkit.export import ONNX_ASR, RUNTIMES
 from asrkit.nn import LogMel
 from asrkit.nn.heads import OWN_PREDICTORS
+from asrkit.text.tokenizer import as_sentencepiece
 
 BLANK = "<blk>"
+
+
+@dataclass(frozen=True)
+class Onnx:
+    runtimes: Sequence[str] = tuple(RUNTIMES)
+    int8: bool = False
+    head_sets = (("transducer", "ctc"), ("transducer",), ("ctc",))
+
+    @property
+    def reader(self) -> str:
+        return " and ".join(self.runtimes)
+
+    def obstacles(self, bundle: ModelBundle) -> list[str]:
+        return [*dict.fromkeys(x for runtime in self.runtimes for x in obstacles(bundle, runtime))]
+
+    def save(self, bundle: ModelBundle, path: Path) -> None:
+        from asrkit.export.files import export  # it needs the onnx extra
+
+        export(bundle, path, [*self.runtimes], int8=self.int8)
 
 
 def obstacles(bundle: ModelBundle, runtime: str) -> list[str]:
@@ -34,6 +58,6 @@ def obstacles(bundle: ModelBundle, runtime: str) -> list[str]:
     if transducer is not None and not isinstance(transducer.predictor, OWN_PREDICTORS):
         found.append("its predictor is not asrkit's own")
     found += odd_durations(bundle.model)
-    if odd := [p for p in bundle.tokenizer.pieces if p == BLANK or p.split() != [p]]:
+    if odd := [p for p in as_sentencepiece(bundle.tokenizer).pieces if p == BLANK or p.split() != [p]]:
         found.append(f"a list of tokens cannot hold its piece {odd[0]!r}")
     return found
