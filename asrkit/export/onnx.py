@@ -58,6 +58,8 @@ def obstacles(bundle: ModelBundle, runtime: str) -> list[str]:
     if transducer is not None and not isinstance(transducer.predictor, OWN_PREDICTORS):
         found.append("its predictor is not asrkit's own")
     found += odd_durations(bundle.model)
-    if odd := [p for p in as_sentencepiece(bundle.tokenizer).pieces if p == BLANK or p.split() != [p]]:
+    if odd := [
+        p for p in as_sentencepiece(bundle.tokenizer).pieces if p == BLANK or p.split() != [p]
+    ]:
         found.append(f"a list of tokens cannot hold its piece {odd[0]!r}")
     return found

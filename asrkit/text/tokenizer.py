@@ -68,7 +68,9 @@ def load_tokenizer(kind: str, serialized: bytes) -> Tokenizer:
     return TOKENIZERS[kind](serialized)
 
 
-def as_sentencepiece(tokenizer: Tokenizer, remedy: str = "Run it with asrkit itself") -> SentencePieceTokenizer:
+def as_sentencepiece(
+    tokenizer: Tokenizer, remedy: str = "Run it with asrkit itself"
+) -> SentencePieceTokenizer:
     """For exporting and for extending a vocabulary, which need SentencePiece's own model."""
     if not isinstance(tokenizer, SentencePieceTokenizer):
         raise UserError(f"This needs a SentencePiece tokenizer, not {tokenizer.kind}. {remedy}.")

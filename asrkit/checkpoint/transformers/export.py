@@ -63,7 +63,9 @@ def obstacles(bundle: ModelBundle) -> list[str]:
     if predictor != joint:
         found.append(f"transducer.joint.dim is {joint}, not the predictor's width, {predictor}")
     found += odd_durations(bundle.model)
-    return found + tokenizer_obstacles(as_sentencepiece(bundle.tokenizer), BLANKS[model_type(bundle)])
+    return found + tokenizer_obstacles(
+        as_sentencepiece(bundle.tokenizer), BLANKS[model_type(bundle)]
+    )
 
 
 def as_typed(value: object) -> str:

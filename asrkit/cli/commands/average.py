@@ -36,7 +36,12 @@ def main(arguments: list[str]) -> int:
 
     # Late, so that --help answers at once.
     from asrkit.checkpoint.average import average, best_of_run
-    from asrkit.checkpoint.load import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL, is_transformers_folder
+    from asrkit.checkpoint.load import (
+        BEST_MODEL,
+        LAST_CHECKPOINT,
+        LAST_MODEL,
+        is_transformers_folder,
+    )
     from asrkit.checkpoint.model_file import write_model_file
 
     is_run = len(models) == 1 and folder.is_dir() and not is_transformers_folder(folder)

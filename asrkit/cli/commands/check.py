@@ -82,9 +82,11 @@ def make_checker(options: Any, min_duration: float, max_duration: float) -> "Che
     if options.model is None:
         return Checker(*limits)
     from asrkit.checkpoint.load import load_bundle  # loads torch
+    from asrkit.heads import heads_of
 
     bundle = load_bundle(options.model, trust_code=options.trust_code)
-    frame_seconds = None if bundle.model.ctc is None else bundle.model.frame_seconds
+    is_limited = any(head.one_token_a_frame for head in heads_of(bundle.model).values())
+    frame_seconds = bundle.model.frame_seconds if is_limited else None
     return Checker(*limits, bundle.tokenizer, frame_seconds)
 
 

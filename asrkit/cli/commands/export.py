@@ -13,9 +13,8 @@ examples:
 import argparse
 import importlib.util
 import logging
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
@@ -31,27 +30,27 @@ KEYS_HELP = """keys:
                  room for one, which is the transducer unless you choose."""
 
 
-@dataclass(frozen=True)
-class Decoding:
-    head: Literal["transducer", "ctc"] | None
-
-
 def main(arguments: list[str]) -> int:
     options, decoding = parse(arguments)
 
     # Late, so that --help answers at once.
     from asrkit.checkpoint.load import load_bundle
     from asrkit.export.formats import FORMATS, Onnx, export_model
+    from asrkit.heads import HeadName
 
+    def read_keys(head: HeadName | None) -> str | None:
+        return head
+
+    head = construct(read_keys, decoding, "decoding")
     runtimes = [options.runtime] if options.runtime else RUNTIMES
     target = Onnx(runtimes, options.int8) if options.format == ONNX else FORMATS[options.format]
     bundle = load_bundle(options.model, trust_code=options.trust_code)
-    export_model(bundle, options.output.expanduser(), target, decoding.head)
+    export_model(bundle, options.output.expanduser(), target, head)
     log.info("Wrote %s, for %s.", options.output, target.reader)
     return 0
 
 
-def parse(arguments: list[str]) -> tuple[argparse.Namespace, Decoding]:
+def parse(arguments: list[str]) -> tuple[argparse.Namespace, Any]:
     usage = "MODEL OUT [--format F] [--int8] [--runtime NAME] [decoding.head=HEAD]"
     parser = Parser("export", __doc__, usage)
     parser.epilog = KEYS_HELP
@@ -73,4 +72,4 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, Decoding]:
         raise UserError(
             f"Exporting to ONNX needs asrkit's onnx extra. Run: pip install {' '.join(missing)}"
         )
-    return options, construct(Decoding, config["decoding"], "decoding")
+    return options, config["decoding"]
