@@ -1,4 +1,4 @@
-"""The mean of several models' weights, which is often a little better than the best of them."""
+"""Checkpoint averaging: the mean of several models' weights often beats the best of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from asrkit.settings import flatten
 
 
 def best_of_run(run_dir: Path, count: int | None, *, trust_code: bool) -> list[Path]:
-    """The `count` best of the models that it has kept, or all of them."""
+    """The `count` best models in the run's `top` folder, or all of them."""
     if not (run_dir / LAST_CHECKPOINT).is_file():
         raise UserError(
             f"{run_dir}: only its {LAST_CHECKPOINT} ranks its models. Name their files."
@@ -24,15 +24,13 @@ def best_of_run(run_dir: Path, count: int | None, *, trust_code: bool) -> list[P
     saved = read_run_checkpoint(run_dir / LAST_CHECKPOINT, trust_code=trust_code)
     steps = [entry["step"] for entry in saved.training["validations"]["ranking"]]
     files = [file for step in steps if (file := top_file(run_dir, step)).exists()]
-    # A fine-tuning run's step 0 is the model as it came, with which later ones may not compare.
-    untouched, was_reset = (
-        top_file(run_dir, 0),
-        flatten(saved.training["config"]).get("finetune.reset"),
-    )
-    if untouched in files and (
-        was_reset or difference(load_bundle(untouched, trust_code=trust_code), saved.bundle)
+    # A fine-tuning run's step 0 is the pretrained model, whose parts may differ from later ones'.
+    pretrained = top_file(run_dir, 0)
+    if pretrained in files and (
+        flatten(saved.training["config"]).get("finetune.reset")
+        or difference(load_bundle(pretrained, trust_code=trust_code), saved.bundle)
     ):
-        files.remove(untouched)
+        files.remove(pretrained)
     if len(files) < (count or 1):
         raise UserError(
             f"{run_dir / TOP} has {len(files)} of the run's models. Ask for fewer with --best, or "

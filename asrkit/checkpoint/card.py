@@ -41,7 +41,7 @@ def base_in_folder(folder: Path) -> BaseModel | None:
 
 
 def model_card(bundle: ModelBundle, library: str, usage: str) -> str:
-    """An export's README.md, with Hugging Face's metadata. `usage` is Python that runs the export."""
+    """An export's README.md, with Hugging Face's metadata. `usage` is Python that runs it."""
     metadata: dict[str, object] = {
         "library_name": library,
         "pipeline_tag": "automatic-speech-recognition",

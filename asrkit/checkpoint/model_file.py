@@ -79,7 +79,7 @@ class ModelBundle:
         try:
             header = json.loads(header_json)
             check_version(header["format_version"], FORMAT_VERSION)
-            refuse_hollow_tensors(weights := dict(tensors))
+            refuse_expanded_tensors(weights := dict(tensors))
             serialized = weights.pop(TOKENIZER_KEY).numpy().tobytes()
             tokenizer = load_tokenizer(header.get("tokenizer", DEFAULT_KIND), serialized)
             model = model_with_weights(
@@ -153,7 +153,7 @@ def load(path: Path, *, trust_code: bool) -> ModelBundle:
     return ModelBundle.unpack(header, tensors, path, trust_code=trust_code)
 
 
-def refuse_hollow_tensors(tensors: Mapping[str, Tensor]) -> None:
+def refuse_expanded_tensors(tensors: Mapping[str, Tensor]) -> None:
     """A pickled view can claim any size, which a copy would then take."""
     stored = {
         x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors.values()

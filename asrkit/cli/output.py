@@ -15,7 +15,7 @@ from asrkit.files import atomic_write
 
 if TYPE_CHECKING:
     from asrkit.data.corpus import Corpus
-    from asrkit.inference.recognizer import Outcome
+    from asrkit.inference.transcript import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def write(
     is_rank_zero: bool,
 ) -> int:
     """Do `work` on every rank, write on the first, and return the exit code."""
-    from asrkit.inference.formats import lines_of, on_the_clock_of_its_id, subtitles
+    from asrkit.inference.formats import lines_of, subtitles, with_times_of_its_id
 
     kind = options.format
     if kind in SUBTITLES:
@@ -90,7 +90,7 @@ def write(
         else:
             gap = "\n" if kind == "txt" else ""  # there, only its place says whose a line is
             if kind == "ctm":
-                outcomes = [*map(on_the_clock_of_its_id, outcomes, chain(*corpora))]
+                outcomes = [*map(with_times_of_its_id, outcomes, chain(*corpora))]
             texts = [gap if isinstance(x, UserError) else lines_of(x, kind) for x in outcomes]
         file.writelines(text.encode(errors="surrogateescape") for text in texts)
         file.flush()

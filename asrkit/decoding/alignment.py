@@ -1,4 +1,4 @@
-"""Forced alignment: the likeliest path of one utterance's frames through given tokens."""
+"""Forced alignment: the Viterbi path of one utterance's frames through given tokens."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from torch import Tensor
 from asrkit.nn.heads import Transducer
 from asrkit.types import Hypothesis
 
-CELLS_AT_ONCE = 4096
+NODES_AT_ONCE = 4096
 
 
 def align_ctc(log_probs: Tensor, tokens: list[int]) -> Hypothesis | None:
@@ -49,8 +49,8 @@ def align_transducer(
     best = np.full((count + 1, len(tokens) + 1), -np.inf)
     best[0, 0] = 0.0
     for frame in range(count):
-        paid = np.concatenate([[0], staying[frame, :-1].cumsum()])
-        best[frame] = paid + np.maximum.accumulate(best[frame] - paid)
+        cumulative = np.concatenate([[0], staying[frame, :-1].cumsum()])
+        best[frame] = cumulative + np.maximum.accumulate(best[frame] - cumulative)
         for emits, jump, scores in arcs:
             if 0 < jump <= count - frame - emits:  # a path ends with a blank
                 reached = best[frame + jump, emits:]
@@ -70,12 +70,12 @@ def align_transducer(
 
 
 def _arc_scores(transducer: Transducer, encoded: Tensor, tokens: list[int]) -> list[np.ndarray]:
-    """Of blank and the next token (T, U + 1), and of the durations (T, U + 1, D)."""
+    """Log-probabilities of blank and the next token (T, U + 1), and of durations (T, U + 1, D)."""
     joint = transducer.joint
     following = torch.tensor([*tokens, joint.blank], device=encoded.device)
     [states], [prefixes] = transducer(encoded[None], following[None, :-1])
     parts = []
-    for some in states.split(max(1, CELLS_AT_ONCE // len(following))):
+    for some in states.split(max(1, NODES_AT_ONCE // len(following))):
         logits = joint(some[:, None], prefixes)
         classes, durations = (x.log_softmax(-1) for x in logits.tensor_split([joint.blank + 1], -1))
         parts.append(

@@ -1,4 +1,4 @@
-"""What the beam searches share: a name for a sequence of tokens, and the way back to its start."""
+"""What the beam searches share: prefix hashes, and the backpointers that spell a hypothesis."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ def extended(hashes: Tensor, tokens: Tensor) -> Tensor:
     return (hashes ^ (hashes >> 29)) * 0x2545F4914F6CDD1D + tokens + 1
 
 
-class Trail:
+class Backpointers:
     """For each step and each of the (B, K) hypotheses: its parent, and any token that it added."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Trail:
         self.steps.append((parents, tokens, frames, log_probs))
 
     def best(self, scores: Tensor, count: int) -> list[Hypothesis]:
-        """Each utterance's best, with up to `count` - 1 runners-up."""
+        """Backtrack each utterance's best hypothesis, with up to `count` - 1 runners-up."""
         scores, places = scores.cpu().topk(count := min(count, scores.shape[1]))
         parents, *columns = (torch.stack(c, dim=2).cpu() for c in zip(*self.steps, strict=True))
         rows, place, back = np.arange(len(scores))[:, None], places.numpy(), parents.numpy()
@@ -38,10 +38,8 @@ class Trail:
             x.gather(1, torch.from_numpy(path)).flatten(0, 1) for x in columns
         )
         found = collect(tokens != NO_TOKEN, tokens, frames, log_probs, scores.flatten())
+        beams = (found[first : first + count] for first in range(0, len(found), count))
         return [
-            replace(
-                found[first],
-                runners_up=[h for h in found[first + 1 : first + count] if h.score > -np.inf],
-            )
-            for first in range(0, len(found), count)
+            replace(best, runners_up=[h for h in others if h.score > -np.inf])
+            for best, *others in beams
         ]

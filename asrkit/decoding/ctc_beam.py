@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from asrkit.decoding.backpointers import NO_TOKEN, Trail, extended
-from asrkit.decoding.greedy import among_tokens
+from asrkit.decoding.backpointers import NO_TOKEN, Backpointers, extended
+from asrkit.decoding.greedy import non_blank_log_probs
 from asrkit.decoding.lm.fusion import Fusion
 from asrkit.types import Hypothesis, Padded
 
@@ -13,7 +13,10 @@ from asrkit.types import Hypothesis, Padded
 def beam_ctc(
     log_probs: Padded, width: int, count: int = 1, fusion: Fusion | None = None
 ) -> list[Hypothesis]:
-    """A prefix sums all its paths, apart by whether they end in blank or in its last token."""
+    """The best `count` of a beam of `width` over (B, T, V + 1), as a hypothesis and its runners-up.
+
+    A prefix sums all its paths, separately for those that end in blank and in its last token.
+    """
     (batch, frames, classes), device = log_probs.values.shape, log_probs.values.device
     blank, shape = classes - 1, (batch, width)
     surely_blank = torch.full((classes,), -math.inf, device=device)
@@ -24,7 +27,7 @@ def beam_ctc(
     in_blank[:, 0] = 0.0
     last = torch.full(shape, blank, device=device)
     hashes, parent_hashes = torch.zeros_like(last), torch.full_like(last, -1)
-    rows, trail = torch.arange(batch, device=device)[:, None], Trail()
+    rows, backpointers = torch.arange(batch, device=device)[:, None], Backpointers()
     states = fusion.start(batch * width, device) if fusion else torch.empty(0)
     for frame in range(frames):
         now, totals = values[:, frame], in_blank.logaddexp(in_token)
@@ -38,9 +41,8 @@ def beam_ctc(
 
         # A prefix's parent may be in the beam too, and give the same prefix once more.
         alive = totals > -math.inf
-        is_parent = (
-            (parent_hashes[..., None] == hashes[:, None]) & alive[:, None] & alive[..., None]
-        )
+        both_alive = alive[:, None] & alive[..., None]
+        is_parent = both_alive & (parent_hashes[..., None] == hashes[:, None])
         has_parent, parent = is_parent.max(2)
         merging = parent * classes + last.where(has_parent, blank)
         arriving = candidates.flatten(1).gather(1, merging).where(has_parent, -math.inf)
@@ -48,7 +50,7 @@ def beam_ctc(
         stays_blank, repeats = totals + now[:, blank, None], in_token + of_last
         stays_token = repeats.logaddexp(arriving)
         candidates[..., blank] = stays_blank.logaddexp(stays_token)
-        # The token's time is that of the likelier way to it.
+        # The last token's timestamp is that of the likelier path to it.
         is_renewed = arriving > stays_blank.logaddexp(repeats)
 
         scores, chosen = candidates.flatten(1).topk(width)
@@ -66,7 +68,7 @@ def beam_ctc(
         renewed = stays & is_renewed[rows, source]
         added = last.where(renewed | ~stays, NO_TOKEN)
         came_from = parent[rows, source].where(renewed, source)
-        sure = among_tokens(now, blank).gather(1, last.clamp(max=blank - 1))
-        trail.add(came_from, added, torch.full_like(last, frame), sure)
+        token_log_probs = non_blank_log_probs(now, blank).gather(1, last.clamp(max=blank - 1))
+        backpointers.add(came_from, added, torch.full_like(last, frame), token_log_probs)
     ending = fusion.follow(states)[0][:, -1].view(shape) if fusion else 0.0
-    return trail.best(in_blank.logaddexp(in_token) + ending, count)
+    return backpointers.best(in_blank.logaddexp(in_token) + ending, count)

@@ -1,4 +1,4 @@
-"""Replay the greedy transducer search's steps as CUDA graphs, and trust them only once compared."""
+"""Label-looping with CUDA graphs, each of which is first checked against the eager search."""
 
 import logging
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from asrkit.types import Hypothesis, Padded
 log = logging.getLogger(__name__)
 
 Step = Callable[[], None]
-MOST_GRAPHS = 8
-FEWEST_ROWS, FEWEST_FRAMES = 16, 256  # few sizes, since each costs a capture and a comparison
+MAX_GRAPHS = 8
+MIN_ROWS, MIN_FRAMES = 16, 256  # few sizes, since each costs a capture and a comparison
 
 
 def capture(step: Step) -> Step:
@@ -36,7 +36,7 @@ def capture(step: Step) -> Step:
 class Captured:
     loop: LabelLoop
     steps: tuple[Step, Step]
-    compared_at: list[float] | None = None  # the weights' sums
+    compared_at: list[float] | None = None  # the weights' sums when it was last checked
 
 
 class GraphedGreedy:
@@ -54,32 +54,32 @@ class GraphedGreedy:
             captured = self.for_batch(transducer, encoded)
             found = captured.loop.run(encoded, *captured.steps)
         except RuntimeError as error:
-            self.give_up(f"they failed ({first_line(error)})")
+            self.fall_back(f"they failed ({first_line(error)})")
             return greedy_transducer(transducer, encoded)
         sums = torch.stack([weight.sum() for weight in transducer.parameters()]).tolist()
         if sums == captured.compared_at:
             return found
-        # At the same sizes, so that the two round alike.
+        # The eager search gets buffers of the same sizes, so that the two round alike.
         loop = LabelLoop(transducer, captured.loop.states)
-        expected = loop.run(encoded, loop.seek, loop.predict_and_seek)
+        expected = loop.run(encoded, loop.scan, loop.predict_and_scan)
         if [(h.tokens, h.frames) for h in found] != [(h.tokens, h.frames) for h in expected]:
-            self.give_up("their output differs from the eager search's")
+            self.fall_back("their output differs from the eager search's")
         captured.compared_at = sums
         return expected
 
     def for_batch(self, transducer: Transducer, encoded: Padded) -> Captured:
         batch, frames = encoded.values.shape[:2]
-        sizes = rounded_up(batch, FEWEST_ROWS), rounded_up(frames, FEWEST_FRAMES)
+        sizes = rounded_up(batch, MIN_ROWS), rounded_up(frames, MIN_FRAMES)
         key = *sizes, *(weight.data_ptr() for weight in transducer.parameters())
         if key not in self.captured:
-            if len(self.captured) == MOST_GRAPHS:
+            if len(self.captured) == MAX_GRAPHS:
                 del self.captured[next(iter(self.captured))]
             loop = LabelLoop(transducer, encoded.values.new_empty(*sizes, 0))
-            steps = self.capture(loop.seek), self.capture(loop.predict_and_seek)
+            steps = self.capture(loop.scan), self.capture(loop.predict_and_scan)
             self.captured[key] = Captured(loop, steps)
         return self.captured[key]
 
-    def give_up(self, reason: str) -> None:
+    def fall_back(self, reason: str) -> None:
         log.warning(f"The greedy search goes on without CUDA graphs: {reason}.")
         self.has_failed = True
         self.captured.clear()

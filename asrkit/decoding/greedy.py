@@ -1,4 +1,4 @@
-"""Batched greedy searches. Tests hold each equal to a plain loop over one utterance."""
+"""Batched greedy search for CTC, and by label-looping for RNN-T and TDT."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,30 +14,30 @@ from asrkit.types import Hypothesis, Padded
 FRAMES_AT_ONCE = 8  # most frames are blank, and one product over several costs little more
 
 
-def among_tokens(scores: Tensor, blank: int) -> Tensor:
-    """Log-probabilities without blank, whose share says only that the token's time is unsure."""
+def non_blank_log_probs(scores: Tensor, blank: int) -> Tensor:
+    """Renormalised without blank, whose probability says only that a token's time is unsure."""
     return scores[..., :blank].log_softmax(-1)
 
 
 def greedy_ctc(log_probs: Padded) -> list[Hypothesis]:
-    """Take the best class of each frame, merge repeats and drop blanks."""
+    """Take the best class of each frame of (B, T, V + 1), merge repeats and drop blanks."""
     blank = log_probs.values.shape[-1] - 1
     best, classes = log_probs.values.max(-1)  # (B, T)
     valid = log_probs.mask()
     previous = functional.pad(classes, (1, 0), value=blank)[:, :-1]
     emitted = valid & (classes != blank) & (classes != previous)
     frames = torch.arange(classes.shape[1]).expand_as(classes)
-    sure = among_tokens(log_probs.values, blank).amax(-1)
-    return collect(emitted, classes, frames, sure, best.masked_fill(~valid, 0.0).sum(1))
+    token_log_probs = non_blank_log_probs(log_probs.values, blank).amax(-1)
+    return collect(emitted, classes, frames, token_log_probs, best.masked_fill(~valid, 0.0).sum(1))
 
 
 def greedy_transducer(transducer: Transducer, encoded: Padded) -> list[Hypothesis]:
     loop = LabelLoop(transducer, encoded.values)
-    return loop.run(encoded, loop.seek, loop.predict_and_seek)
+    return loop.run(encoded, loop.scan, loop.predict_and_scan)
 
 
 class LabelLoop:
-    """Each round finds one more token for every utterance.
+    """Label-looping: each round finds one more token for every utterance.
 
     Utterances skip their blanks at their own pace, so the predictor runs once a token of the
     longest transcript, not once a frame. The two steps have fixed shapes, write only to the
@@ -59,15 +59,15 @@ class LabelLoop:
         self.durations = torch.tensor(joint.durations, dtype=torch.int64, device=device)
         self.lengths, self.frame, self.on_frame, self.count, self.token = zeros(5, batch)
         self.score = zeros(batch, dtype=torch.float32)
-        self.seeking = zeros(batch, dtype=torch.bool)
-        self.flags = zeros(2, dtype=torch.bool)  # whether any is seeking; and any has frames left
-        room = frames * MAX_SYMBOLS_PER_STEP + 1
-        self.tokens, self.token_frames = zeros(2, batch, room)
-        self.log_probs = zeros(batch, room, dtype=torch.float32)
-        self.predicted, self.memory = self.first_step()
+        self.scanning = zeros(batch, dtype=torch.bool)
+        self.flags = zeros(2, dtype=torch.bool)  # any row is scanning; any has frames left
+        capacity = frames * MAX_SYMBOLS_PER_STEP + 1
+        self.tokens, self.token_frames = zeros(2, batch, capacity)
+        self.log_probs = zeros(batch, capacity, dtype=torch.float32)
+        self.predicted, self.predictor_state = self.first_step()
 
     def run(
-        self, encoded: Padded, seek: Callable[[], None], predict_and_seek: Callable[[], None]
+        self, encoded: Padded, scan: Callable[[], None], predict_and_scan: Callable[[], None]
     ) -> list[Hypothesis]:
         """`encoded` may be smaller than the buffers."""
         batch, frames = encoded.values.shape[:2]
@@ -75,11 +75,11 @@ class LabelLoop:
         for buffer in (self.lengths, self.frame, self.on_frame, self.count, self.score):
             buffer.zero_()
         self.lengths[:batch] = encoded.lengths
-        self.remember(*self.first_step())
-        is_seeking = has_frames = True
+        self.set_prediction(*self.first_step())
+        is_scanning = has_frames = True
         while has_frames:
-            (seek if is_seeking else predict_and_seek)()
-            is_seeking, has_frames = self.flags.tolist()
+            (scan if is_scanning else predict_and_scan)()
+            is_scanning, has_frames = self.flags.tolist()
         used = slice(batch), slice(int(self.count.max()))
         emitted = torch.arange(used[1].stop) < self.count[:batch, None].cpu()
         found = self.tokens[used], self.token_frames[used], self.log_probs[used]
@@ -89,52 +89,49 @@ class LabelLoop:
         # A copy, here and below, since a predictor may keep its input as its state.
         return self.transducer.step(self.token.fill_(self.transducer.joint.blank).clone())
 
-    def remember(self, predicted: Tensor, memory: Any) -> None:
+    def set_prediction(self, predicted: Tensor, state: Any) -> None:
         self.predicted.copy_(predicted)
         if isinstance(self.transducer.predictor, OWN_PREDICTORS):
-            torch._foreach_copy_(self.memory, memory)
-        else:  # a user's own may hold anything, and gets no graph
-            self.memory = memory
-        torch.lt(self.frame, self.lengths, out=self.seeking)
+            torch._foreach_copy_(self.predictor_state, state)
+        else:  # a user's predictor may have any state, and gets no CUDA graph
+            self.predictor_state = state
+        torch.lt(self.frame, self.lengths, out=self.scanning)
 
-    def predict_and_seek(self) -> None:
-        self.remember(*self.transducer.step(self.token.clone(), self.memory))
-        self.seek()
+    def predict_and_scan(self) -> None:
+        self.set_prediction(*self.transducer.step(self.token.clone(), self.predictor_state))
+        self.scan()
 
-    def seek(self) -> None:
-        """Those that are seeking look at their next frames, and stop at the first token."""
+    def scan(self) -> None:
+        """Each row that is scanning skips its next blank frames, and stops at the first token."""
         joint, places = self.transducer.joint, self.frame[:, None] + self.ahead  # (B, W)
         states = self.states[self.rows, places.clamp(max=self.states.shape[1] - 1)]
         logits = joint(states, self.predicted[:, None])
         classes, jumps, arc_scores = best_arcs(joint, logits, self.durations)
-        looked_at = self.seeking[:, None] & (places < self.lengths[:, None])
+        looked_at = self.scanning[:, None] & (places < self.lengths[:, None])
         blanks = ((looked_at & (classes != joint.blank)).cumsum(1) == 0).sum(1)
         self.score += arc_scores.where(looked_at & (self.ahead <= blanks[:, None]), 0.0).sum(1)
 
         found = blanks < len(self.ahead)
         stop = blanks.clamp(max=len(self.ahead) - 1)[:, None]
         token, jump = classes.gather(1, stop), jumps.gather(1, stop)[:, 0]
-        self.frame += blanks * self.seeking
+        self.frame += blanks * self.scanning
         slot = self.count[:, None]  # a row that has found nothing will write there again
         self.tokens.scatter_(1, slot, token)
         self.token_frames.scatter_(1, slot, self.frame[:, None])
-        self.log_probs.scatter_(
-            1, slot, among_tokens(logits[self.rows, stop], joint.blank).amax(-1)
-        )
+        log_probs = non_blank_log_probs(logits[self.rows, stop], joint.blank)
+        self.log_probs.scatter_(1, slot, log_probs.amax(-1))
         self.count += found
         self.token.copy_(token[:, 0].where(found, self.token))
 
-        on_frame = self.on_frame * (~self.seeking | (blanks == 0)) + found
-        after_token, after_blank = (
-            jump.maximum(on_frame == MAX_SYMBOLS_PER_STEP),
-            jump.clamp(min=1) - 1,
-        )
-        jump = after_token.where(found, after_blank) * self.seeking
+        on_frame = self.on_frame * (~self.scanning | (blanks == 0)) + found
+        after_token = jump.maximum(on_frame == MAX_SYMBOLS_PER_STEP)
+        after_blank = jump.clamp(min=1) - 1
+        jump = after_token.where(found, after_blank) * self.scanning
         self.frame += jump
         self.on_frame.copy_(on_frame * (jump == 0))
         has_frames = self.frame < self.lengths
-        self.seeking &= has_frames & ~found
-        self.flags.copy_(torch.stack([self.seeking.any(), has_frames.any()]))
+        self.scanning &= has_frames & ~found
+        self.flags.copy_(torch.stack([self.scanning.any(), has_frames.any()]))
 
 
 def best_arcs(joint: Joint, logits: Tensor, durations: Tensor) -> tuple[Tensor, ...]:
@@ -150,13 +147,8 @@ def collect(
     emitted: Tensor, tokens: Tensor, frames: Tensor, log_probs: Tensor, scores: Tensor
 ) -> list[Hypothesis]:
     """One hypothesis a row, from the entries of three (B, N) tensors that `emitted` marks."""
-    emitted, tokens, frames, log_probs = (x.cpu() for x in (emitted, tokens, frames, log_probs))
+    rows = zip(*(x.cpu() for x in (emitted, tokens, frames, log_probs, scores)), strict=True)
     return [
-        Hypothesis(
-            tokens[row, kept].tolist(),
-            frames[row, kept].tolist(),
-            log_probs[row, kept].tolist(),
-            score,
-        )
-        for row, (kept, score) in enumerate(zip(emitted, scores.tolist(), strict=True))
+        Hypothesis(ids[mask].tolist(), times[mask].tolist(), logs[mask].tolist(), score.item())
+        for mask, ids, times, logs, score in rows
     ]

@@ -5,24 +5,26 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from asrkit.decoding.greedy import among_tokens, best_arcs
+from asrkit.decoding.greedy import best_arcs, non_blank_log_probs
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn.heads import Transducer
 from asrkit.types import Hypothesis, Padded
 
 
 class GreedyStream:
+    """`found` is the hypothesis so far. A subclass implements `search`."""
+
     def __init__(self) -> None:
         self.found = Hypothesis([], [], [], 0.0)
-        self.frames = 0  # that it has been given
+        self.frames = 0  # how many it has searched
 
     def add(self, states: Tensor) -> None:
-        """(frames, dim)"""
+        """Search the next encoder states, (frames, dim)."""
         self.found = replace(self.found, score=self.found.score + self.search(states))
         self.frames += len(states)
 
     def search(self, states: Tensor) -> float:
-        """Emit their tokens, and return what they add to the score."""
+        """Emit the tokens of `states`, and return what they add to the score."""
         raise NotImplementedError
 
     def emit(self, token: int, frame: int, log_prob: float) -> None:
@@ -41,9 +43,8 @@ class CtcStream(GreedyStream):
         best, classes = (x.tolist() for x in log_probs.max(-1))
         for place, token in enumerate(classes):
             if token not in (self.previous, log_probs.shape[1] - 1):
-                self.emit(
-                    token, self.frames + place, float(among_tokens(log_probs[place], -1)[token])
-                )
+                log_prob = non_blank_log_probs(log_probs[place], -1)[token]
+                self.emit(token, self.frames + place, float(log_prob))
             self.previous = token
         return sum(best)
 
@@ -54,8 +55,8 @@ class TransducerStream(GreedyStream):
         self.transducer, joint = transducer, transducer.joint
         device = joint.output.weight.device
         self.durations = torch.tensor(joint.durations, dtype=torch.int64, device=device)
-        self.predicted, self.memory = transducer.step(torch.tensor([joint.blank], device=device))
-        self.frame = self.on_frame = 0  # a TDT's may lie in a later chunk
+        self.predicted, self.state = transducer.step(torch.tensor([joint.blank], device=device))
+        self.frame = self.on_frame = 0  # a TDT's next frame may lie in a later chunk
 
     def search(self, states: Tensor) -> float:
         joint, score = self.transducer.joint, 0.0
@@ -64,8 +65,9 @@ class TransducerStream(GreedyStream):
             logits = joint(states[place], self.predicted)
             token, jump, arc_score = best_arcs(joint, logits, self.durations)
             if emits := int(token) != joint.blank:
-                self.emit(int(token), self.frame, float(among_tokens(logits, joint.blank).max()))
-                self.predicted, self.memory = self.transducer.step(token, self.memory)
+                log_prob = non_blank_log_probs(logits, joint.blank).max()
+                self.emit(int(token), self.frame, float(log_prob))
+                self.predicted, self.state = self.transducer.step(token, self.state)
             moves = max(int(jump), not emits or self.on_frame + 1 == MAX_SYMBOLS_PER_STEP)
             self.frame, self.on_frame = self.frame + moves, 0 if moves else self.on_frame + 1
             score += float(arc_score)

@@ -1,12 +1,12 @@
-"""Batched beam search for the transducer and the TDT."""
+"""Batched alignment-length synchronous beam search (ALSD) for RNN-T and TDT."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from asrkit.decoding.backpointers import NO_TOKEN, Trail, extended
-from asrkit.decoding.greedy import among_tokens
+from asrkit.decoding.backpointers import NO_TOKEN, Backpointers, extended
+from asrkit.decoding.greedy import non_blank_log_probs
 from asrkit.decoding.lm.fusion import Fusion
 from asrkit.errors import UserError
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
@@ -23,13 +23,13 @@ def beam_transducer(
 ) -> list[Hypothesis]:
     """At each step every hypothesis takes one arc, so the beam compares equally many arcs.
 
-    Those with the same tokens on the same frame are merged. One that has ended waits in the beam.
+    Hypotheses with the same tokens and frame are merged. One that has ended waits in the beam.
     """
     joint, device = transducer.joint, encoded.values.device
     batch, blank, classes = len(encoded), joint.blank, joint.blank + 1
     states, lengths = joint.project_encoder(encoded.values), encoded.lengths.to(device)[:, None]
     durations = torch.tensor(joint.durations or [0], device=device)
-    rows, trail = torch.arange(batch, device=device)[:, None], Trail()
+    rows, backpointers = torch.arange(batch, device=device)[:, None], Backpointers()
     scores = torch.full((batch, width), -math.inf, device=device)
     scores[:, 0] = 0.0
     frames, on_frame, hashes = torch.zeros(3, batch, width, dtype=torch.int64, device=device)
@@ -39,7 +39,7 @@ def beam_transducer(
 
     while True:
         is_live = (frames < lengths) & (scores > -math.inf)
-        if trail.steps and not is_live.any():
+        if backpointers.steps and not is_live.any():
             break
         at = states[rows, frames.clamp(max=states.shape[1] - 1)]
         logits = joint(at, predictions.outputs.view_as(at))
@@ -59,8 +59,8 @@ def beam_transducer(
             jumps = torch.zeros_like(chosen)
         source, token = chosen // classes, chosen % classes
         emits, before = token != blank, frames[rows, source]
-        sure = among_tokens(logits, blank)[rows, source, token.clamp(max=blank - 1)]
-        trail.add(source, token.where(emits, NO_TOKEN), before, sure)
+        log_probs = non_blank_log_probs(logits, blank)[rows, source, token.clamp(max=blank - 1)]
+        backpointers.add(source, token.where(emits, NO_TOKEN), before, log_probs)
 
         on_frame = on_frame[rows, source] + 1
         jumps = jumps.maximum(~emits | (on_frame == MAX_SYMBOLS_PER_STEP))
@@ -76,7 +76,7 @@ def beam_transducer(
         if fusion:
             contexts = targets[flat, token.flatten()].where(emits.view(-1, 1), contexts[flat])
     ending = fusion.follow(contexts)[0][:, -1].view_as(scores) if fusion else 0.0
-    return trail.best(scores + ending, count)
+    return backpointers.best(scores + ending, count)
 
 
 def best_with_durations(
@@ -94,24 +94,24 @@ def best_with_durations(
 
 
 class Predictions:
-    """The predictor's output and state for each hypothesis. It runs only on those that emit."""
+    """The predictor's output and state for each hypothesis. It runs only where one emits."""
 
     def __init__(self, transducer: Transducer, count: int, device: torch.device) -> None:
         self.transducer = transducer
         start = torch.full((count,), transducer.joint.blank, device=device)
-        self.outputs, memory = transducer.step(start)
-        if not isinstance(memory, tuple) or any(x.shape[1:2] != (count,) for x in memory):
+        self.outputs, state = transducer.step(start)
+        if not isinstance(state, tuple) or any(x.shape[1:2] != (count,) for x in state):
             raise UserError(
                 "Beam search needs a predictor whose state is a tuple of tensors with the batch as "
                 "their second axis, as an LSTM's is. Use decoding.beam=1, without fusion."
             )
-        self.memory: tuple[Tensor, ...] = memory
+        self.state: tuple[Tensor, ...] = state
 
     def follow(self, sources: Tensor, tokens: Tensor, emits: Tensor) -> None:
         self.outputs = self.outputs.index_select(0, sources)
-        self.memory = tuple(x.index_select(1, sources) for x in self.memory)
+        self.state = tuple(x.index_select(1, sources) for x in self.state)
         if len(rows := emits.nonzero()[:, 0]):
-            before = tuple(x.index_select(1, rows) for x in self.memory)
+            before = tuple(x.index_select(1, rows) for x in self.state)
             self.outputs[rows], after = self.transducer.step(tokens[rows], before)
-            for whole, part in zip(self.memory, after, strict=True):  # type: ignore[call-overload]
+            for whole, part in zip(self.state, after, strict=True):  # type: ignore[call-overload]
                 whole.index_copy_(1, rows, part)

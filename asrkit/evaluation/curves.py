@@ -10,12 +10,12 @@ import numpy as np
 
 COLOURS = ("#1764c0", "#c2410c", "#15803d", "#7e22ce", "#596377")
 WIDTH, HEIGHT, LEFT, BOTTOM = 480, 220, 48, 22
-MOST_POINTS = 400
+MAX_POINTS = 400
 Curves = dict[str, list[tuple[float, float]]]
 
 
 def run_charts(metrics: Path) -> dict[str, str]:
-    """By title."""
+    """The loss and WER curves of a metrics.csv, as HTML by title."""
     curves: Curves = {}
     with metrics.open(encoding="utf-8", errors="replace", newline="") as file:
         for row in csv.DictReader(file):
@@ -36,16 +36,16 @@ def chart(curves: Curves) -> str:
     right, top = np.maximum(np.concatenate([*points.values()]).max(axis=0), 1e-9)
     scale = np.array([(WIDTH - LEFT - 20) / right, -(HEIGHT - BOTTOM - 10) / top])
     parts, legend = [], []
-    for share in (0, 0.25, 0.5, 0.75, 1):
-        x, y = np.array([LEFT, HEIGHT - BOTTOM]) + scale * (right, top) * share
+    for tick in (0, 0.25, 0.5, 0.75, 1):
+        x, y = np.array([LEFT, HEIGHT - BOTTOM]) + scale * (right, top) * tick
         parts += [
             f'<path d="M{LEFT} {y:.1f}H{WIDTH - 20}" stroke="#e4e8ee"/>',
-            f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{top * share:.3g}</text>',
-            f'<text x="{x:.1f}" y="{HEIGHT - 6}" text-anchor="middle">{right * share:,.0f}</text>',
+            f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{top * tick:.3g}</text>',
+            f'<text x="{x:.1f}" y="{HEIGHT - 6}" text-anchor="middle">{right * tick:,.0f}</text>',
         ]
     for number, (name, own) in enumerate(points.items()):
         colour = COLOURS[number % len(COLOURS)]
-        means = [part.mean(axis=0) for part in np.array_split(own, min(len(own), MOST_POINTS))]
+        means = [part.mean(axis=0) for part in np.array_split(own, min(len(own), MAX_POINTS))]
         places = np.array([LEFT, HEIGHT - BOTTOM]) + scale * np.array(means)
         path = "L".join(f"{x:.1f} {y:.1f}" for x, y in places)
         width = 1.5 if len(own) > 1 else 6  # a lone point is a dot

@@ -1,8 +1,8 @@
-"""A model's transcripts of a corpus, compared with the corpus's own."""
+"""Score a model's hypotheses against the references of a corpus."""
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.corpus import Corpus
@@ -17,7 +17,7 @@ from asrkit.text.style import Style, mismatch
 
 @dataclass(frozen=True)
 class Normalized:
-    """A comparison of both sides normalised."""
+    """The comparison after both references and hypotheses are normalised."""
 
     normalizer: Normalizer
     is_automatic: bool  # the user did not ask for it
@@ -25,13 +25,11 @@ class Normalized:
     comparison: Comparison
 
     @classmethod
-    def of(
-        cls, raw: Comparison, rows: list[int], normalizer: Normalizer, is_automatic: bool
-    ) -> "Normalized":
+    def of(cls, raw: Comparison, rows: list[int], normalizer: Normalizer, automatic: bool) -> Self:
         pairs = map(normalizer.pair, raw.references, raw.hypotheses)
-        kept = {row: pair for row, pair in zip(rows, pairs, strict=True) if pair}
-        comparison = Comparison([x[0] for x in kept.values()], [x[1] for x in kept.values()])
-        return cls(normalizer, is_automatic, [*kept], comparison)
+        scored = {row: pair for row, pair in zip(rows, pairs, strict=True) if pair}
+        comparison = Comparison([x[0] for x in scored.values()], [x[1] for x in scored.values()])
+        return cls(normalizer, automatic, [*scored], comparison)
 
     @property
     def steps(self) -> list[str]:
@@ -76,7 +74,7 @@ class Evaluation:
         return result
 
     def notes(self) -> list[str]:
-        """What a reader must know to take the figures rightly."""
+        """Caveats to print beside the error rates."""
         notes, normalized = [], self.normalized
         if self.mismatch and not normalized:
             notes.append(f"Case and punctuation count as errors, though {self.mismatch}.")
@@ -125,28 +123,24 @@ def mismatch_in(comparison: Comparison) -> str | None:
 
 
 def evaluate(
-    recognizer: Recognizer,
-    corpus: Corpus,
-    normalizer: Normalizer | None,
-    *,
-    automatic: bool = False,
+    recognizer: Recognizer, corpus: Corpus, normalizer: Normalizer | None, *, automatic: bool
 ) -> Evaluation:
     """With `automatic`, texts that plainly differ in case or punctuation are also normalised."""
     started = time.perf_counter()
     outcomes = recognizer.transcribe_corpora([corpus])
     taken = time.perf_counter() - started
-    heard = {row: x.text for row, x in enumerate(outcomes) if isinstance(x, Transcript)}
+    texts = {row: x.text for row, x in enumerate(outcomes) if isinstance(x, Transcript)}
     unreadable = [str(outcome) for outcome in outcomes if isinstance(outcome, UserError)]
-    if not heard:
+    if not texts:
         raise nothing_to_score(unreadable)
-    rows, raw = [*heard], Comparison([corpus[row].text for row in heard], [*heard.values()])
+    rows, raw = [*texts], Comparison([corpus[row].text for row in texts], [*texts.values()])
     reason, normalized = mismatch_in(raw), None
     if normalizer:
-        normalized = Normalized.of(raw, rows, normalizer, is_automatic=False)
+        normalized = Normalized.of(raw, rows, normalizer, automatic=False)
         if not normalized.rows:
             raise nothing_left_to_score(corpus.path)
     elif automatic and reason:
-        normalized = Normalized.of(raw, rows, AUTOMATIC, is_automatic=True)
+        normalized = Normalized.of(raw, rows, AUTOMATIC, automatic=True)
     bundle, head = recognizer.bundle, recognizer.head
     return Evaluation(bundle, corpus, head, rows, raw, normalized, reason, unreadable, taken)
 

@@ -21,7 +21,7 @@ from asrkit.metrics.error_counts import Score
 
 Key = TypeVar("Key")
 
-MOST_UTTERANCES, MOST_PLAYABLE, MOST_ROWS = 200, 50, 15
+MAX_UTTERANCES, MAX_PLAYABLE, MAX_ROWS = 200, 50, 15
 PLAYED_SECONDS, PLAYED_RATE = 30, 16000
 DURATION_BOUNDS = (1, 2, 4, 8, 16, 32)
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; media-src data:"
@@ -59,10 +59,10 @@ def corpus_section(evaluation: Evaluation) -> Iterator[str]:
         f"{unread} What follows is of the {text}.</p>"
     )
     confusions = [
-        (f"{said or '(inserted)'} → {heard or '(deleted)'}", f"{count:,}")
-        for (said, heard), count in shown.confusions().most_common(MOST_ROWS)
+        (f"{reference or '(inserted)'} → {hypothesis or '(deleted)'}", f"{count:,}")
+        for (reference, hypothesis), count in shown.confusions().most_common(MAX_ROWS)
     ]
-    tables = {"Top confusions": table(["said → heard", "times"], confusions)}
+    tables = {"Top confusions": table(["reference → hypothesis", "times"], confusions)}
     tables["WER by duration"] = by_duration(utterances, shown)
     if any(utterance.speaker for utterance in utterances):
         tables["WER by speaker, worst first"] = by_speaker(utterances, shown)
@@ -81,18 +81,8 @@ def overview(evaluation: Evaluation) -> str:
         rates += [f"{found['cer']:.2%}", f"{found['mer']:.2%}" if "mer" in found else "-"]
         counts = (found[kind] for kind in ("words", "substitutions", "deletions", "insertions"))
         rows.append([name, *rates, *(f"{count:,}" for count in counts)])
-    head = (
-        "text",
-        "WER",
-        "95% interval",
-        "CER",
-        "mixed",
-        "words",
-        "substituted",
-        "deleted",
-        "inserted",
-    )
-    return table(head, rows)
+    header = ["text", "WER", "95% interval", "CER", "mixed"]
+    return table([*header, "words", "substituted", "deleted", "inserted"], rows)
 
 
 def by_duration(utterances: list[Utterance], comparison: Comparison) -> str:
@@ -105,7 +95,7 @@ def by_duration(utterances: list[Utterance], comparison: Comparison) -> str:
 def by_speaker(utterances: list[Utterance], comparison: Comparison) -> str:
     groups = summed([utterance.speaker or "(none)" for utterance in utterances], comparison)
     worst = sorted(groups.items(), key=lambda group: -group[1].words.rate)
-    return score_table("speaker", worst[:MOST_ROWS])
+    return score_table("speaker", worst[:MAX_ROWS])
 
 
 def summed(keys: Sequence[Key], comparison: Comparison) -> dict[Key, Score]:
@@ -126,26 +116,27 @@ def worst_utterances(utterances: list[Utterance], comparison: Comparison) -> Ite
     wrong.sort(key=lambda number: (-counts[number].errors, -counts[number].rate))
     yield (
         f'<h3>Utterances with the most errors</h3><p class="note">{len(wrong):,} have errors, of '
-        f"which {min(len(wrong), MOST_UTTERANCES):,} are shown: <del>deleted</del>, "
-        f"<ins>inserted</ins>, {marked(('said', 'heard'))}.</p>"
+        f"which {min(len(wrong), MAX_UTTERANCES):,} are shown: <del>deleted</del>, "
+        f"<ins>inserted</ins>, {marked(('reference', 'hypothesis'))}.</p>"
     )
-    for place, number in enumerate(wrong[:MOST_UTTERANCES]):
+    for place, number in enumerate(wrong[:MAX_UTTERANCES]):
         utterance, own = utterances[number], counts[number]
         about = [utterance.id, utterance.speaker, f"{utterance.duration:.1f} s"]
         about.append(f"{own.errors} of {own.reference_length} words")
         yield (
             f'<article><div><p class="note">{escape(", ".join(filter(None, about)))}</p>'
             f'<p dir="auto">{" ".join(map(marked, comparison.edits(number)))}</p></div>'
-            f"{player(utterance) if place < MOST_PLAYABLE else ''}</article>"
+            f"{player(utterance) if place < MAX_PLAYABLE else ''}</article>"
         )
 
 
 def marked(edit: Edit) -> str:
-    said, heard = map(escape, edit)
-    if said == heard:
-        return said
-    both = f"<del>{said}</del>" * bool(said) + f"<ins>{heard}</ins>" * bool(heard)
-    return f'<span class="swap">{both}</span>' if said and heard else both
+    reference, hypothesis = map(escape, edit)
+    if reference == hypothesis:
+        return reference
+    if reference and hypothesis:
+        return f'<span class="swap"><del>{reference}</del><ins>{hypothesis}</ins></span>'
+    return f"<del>{reference}</del>" if reference else f"<ins>{hypothesis}</ins>"
 
 
 def player(utterance: Utterance) -> str:
@@ -153,7 +144,7 @@ def player(utterance: Utterance) -> str:
         utterance = utterance.part(0, PLAYED_SECONDS)
     try:
         samples = load_audio(utterance, PLAYED_RATE)
-    except RowError:  # since it was decoded
+    except RowError:  # the file has gone since it was decoded
         return ""
     soundfile.write(encoded := io.BytesIO(), samples.clip(-1, 1), PLAYED_RATE, format="MP3")
     source = f"data:audio/mpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

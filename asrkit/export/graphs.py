@@ -47,7 +47,7 @@ class Encoder(Graph):
         super().__init__()
         self.model = model
         self.inputs = {"audio_signal": {0: "batch", 2: "frames"}, "length": BY_BATCH}
-        self.outputs = ("outputs", "encoded_lengths", *CTC_OUTPUTS * (model.ctc is not None))
+        self.outputs = ("outputs", "encoded_lengths", *(CTC_OUTPUTS if model.ctc else ()))
 
     def forward(self, audio_signal: Tensor, length: Tensor) -> tuple[Tensor, ...]:
         model, features = self.model, Padded(audio_signal.mT, length)
@@ -60,12 +60,9 @@ class Encoder(Graph):
         log_probs = model.ctc(encoded).values
         # sherpa-onnx would round the number of frames down, and lose a token on the last one.
         # So it is told of no subsampling, and gets each frame several times, which CTC merges.
-        places = (
-            torch.arange(values.shape[1]) * encoded.lengths[:, None] // length[:, None].clamp(min=1)
-        )
-        repeated = log_probs[
-            torch.arange(length.shape[0])[:, None], places.clamp(max=log_probs.shape[1] - 1)
-        ]
+        rows, frames = torch.arange(length.shape[0])[:, None], torch.arange(values.shape[1])
+        places = frames * encoded.lengths[:, None] // length[:, None].clamp(min=1)
+        repeated = log_probs[rows, places.clamp(max=log_probs.shape[1] - 1)]
         return encoded.values.mT, encoded.lengths, repeated, log_probs
 
     def example(self, batch: int, frames: int) -> tuple[Tensor, ...]:
@@ -83,7 +80,7 @@ class Encoder(Graph):
 
 
 class Decoder(Graph):
-    """One token at a time. A stateless predictor hands its second state on untouched."""
+    """One token at a time. A stateless predictor returns its second state unchanged."""
 
     def __init__(self, transducer: Transducer) -> None:
         super().__init__()
@@ -115,10 +112,8 @@ class Joiner(Graph):
 
     def forward(self, encoded: Tensor, predicted: Tensor) -> tuple[Tensor, ...]:
         """(B, dim, 1) each, to logits (B, 1, 1, classes)."""
-        frame, prefix = (
-            self.joint.project_encoder(encoded.mT),
-            self.joint.project_predictor(predicted.mT),
-        )
+        frame = self.joint.project_encoder(encoded.mT)
+        prefix = self.joint.project_predictor(predicted.mT)
         return (self.joint(frame[:, :, None], prefix[:, None]),)
 
     def example(self, batch: int, frames: int) -> tuple[Tensor, ...]:

@@ -58,8 +58,7 @@ def obstacles(bundle: ModelBundle, runtime: str) -> list[str]:
     if transducer is not None and not isinstance(transducer.predictor, OWN_PREDICTORS):
         found.append("its predictor is not asrkit's own")
     found += odd_durations(bundle.model)
-    if odd := [
-        p for p in as_sentencepiece(bundle.tokenizer).pieces if p == BLANK or p.split() != [p]
-    ]:
+    pieces = as_sentencepiece(bundle.tokenizer).pieces
+    if odd := [piece for piece in pieces if piece == BLANK or piece.split() != [piece]]:
         found.append(f"a list of tokens cannot hold its piece {odd[0]!r}")
     return found

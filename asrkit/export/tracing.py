@@ -48,12 +48,12 @@ class Exported:
     def write(
         self, path: Path, outputs: Sequence[str] = (), about: dict[str, object] | None = None
     ) -> None:
-        """With only these outputs, if any are given."""
+        """Write the graph with only `outputs`, if any are given, and `about` as its metadata."""
         part = self.program.model.clone()
         by_name = {value.name: value for value in part.graph.outputs}
         part.graph.outputs[:] = [by_name[name] for name in outputs or self.graph.outputs]
         part.metadata_props.update({key: str(value) for key, value in (about or {}).items()})
-        # Also for int8, whose tolerance would hide a fault of the exporter.
+        # float32 is compared first, since int8's tolerance would hide a fault of the exporter.
         self.save(part.clone(), path)
         compare(self.graph, path)
         if self.int8:
@@ -84,11 +84,10 @@ def compare(graph: Graph, path: Path, *, int8: bool = False) -> float:
     errors = []
     for inputs in examples:
         expected = dict(zip(graph.outputs, graph(*inputs), strict=True))
+        arrays = {name: x.numpy() for name, x in zip(graph.inputs, inputs, strict=True)}
         try:
-            found = session.run(
-                None, {k: x.numpy() for k, x in zip(graph.inputs, inputs, strict=True)}
-            )
-        except Exception as error:  # its errors have no base of their own
+            found = session.run(None, arrays)
+        except Exception as error:  # onnxruntime's errors have no base class of their own
             raise differs(path, first_line(error), int8) from error
         for output, actual in zip(session.get_outputs(), found, strict=True):
             errors.append(relative_error(actual, expected[output.name].numpy()))
@@ -100,18 +99,14 @@ def compare(graph: Graph, path: Path, *, int8: bool = False) -> float:
 def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
     if actual.shape != wanted.shape:
         return np.inf
-    # Without the mean, which is most of a log-probability and says nothing.
+    # The mean is left out, since it is most of a log-probability and says nothing.
     spread = max(np.linalg.norm(wanted - wanted.mean()), np.float32(1e-6))
     return float(np.linalg.norm(actual - wanted) / spread)
 
 
 def differs(path: Path, cause: str, int8: bool) -> UserError:
-    remedy = (
-        "Upgrade torch, onnxscript and onnxruntime, or run the model with asrkit itself"
-        if not int8
-        else "Export it without --int8"
-    )
+    upgrade = "Upgrade torch, onnxscript and onnxruntime, or run the model with asrkit itself"
     return UserError(
         f"{path.name} does not compute what the model does ({cause}), so nothing is written. "
-        f"{remedy}."
+        f"{'Export it without --int8' if int8 else upgrade}."
     )

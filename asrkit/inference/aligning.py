@@ -12,7 +12,8 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.decoding.search import encode
 from asrkit.errors import UserError
 from asrkit.heads import heads_of
-from asrkit.inference.recognizer import Outcome, Recognizer
+from asrkit.inference.recognizer import Recognizer
+from asrkit.inference.transcript import Outcome
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
 from asrkit.text.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import Accelerator, device_of_rank
 from asrkit.distributed.environment import Devices, Nodes
 from asrkit.inference.options import Decoding
-from asrkit.inference.precision import InferencePrecision, number_types
+from asrkit.inference.precision import InferencePrecision, dtypes_of
 from asrkit.inference.recognizer import Recognizer
 from asrkit.settings import CountOrZero, Positive, construct
 
@@ -36,7 +36,7 @@ def configured_recognizer(
         decoding = Decoding.parse(decoding)
         hardware = construct(HardwareConfig, trainer, "trainer")
         device = device_of_rank(hardware.accelerator, hardware.devices, ranks.world)
-        autocast, weight_type = number_types(hardware.precision, device)
+        autocast, weight_type = dtypes_of(hardware.precision, device)
         return Recognizer(
             load_bundle(model, trust_code=trust_code),
             device,

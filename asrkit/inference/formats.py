@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from asrkit.cjk import CJK
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
-from asrkit.inference.transcript import Transcript, Word
+from asrkit.inference.transcript import Outcome, Transcript, Word
 
 LINE_LENGTH, LINES, LONGEST_CUE, LONGEST_PAUSE = 42, 2, 6.0, 0.8
 LINGER = 0.5  # seconds. A word's last token comes before the word has ended
@@ -37,9 +37,7 @@ def lines_of(transcript: Transcript, kind: str) -> str:
     )
 
 
-def on_the_clock_of_its_id(
-    outcome: Transcript | UserError, utterance: Utterance
-) -> Transcript | UserError:
+def with_times_of_its_id(outcome: Outcome, utterance: Utterance) -> Outcome:
     """Parts of a file that have no ids share its name, so their times must be the file's."""
     if isinstance(outcome, UserError) or utterance.has_own_id:
         return outcome
@@ -47,7 +45,7 @@ def on_the_clock_of_its_id(
 
 
 def subtitles(words: Sequence[Word], kind: str) -> str:
-    """For srt and vtt."""
+    """The whole file, for a `kind` of srt or vtt."""
     cues, blocks = list(_cues(words)), ["WEBVTT\n"] if kind == "vtt" else []
     for number, cue in enumerate(cues, start=1):
         following = cues[number][0].start if number < len(cues) else cue[-1].end + LINGER

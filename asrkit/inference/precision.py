@@ -22,7 +22,7 @@ InferencePrecision = Literal[Precision, "bf16-true", "int8"]
 CALIBRATION_SAMPLES = 96_000  # six seconds
 
 
-def number_types(precision: InferencePrecision, device: torch.device) -> tuple[torch.dtype, ...]:
+def dtypes_of(precision: InferencePrecision, device: torch.device) -> tuple[torch.dtype, ...]:
     """The dtype for autocast, and the dtype of the weights."""
     if precision == "int8":
         if device.type != "cpu":

@@ -26,14 +26,13 @@ from asrkit.errors import UserError
 from asrkit.heads import choose_head
 from asrkit.heads.search import search
 from asrkit.inference.options import Decoding
-from asrkit.inference.precision import InferencePrecision, convert_weights, number_types
+from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
 from asrkit.inference.stream import Stream, transcribe_in_blocks
-from asrkit.inference.transcript import Transcript
+from asrkit.inference.transcript import Outcome, Transcript
 from asrkit.settings import check_value
 from asrkit.types import Batch, Hypothesis, Padded
 
 Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor
-Outcome = Transcript | UserError
 Result = TypeVar("Result")
 
 
@@ -61,7 +60,7 @@ def load(
     options = Decoding.parse(decoding)
     chosen = find_device("auto" if device is None else device)
     check_value("precision", precision, InferencePrecision)
-    autocast, weight_type = number_types(precision, chosen)
+    autocast, weight_type = dtypes_of(precision, chosen)
     bundle = load_bundle(model, trust_code=trust_code)
     return Recognizer(bundle, chosen, options, autocast, weight_type=weight_type)
 

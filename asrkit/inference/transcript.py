@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from asrkit.errors import UserError
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Hypothesis
 
@@ -90,3 +91,6 @@ class Transcript:
         scores = [chunk.nbest[0].score for _, chunk in chunks if chunk.nbest]
         nbest = [Alternative(text, round(sum(scores), 4))] if scores else []
         return cls(utterance_id, text, words, nbest)
+
+
+Outcome = Transcript | UserError  # an utterance's transcript, or the reason that it has none

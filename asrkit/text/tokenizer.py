@@ -57,6 +57,7 @@ class Tokenizer(Protocol):
         """Whether it cannot write `character` on its own."""
 
 
+NO_EXPORT = "Run it with asrkit itself"
 DEFAULT_KIND = SentencePieceTokenizer.kind  # of a model file that names none
 TOKENIZERS: dict[str, Callable[[bytes], Tokenizer]] = {DEFAULT_KIND: SentencePieceTokenizer}
 
@@ -68,9 +69,7 @@ def load_tokenizer(kind: str, serialized: bytes) -> Tokenizer:
     return TOKENIZERS[kind](serialized)
 
 
-def as_sentencepiece(
-    tokenizer: Tokenizer, remedy: str = "Run it with asrkit itself"
-) -> SentencePieceTokenizer:
+def as_sentencepiece(tokenizer: Tokenizer, remedy: str = NO_EXPORT) -> SentencePieceTokenizer:
     """For exporting and for extending a vocabulary, which need SentencePiece's own model."""
     if not isinstance(tokenizer, SentencePieceTokenizer):
         raise UserError(f"This needs a SentencePiece tokenizer, not {tokenizer.kind}. {remedy}.")

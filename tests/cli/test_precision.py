@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import asrkit
-from asrkit.inference.precision import number_types
+from asrkit.inference.precision import dtypes_of
 from asrkit.nn.cpu.int8 import Int8Linear
 from asrkit.nn.cpu.products import Bfloat16Linear
 from tests.helpers import assert_refused
@@ -35,4 +35,4 @@ def test_where_they_cannot_run_they_are_refused(cli, train, test_data):
     with pytest.raises(asrkit.UserError, match="bf16-true"):
         asrkit.load(model, precision="int4")
     with pytest.raises(asrkit.UserError, match="only on the CPU"):
-        number_types("int8", torch.device("cuda"))
+        dtypes_of("int8", torch.device("cuda"))

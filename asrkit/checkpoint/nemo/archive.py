@@ -19,7 +19,7 @@ from torch import Tensor
 from asrkit.checkpoint.build import model_with_weights
 from asrkit.checkpoint.card import LOADER
 from asrkit.checkpoint.hub import TESTED_MODELS, Repository
-from asrkit.checkpoint.model_file import BaseModel, ModelBundle, refuse_hollow_tensors
+from asrkit.checkpoint.model_file import BaseModel, ModelBundle, refuse_expanded_tensors
 from asrkit.checkpoint.nemo.config import OWN_SECTION, Section, alphabet, tokenizer_path, translate
 from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
 from asrkit.errors import UserError, first_line
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, IN_A_FOLDER = "model_config.yaml", "model_weights.ckpt", "model.nemo"
 LARGEST_CONFIG = 8 * 2**20
-MOST_MEMBERS, MOST_ALIASES, DEEPEST_NESTING, MOST_COMPRESSED = 1000, 20, 50, 50
+MAX_MEMBERS, MAX_ALIASES, MAX_NESTING, MAX_COMPRESSION = 1000, 20, 50, 50
 FETCH_AGAIN = "Download or copy it again."
 
 
@@ -82,7 +82,7 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
         tokenizer = archive.tokenizer(member)
     else:
         tokenizer = SentencePieceTokenizer.of_characters(alphabet(nemo))
-    refuse_hollow_tensors(weights := archive.weights(MOST_COMPRESSED * path.stat().st_size))
+    refuse_expanded_tensors(weights := archive.weights(MAX_COMPRESSION * path.stat().st_size))
     not_finite = [name for name, x in weights.items() if not _is_finite(x)]
     weights = translate_weights(weights, config, len(tokenizer) - (member is None), nemo_name)
     if not_finite:
@@ -121,8 +121,8 @@ class _Archive:
         self.tar = tar
         self.members = {}
         for number, member in enumerate(tar):
-            if number == MOST_MEMBERS:
-                raise UserError(f"it has over {MOST_MEMBERS} members, so it is not a model.")
+            if number == MAX_MEMBERS:
+                raise UserError(f"it has over {MAX_MEMBERS} members, so it is not a model.")
             if member.isfile():
                 self.members[posixpath.normpath(member.name)] = member
 
@@ -144,7 +144,7 @@ class _Archive:
                 depth += isinstance(event, yaml.CollectionStartEvent)
                 depth -= isinstance(event, yaml.CollectionEndEvent)
                 aliases += isinstance(event, yaml.AliasEvent)
-                if depth > DEEPEST_NESTING or aliases > MOST_ALIASES:
+                if depth > MAX_NESTING or aliases > MAX_ALIASES:
                     raise ValueError("it nests too deep, or has too many aliases")
             return yaml.load(text, LOADER)
         except (yaml.YAMLError, RecursionError, ValueError) as error:
@@ -154,9 +154,8 @@ class _Archive:
 
     def tokenizer(self, name: str) -> SentencePieceTokenizer:
         try:
-            return SentencePieceTokenizer.from_foreign(
-                self.open(name, "tokenizer", LARGEST_FILE).read()
-            )
+            serialized = self.open(name, "tokenizer", LARGEST_FILE).read()
+            return SentencePieceTokenizer.from_foreign(serialized)
         except ValueError as error:
             raise UserError(
                 f"its tokenizer, {name}, is damaged ({error}). {FETCH_AGAIN}"

@@ -62,10 +62,8 @@ def obstacles(bundle: ModelBundle) -> list[str]:
     predictor, joint = (keys.get(f"transducer.{part}.dim") for part in ("predictor", "joint"))
     if predictor != joint:
         found.append(f"transducer.joint.dim is {joint}, not the predictor's width, {predictor}")
-    found += odd_durations(bundle.model)
-    return found + tokenizer_obstacles(
-        as_sentencepiece(bundle.tokenizer), BLANKS[model_type(bundle)]
-    )
+    found += tokenizer_obstacles(as_sentencepiece(bundle.tokenizer), BLANKS[model_type(bundle)])
+    return found + odd_durations(bundle.model)
 
 
 def as_typed(value: object) -> str:

@@ -14,7 +14,8 @@ from asrkit.cli.console import Parser
 from asrkit.config.composition import compose, resolve
 
 if TYPE_CHECKING:
-    from asrkit.inference.recognizer import Outcome, Recognizer
+    from asrkit.inference.recognizer import Recognizer
+    from asrkit.inference.transcript import Outcome
 
 FORMATS = ("jsonl", "ctm")
 

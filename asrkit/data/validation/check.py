@@ -15,7 +15,7 @@ from asrkit.data.audio.loading import is_clamped, load_audio, native_rate
 from asrkit.data.corpus import short_hash
 from asrkit.data.records import Problem, RowError, Utterance
 from asrkit.data.scan import measured
-from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tokenizer import Tokenizer
 
 SILENCE = 1e-4  # from lowest sample to highest: three steps of 16 bits
 FRAME_SECONDS = 0.08  # of the default encoder
@@ -37,7 +37,7 @@ class Verdict:
 class Checker:
     min_duration: float
     max_duration: float
-    tokenizer: SentencePieceTokenizer | None = None
+    tokenizer: Tokenizer | None = None
     ctc_frame_seconds: float | None = None  # of a model with a CTC head
 
     def check(self, items: Iterable[Utterance | Problem], workers: int) -> Iterator[Verdict]:

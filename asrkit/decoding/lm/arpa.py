@@ -10,9 +10,9 @@ from asrkit.decoding.lm.fusion import ROOT, Automaton
 from asrkit.errors import UserError
 
 BEGIN, END, UNKNOWN = "<s>", "</s>", "<unk>"
-MOST_NGRAMS = 50_000_000
+MAX_NGRAMS = 50_000_000
 UNKNOWN_IF_ABSENT = -100.0  # KenLM's
-LEAST_SHARE_OF_PIECES = 0.9
+MIN_FRACTION_OF_PIECES = 0.9
 BUILD_ONE = "Build one for this model with `asrkit lm`."
 _SEPARATOR = re.compile(r"[ \t]+")
 
@@ -26,7 +26,7 @@ def read_arpa(path: str, pieces: Sequence[str]) -> Automaton:
     known = {*pieces, BEGIN, END, UNKNOWN}
     words = [word for _, [word], *_ in unigrams]
     foreign = [word for word in words if word not in known]
-    if len(foreign) > (1 - LEAST_SHARE_OF_PIECES) * len(words):
+    if len(foreign) > (1 - MIN_FRACTION_OF_PIECES) * len(words):
         raise UserError(
             f"{path}: {len(foreign):,} of its {len(words):,} words are not pieces of the model's "
             f"tokenizer, such as {', '.join(foreign[:3])}. {BUILD_ONE}"
@@ -42,7 +42,7 @@ def read_arpa(path: str, pieces: Sequence[str]) -> Automaton:
     arcs = array("q"), array("q"), array("f"), array("q")
     backoffs = array("f", [0.0]), array("q", [ROOT])
 
-    def longest_ending(context: tuple[int, ...]) -> int:
+    def longest_suffix(context: tuple[int, ...]) -> int:
         while context not in states:
             context = context[1:]
         return states[context]
@@ -50,7 +50,7 @@ def read_arpa(path: str, pieces: Sequence[str]) -> Automaton:
     for group in (unigrams, ngrams):
         for line, gram, probability, backoff in group:
             if not all(word in symbols for word in gram):
-                continue  # the model cannot say it
+                continue  # the speech model cannot emit this n-gram
             key = tuple(symbols[word] for word in gram)
             if key[:-1] not in states:
                 raise UserError(
@@ -58,13 +58,13 @@ def read_arpa(path: str, pieces: Sequence[str]) -> Automaton:
                 )
             if len(key) < len(sizes):
                 backoffs[0].append(backoff * math.log(10))
-                backoffs[1].append(longest_ending(key[1:]))
+                backoffs[1].append(longest_suffix(key[1:]))
                 states[key] = len(backoffs[1]) - 1
-            arc = states[key[:-1]], key[-1], probability * math.log(10), longest_ending(key)
+            arc = states[key[:-1]], key[-1], probability * math.log(10), longest_suffix(key)
             for column, value in zip(arcs, arc, strict=True):
                 column.append(value)  # type: ignore[attr-defined]
     symbol_of = [symbols.get(piece, symbols[UNKNOWN]) for piece in (*pieces, END)]
-    return Automaton.of(arcs, backoffs, symbol_of, longest_ending((symbols.get(BEGIN, -1),)))
+    return Automaton.of(arcs, backoffs, symbol_of, longest_suffix((symbols.get(BEGIN, -1),)))
 
 
 def _parse(path: str) -> tuple[list[int], Iterator[Ngram]]:
@@ -81,9 +81,9 @@ def _parse(path: str) -> tuple[list[int], Iterator[Ngram]]:
         raise UserError(
             f"{path}: this is not an ARPA file, which starts with \\data\\. {BUILD_ONE}"
         )
-    if sum(sizes) > MOST_NGRAMS:
+    if sum(sizes) > MAX_NGRAMS:
         raise UserError(
-            f"{path}: it has over {MOST_NGRAMS:,} n-grams. Prune it, or lower its order."
+            f"{path}: it has over {MAX_NGRAMS:,} n-grams. Prune it, or lower its order."
         )
     return sizes, _ngrams(path, lines, sizes)
 
@@ -108,6 +108,6 @@ def _ngrams(path: str, lines: Iterator[tuple[int, str]], sizes: list[int]) -> It
                 yield line, fields[1 : order + 1], max(probability, -99), max(backoff, -99)
         if count != size:
             raise UserError(
-                f"{path}: it has {count:,} {order}-grams, and its head says {size:,}. If it is "
+                f"{path}: it has {count:,} {order}-grams, and its header says {size:,}. If it is "
                 "truncated, copy it again."
             )

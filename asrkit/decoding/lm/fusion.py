@@ -1,4 +1,4 @@
-"""Add outside knowledge to a search. A language model and a list of phrases take the same form."""
+"""Shallow fusion. An n-gram model and a list of boosted phrases are both a weighted automaton."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -14,10 +14,7 @@ ROOT = 0
 
 @dataclass(frozen=True)
 class Automaton:
-    """A state has arcs for a few symbols. For any other it pays to back off, at last to the root.
-
-    The root has an arc for every symbol.
-    """
+    """A state has arcs for a few symbols, and backs off for the others. The root has them all."""
 
     first_arcs: Tensor  # (states + 1,)
     symbols: Tensor  # (arcs,)
@@ -62,22 +59,20 @@ class Automaton:
 
     def follow(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """From n states, the weight and the target of every token and the end: (n, V + 1)."""
-        chain, paid = [], torch.zeros_like(states, dtype=torch.float32)
+        chain, backoff = [], torch.zeros_like(states, dtype=torch.float32)
         for _ in range(self.depth):
-            chain.append((states, paid))
-            states, paid = self.backoff_targets[states], paid + self.backoff_weights[states]
+            chain.append((states, backoff))
+            states, backoff = self.backoff_targets[states], backoff + self.backoff_weights[states]
         of_root = slice(int(self.first_arcs[1]))
-        weights = paid[:, None] + self.weights[of_root]
+        weights = backoff[:, None] + self.weights[of_root]
         targets = self.targets[of_root].repeat(len(states), 1)
-        for states, paid in reversed(chain):  # so that the longest context has the last word
+        for states, backoff in reversed(chain):  # the longest context is written last, and wins
             first = self.first_arcs[states]
             counts = (self.first_arcs[states + 1] - first) * (states != ROOT)
             rows = torch.repeat_interleave(counts)
-            arcs = (
-                torch.arange(len(rows), device=rows.device)
-                + (first - counts.cumsum(0) + counts)[rows]
-            )
-            weights[rows, self.symbols[arcs]] = paid[rows] + self.weights[arcs]
+            offsets = first - counts.cumsum(0) + counts
+            arcs = torch.arange(len(rows), device=rows.device) + offsets[rows]
+            weights[rows, self.symbols[arcs]] = backoff[rows] + self.weights[arcs]
             targets[rows, self.symbols[arcs]] = self.targets[arcs]
         return weights[:, self.symbol_of], targets[:, self.symbol_of]
 
@@ -102,7 +97,7 @@ class Fusion:
 
 
 def phrase_automaton(phrases: Sequence[Sequence[int]], vocabulary_size: int) -> Automaton:
-    """Each token of a phrase earns 1 at once, and gives it back if the phrase is not finished."""
+    """Phrase boosting: each token earns 1 at once, which is taken back if its phrase breaks off."""
     children: list[dict[int, int]] = [{}]
     ends = set()
     for phrase in phrases:
@@ -114,7 +109,7 @@ def phrase_automaton(phrases: Sequence[Sequence[int]], vocabulary_size: int) -> 
             state = children[state][token]
         ends.add(state)
 
-    # As Aho and Corasick do, back off to the longest ending that starts another phrase.
+    # Aho-Corasick failure links: back off to the longest suffix that starts another phrase.
     depth, owed, fallback = ([0] * len(children) for _ in range(3))
     waiting = deque([ROOT])
     while waiting:

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from asrkit.decoding.lm.arpa import BEGIN, END, MOST_NGRAMS, UNKNOWN
+from asrkit.decoding.lm.arpa import BEGIN, END, MAX_NGRAMS, UNKNOWN
 from asrkit.errors import UserError
 
 Gram = tuple[str, ...]
@@ -23,11 +23,11 @@ def arpa_lines(
     for grams in counts:
         discounts = (0.0, *estimate_discounts(grams))
         totals: dict[Gram, float] = defaultdict(float)
-        spared: dict[Gram, float] = defaultdict(float)
+        discounted: dict[Gram, float] = defaultdict(float)
         for gram, count in grams.items():
             totals[gram[:-1]] += count
-            spared[gram[:-1]] += discounts[min(count, 3)]
-        backoffs |= {context: spared[context] / total for context, total in totals.items()}
+            discounted[gram[:-1]] += discounts[min(count, 3)]
+        backoffs |= {context: discounted[context] / total for context, total in totals.items()}
         for gram, count in grams.items():
             own = (count - discounts[min(count, 3)]) / totals[gram[:-1]]
             probabilities[gram] = own + backoffs[gram[:-1]] * probabilities[gram[1:]]
@@ -51,9 +51,9 @@ def adjusted_counts(sentences: Iterable[Sequence[str]], order: int) -> list[Coun
         for end in range(2, len(words) + 1):  # at a sentence's start there is no word before
             gram = words[max(0, end - order) : end]
             counts[len(gram) - 1][gram] += 1
-        if len(counts[-1]) > MOST_NGRAMS // 3:
+        if len(counts[-1]) > MAX_NGRAMS // 3:
             raise UserError(
-                f"The text has over {MOST_NGRAMS // 3:,} different {order}-grams. Use less text or "
+                f"The text has over {MAX_NGRAMS // 3:,} different {order}-grams. Use less text or "
                 "a lower --order, or write its pieces out and use KenLM's lmplz."
             )
     if not any(counts):
