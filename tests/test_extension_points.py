@@ -1,0 +1,233 @@
+"""A new head, tokenizer or model format takes new code and one entry in a list, and no more."""
+
+import ast
+import pickle
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import asrkit
+from asrkit.checkpoint import load
+from asrkit.checkpoint.build import build_model
+from asrkit.checkpoint.model_file import ModelBundle, write_model_file
+from asrkit.checkpoint.vocabulary import weights_for
+from asrkit.decoding.greedy import greedy_ctc
+from asrkit.heads import HEADS
+from asrkit.heads.base import Head, HeadLoss
+from asrkit.losses.ctc import ctc_loss
+from asrkit.text.tokenizer import TOKENIZERS
+from tests.export_models import noises, random_bundle, stored, tokenizer_of
+from tests.helpers import ROOT, assert_refused, read_rows
+
+PACKAGE = ROOT / "asrkit"
+# Other libraries' formats have a fixed set of heads, so their importers and exporters name them.
+MAY_NAME_A_HEAD = (
+    *("heads/", "export/"),
+    *("checkpoint/nemo/", "checkpoint/transformers/", "checkpoint/obstacles.py"),
+)
+NOT_YET = ("training/", "config/", "cli/commands/train.py")
+
+
+def lines_that_name_a_head(source):
+    """As a string or a dotted key, as another object's attribute, or by importing its module."""
+    modules = {kind.__module__ for kind in HEADS.values()}
+    lines = set()
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Constant(str(text)) if " " not in text and HEADS.keys() & text.split("."):
+                lines.add(node.lineno)
+            case ast.Attribute(owner, name) if name in HEADS and ast.unparse(owner) != "self":
+                lines.add(node.lineno)
+            case ast.ImportFrom(module, names) if modules & {
+                module,
+                *(f"{module}.{alias.name}" for alias in names),
+            }:
+                lines.add(node.lineno)
+    return sorted(lines)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a = name == 'ctc'",
+        "a = model.transducer is None",
+        "a = key.startswith('model.transducer')",
+        "from asrkit.heads.ctc import Ctc",
+        "from asrkit.heads import transducer",
+    ],
+)
+def test_each_way_to_name_a_head_is_found(line):
+    assert lines_that_name_a_head(f"from asrkit.losses.ctc import ctc_loss\n{line}") == [2]
+
+
+def test_only_heads_importers_and_exporters_name_a_head():
+    files = [path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py")]
+    checked = [name for name in files if not name.startswith(MAY_NAME_A_HEAD + NOT_YET)]
+    assert "inference/recognizer.py" in checked
+    found = {name: lines_that_name_a_head((PACKAGE / name).read_text()) for name in checked}
+    assert {name: lines for name, lines in found.items() if lines} == {}
+
+
+@dataclass(frozen=True)
+class ToyOptions:
+    toy_weight: float = 0.2
+
+
+class Toy(Head):
+    """A linear classifier of frames. It has only the members that `Head` has no default for."""
+
+    name = title = "toy"
+    by_token = ("weight", "bias")
+    one_token_a_frame = True
+    Options = ToyOptions
+
+    def __init__(self, module):
+        self.module = module
+
+    @staticmethod
+    def build(section, part, input_dim, vocabulary_size):
+        return nn.Linear(input_dim, vocabulary_size + 1, **section)
+
+    @staticmethod
+    def new_section(width):
+        return {"bias": True}
+
+    def outputs(self, encoded, tokens=None):
+        return encoded.with_values(self.module(encoded.values).log_softmax(-1))
+
+    def loss(self, options, model):
+        def term(forward, batch, step):
+            return ctc_loss(forward.outputs["toy"], batch.tokens).sum()
+
+        weight = options.toy_weight if len(model.heads) > 1 else None
+        return HeadLoss({"toy": (1.0, term)}, lambda _: "torch's CTC", weight)
+
+    def search(self, encoded, method):
+        return greedy_ctc(self.outputs(encoded))
+
+
+@pytest.fixture
+def three_heads(monkeypatch):
+    """A hybrid with a toy head too, which has the CTC head's weights and so must give its text."""
+    hybrid = random_bundle()
+    monkeypatch.setitem(HEADS, "toy", Toy)
+    config = hybrid.config | {"toy": Toy.new_section(hybrid.model.width)}
+    model = build_model(config, len(hybrid.tokenizer), trust_code=False).eval()
+    toy = hybrid.model.ctc.output.state_dict(prefix="toy.")
+    model.load_state_dict(hybrid.model.state_dict() | toy)
+    return replace(hybrid, model=model, config=config)
+
+
+def test_a_third_head_is_stored_averaged_and_decoded(cli, three_heads, speech, tmp_path):
+    model, mean = stored(three_heads, tmp_path), tmp_path / "mean.safetensors"
+    assert cli("average", model, model, "-o", mean).returncode == 0
+    clip = read_rows(speech)[0]["audio_filepath"]
+    text = {head: cli("transcribe", mean, clip, f"decoding.head={head}").stdout for head in HEADS}
+    assert text["toy"] == text["ctc"] != text["transducer"]
+    assert_refused(cli("align", mean, speech, "decoding.head=toy"), "toy head cannot align")
+    assert asrkit.load(mean, head="toy", device="cpu", precision="int8").transcribe(clip)[0].text
+
+
+def test_a_third_head_follows_a_new_vocabulary(three_heads):
+    weights = weights_for(three_heads, tokenizer := tokenizer_of("bpe", "replace"))
+    assert len(weights["toy.bias"]) == len(tokenizer) + 1 != len(three_heads.tokenizer) + 1
+    assert torch.equal(weights["toy.weight"], weights["ctc.output.weight"])
+
+
+@pytest.mark.parametrize("kind", ["onnx", "transformers", "nemo"])
+def test_no_format_takes_a_third_head_for_another(cli, three_heads, tmp_path, kind):
+    model = stored(three_heads, tmp_path)
+    result = cli("export", model, tmp_path / "out", "--format", kind, "decoding.head=toy")
+    assert_refused(result, "has no toy head")
+
+
+def test_an_export_says_that_it_leaves_a_third_head_out(cli, three_heads, tmp_path):
+    result = cli("export", stored(three_heads, tmp_path), tmp_path / "out.nemo")
+    assert "no room for the toy head" in result.stderr
+    assert load.load_bundle(tmp_path / "out.nemo").model.heads == ["transducer", "ctc"]
+
+
+class Letters:
+    """A `Tokenizer` with a token for each character, and nothing of SentencePiece."""
+
+    kind, unknown_id = "letters", 0
+
+    def __init__(self, serialized):
+        self.serialized, self.pieces = serialized, ["?", " ", *serialized.decode()]
+
+    def __len__(self):
+        return len(self.pieces)
+
+    def encode(self, text, language=None):
+        return [0 if self.lacks(c) else self.pieces.index(c) for c in text]
+
+    def encode_known(self, text, language=None):
+        return [token for token in self.encode(text) if token]
+
+    def encode_word(self, word, *, is_first):
+        return self.encode_known(word if is_first else f" {word}") or [1]
+
+    def is_space(self, token):
+        return token == 1
+
+    def decode(self, tokens):
+        return " ".join(word for word, _ in self.words(tokens))
+
+    def words(self, tokens):
+        runs = groupby(range(len(tokens)), lambda place: self.is_space(tokens[place]))
+        words = ([*places] for is_space, places in runs if not is_space)
+        spans = [slice(places[0], places[-1] + 1) for places in words]
+        return [("".join(self.pieces[token] for token in tokens[span]), span) for span in spans]
+
+    def unknown_characters(self, text):
+        return Counter(filter(self.lacks, text))
+
+    def lacks(self, character):
+        return character not in self.pieces[1:]
+
+
+def test_another_tokenizer_serves_every_command(cli, speech, tmp_path, monkeypatch):
+    letters = Letters(b"abcdefghijklmnopqrstuvwxyz")
+    model = stored(random_bundle(tokenizer=letters), tmp_path)
+    assert_refused(cli("transcribe", model, speech), "unknown kind 'letters'")
+    monkeypatch.setitem(TOKENIZERS, "letters", Letters)
+    assert load.load_bundle(model).tokenizer.pieces == letters.pieces
+    (phrases := tmp_path / "phrases.txt").write_text("lights on\n")
+    texts = cli("transcribe", model, speech, "decoding.head=ctc", f"decoding.boost={phrases}")
+    assert set() < set(texts.stdout) - {"\n"} <= set(letters.pieces)
+    aligned = tmp_path / "aligned.jsonl"
+    assert cli("align", model, speech, "-o", aligned, "decoding.head=transducer").returncode == 0
+    words = [[word["word"] for word in row["words"]] for row in read_rows(aligned)]
+    assert words == [row["text"].split() for row in read_rows(speech)]
+    assert_refused(cli("export", model, tmp_path / "out.nemo"), "SentencePiece", "letters")
+
+
+class Pickled:
+    """A `ModelFormat`."""
+
+    def recognizes(self, path):
+        return path.suffix == ".pickle"
+
+    def fetch(self, repository):
+        return None
+
+    def load(self, path, *, trust_code):
+        return ModelBundle.unpack(*pickle.loads(path.read_bytes()), path, trust_code=trust_code)
+
+
+def test_another_format_is_a_model_like_any_other(tmp_path, monkeypatch):
+    bundle, own = random_bundle(), tmp_path / "model.safetensors"
+    write_model_file(bundle, own)
+    (other := tmp_path / "model.pickle").write_bytes(pickle.dumps(bundle.pack()))
+    with pytest.raises(asrkit.UserError, match="not asrkit's"):
+        asrkit.load(other)
+    monkeypatch.setattr(load, "FORMATS", [Pickled(), *load.FORMATS])
+    audio = np.concatenate(noises())
+    first, second = (asrkit.load(x).transcribe(audio, sample_rate=16000) for x in (own, other))
+    assert first == second
+    assert first[0].words
