@@ -17,7 +17,7 @@ from asrkit.data.sampling.plan import Plan, plan_in_length_order, shard_across_r
 from asrkit.data.sampling.planner import PlanAhead
 from asrkit.distributed.collectives import Ranks
 from asrkit.settings import construct
-from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
 from asrkit.training.corpora import Corpora
 from asrkit.training.measure import Measure
@@ -33,7 +33,7 @@ class TrainingData(LightningDataModule):
     def __init__(
         self,
         corpora: Corpora,
-        tokenizer: SentencePieceTokenizer,
+        tokenizer: Tokenizer,
         config: RunConfig,
         sample_rate: int,
         ranks: Ranks,

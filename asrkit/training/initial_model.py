@@ -24,6 +24,7 @@ from asrkit.settings import flatten
 from asrkit.text.extension import extend
 from asrkit.text.normalization import without_punctuation
 from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import FinetuneConfig, RunConfig
 from asrkit.training.corpora import Corpora
 from asrkit.training.finetune.patterns import matching
@@ -59,9 +60,7 @@ def adapted_bundle(
     """`source` with the run's vocabulary, heads and regularisers. The two share their memory."""
     finetune = config.finetune
     assert finetune is not None
-    tokenizer = SentencePieceTokenizer(
-        ranks.broadcast(lambda: adapted_tokenizer(source.tokenizer, config, corpora).serialized)
-    )
+    tokenizer = ranks.broadcast(lambda: adapted_tokenizer(source.tokenizer, config, corpora))
     if source.trained_with:
         log.warning(
             f"The model was trained with {', '.join(source.trained_with)}, which this run does "
@@ -98,15 +97,13 @@ def random_weights(config: dict[str, Any], size: int, names: set[str]) -> dict[s
     return {name: state[name] for name in names}
 
 
-def adapted_tokenizer(
-    old: SentencePieceTokenizer, config: RunConfig, corpora: Corpora
-) -> SentencePieceTokenizer:
+def adapted_tokenizer(old: Tokenizer, config: RunConfig, corpora: Corpora) -> Tokenizer:
     assert config.finetune is not None
     if config.vocabulary == "keep":
         refuse_unwritable_text(old, corpora, config.finetune.max_unknown_share)
         return old
     if config.vocabulary == "extend":
-        new = extend(old, corpora.sample_texts(), config.finetune.new_pieces)
+        new: Tokenizer = extend(old, corpora.sample_texts(), config.finetune.new_pieces)
     else:
         new = new_tokenizer(config, corpora)
     kept = len(set(old.pieces) & set(new.pieces))
@@ -114,9 +111,7 @@ def adapted_tokenizer(
     return new
 
 
-def refuse_unwritable_text(
-    tokenizer: SentencePieceTokenizer, corpora: Corpora, limit: float
-) -> None:
+def refuse_unwritable_text(tokenizer: Tokenizer, corpora: Corpora, limit: float) -> None:
     texts = corpora.sample_texts()
 
     def share_of(lacking: Counter[str]) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from asrkit.losses.transducer.backend import select_backend
-from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.callbacks.checkpoint import Saving
 from asrkit.training.config import RunConfig
 from asrkit.training.corpora import Corpora, describe_counts
@@ -102,7 +102,7 @@ def warn_of_crowded_frames(module: SpeechTraining) -> None:
         )
 
 
-def warn_of_unknown_characters(corpora: Corpora, tokenizer: SentencePieceTokenizer) -> None:
+def warn_of_unknown_characters(corpora: Corpora, tokenizer: Tokenizer) -> None:
     alphabet = set().union(*corpora.sample_texts())
     if unknown := sorted(tokenizer.unknown_characters(" ".join(alphabet))):
         log.warning(
