@@ -16,7 +16,11 @@ from tests.processes import start_server
 
 # No test may call home.
 os.environ.update(
-    MLFLOW_DISABLE_TELEMETRY="true", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    ORT_DISABLE_TELEMETRY="1",  # Lightning imports onnxruntime, through torchmetrics
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
 )
 settings.register_profile(
     "seeded",
