@@ -1,46 +1,34 @@
-"""The folder that keeps large corpora's indexes and plans. Anything in it can be made again."""
+"""The folder that holds large corpora's indexes and plans. Anything in it can be rebuilt."""
 
-import getpass
 import hashlib
+import logging
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
+import platformdirs
 
-from asrkit.errors import UserError
-
-
-def cache_folder() -> Path:
-    """Never beside the corpus, which may be read-only or someone else's."""
-    if chosen := os.environ.get("ASRKIT_CACHE"):
-        candidates = [Path(chosen)]
-    else:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-        candidates = [Path(home, "asrkit"), Path(tempfile.gettempdir(), f"asrkit-{_user()}")]
-    for folder in candidates:
-        with suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # An index can name commands, so a folder that another user put in /tmp will not do.
-            if os.access(folder, os.W_OK) and (chosen or folder.stat().st_uid == os.getuid()):
-                return folder
-    raise UserError(
-        f"There is nowhere to keep a large corpus's index: {' or '.join(map(str, candidates))} "
-        "cannot be written. Set ASRKIT_CACHE to a folder that can."
-    )
+log = logging.getLogger(__name__)
 
 
-def cache_file(suffix: str, *identity: object) -> Path:
-    digest = hashlib.sha256(repr(identity).encode(errors="surrogatepass")).hexdigest()
-    return cache_folder() / f"{digest[:32]}{suffix}"
+def cache_file(suffix: str, *key: object) -> Path | None:
+    """The file for `key`, or None, with a warning, if the cache folder cannot be written."""
+    folder = Path(os.environ.get("ASRKIT_CACHE") or platformdirs.user_cache_dir("asrkit"))
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        log.warning("%s cannot be written, so nothing is cached. Set ASRKIT_CACHE.", folder)
+        return None
+    digest = hashlib.sha256(repr(key).encode(errors="surrogatepass")).hexdigest()
+    return folder / f"{digest[:32]}{suffix}"
 
 
 @contextmanager
-def one_at_a_time(file: Path) -> Iterator[None]:
-    """Of ranks that start together, one makes `file` while the others wait for it."""
+def file_lock(file: Path) -> Iterator[None]:
+    """When ranks start together, one builds `file` while the others wait for it."""
     with ExitStack() as stack:
         # Files are replaced atomically, so on a filesystem without locks only work is wasted.
         with suppress(OSError, NotImplementedError):
@@ -48,16 +36,9 @@ def one_at_a_time(file: Path) -> Iterator[None]:
         yield
 
 
-def forget_unused(suffix: str, days: float) -> None:
-    """Delete the files of one kind that nothing has used for so long. A use touches its file."""
-    for file in cache_folder().glob(f"*{suffix}*"):
+def evict_unused(like: Path, days: float) -> None:
+    """Delete the files with the suffix of `like` that have not been touched for `days`."""
+    for file in like.parent.glob(f"*{like.suffix}*"):
         with suppress(OSError):
             if file.stat().st_mtime < time.time() - days * 86_400:
                 file.unlink()
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return str(os.getuid())

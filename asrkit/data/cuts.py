@@ -89,8 +89,8 @@ class CutDataset(Dataset[Batch]):
             tokens += self.tokenizer.encode_known(texts[-1], language)
         fields: dict[str, Any] = {}
         for item in [*(track for _, track in tracks), *supervisions]:
-            own = lhotse_fields(getattr(item, "language", None), item.custom)
-            fields = own | fields
+            speaker = {"speaker": item.speaker} if vars(item).get("speaker") else {}
+            fields = lhotse_fields(vars(item)) | speaker | fields
         return Example(row, cut.id, samples, " ".join(texts), tokens, fields)
 
     def _load(self, cut: Cut) -> np.ndarray:

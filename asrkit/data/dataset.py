@@ -98,7 +98,9 @@ class SpeechDataset(Dataset[Batch]):
             samples, text = self.joined(samples, utterance.text, int(self._partners[row]))
             if self._effects:
                 samples = self._effects(samples, row=row)
-            examples.append(Example(row, utterance.id, samples, text, self.tokens(text), {}))
+            speaker = {"speaker": utterance.speaker} if utterance.speaker else {}
+            fields = (utterance.fields or {}) | speaker
+            examples.append(Example(row, utterance.id, samples, text, self.tokens(text), fields))
         return collate(examples, unreadable, clamped)
 
     def joined(self, samples: np.ndarray, text: str, partner: int) -> tuple[np.ndarray, str]:

@@ -24,7 +24,7 @@ import numpy as np
 from tqdm import tqdm
 
 from asrkit import __version__
-from asrkit.data.cache import cache_file, cache_folder, forget_unused, one_at_a_time
+from asrkit.data.cache import cache_file, evict_unused, file_lock
 from asrkit.data.corpus import COLUMNS, Block, Corpus
 from asrkit.data.records import Utterance
 from asrkit.data.scan import Items, scan_in_blocks, source_files
@@ -57,12 +57,14 @@ def open_corpus(
         return _in_memory(pack)
     # Relative audio paths may be meant from the working directory.
     file = cache_file(".index", Path.cwd(), path, allow_commands, *sorted(normalize))
+    if file is None:
+        return _in_memory(pack)
     stamp = [__version__, sys.version, Utterance._fields, str(COLUMNS), sources]
     if "english" in normalize:
         stamp.append(version("whisper-normalizer"))
     stamp = json.loads(json.dumps(stamp))  # as it will be read back
     small = file.with_suffix(".index-small")  # so that ranks need not take turns to read such a one
-    with one_at_a_time(file):
+    with file_lock(file):
         if (corpus := _load(path, file, stamp)) is not None:
             return corpus
         if not (small.exists() and small.read_text() == json.dumps(stamp)):
@@ -71,7 +73,7 @@ def open_corpus(
 
 
 def _index(path: str, file: Path, small: Path, stamp: list[Any], pack: Pack) -> Corpus:
-    with tempfile.TemporaryFile(dir=cache_folder()) as blob_file:
+    with tempfile.TemporaryFile(dir=file.parent) as blob_file:
         try:
             corpus = pack(blob_file)
         except OSError as error:
@@ -83,7 +85,7 @@ def _index(path: str, file: Path, small: Path, stamp: list[Any], pack: Pack) -> 
             write_text(small, json.dumps(stamp))
             return replace(corpus, blob=blob_file.read())
         _store(corpus, blob_file, file, stamp)
-    forget_unused(".index", DAYS_KEPT)
+    evict_unused(file, DAYS_KEPT)
     log.info("Indexed %s (%s utterances) in %s", path, f"{len(corpus):,}", file.parent)
     return replace(corpus, blob=_FileBlob(file))
 

@@ -2,7 +2,7 @@
 
 import math
 import os.path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 UNKNOWN_DURATION = math.nan
 Member = tuple[str, int, int]  # of a tar archive: its name, its first byte and its size
@@ -25,6 +25,7 @@ class Utterance(NamedTuple):
     member: Member | None = None
     is_command: bool = False  # `audio` is a shell command that writes the file
     has_own_id: bool = True  # otherwise `id` is the audio's path, which its other parts share
+    fields: dict[str, Any] | None = None  # the row's other keys or columns, such as `language`
 
     @property
     def source(self) -> str:

@@ -10,9 +10,10 @@ from typing import TypeVar
 
 from asrkit.data.audio.loading import measure_duration
 from asrkit.data.readers.detect import choose_reader, files_behind
-from asrkit.data.readers.json_rows import opens_flow, row_a_line
+from asrkit.data.readers.json_rows import is_document, parse_json_lines
 from asrkit.data.readers.lines import Line, read_lines
-from asrkit.data.readers.nemo import read_nemo
+from asrkit.data.readers.locate import AudioLocator
+from asrkit.data.readers.nemo import nemo_locator, read_nemo, read_nemo_rows
 from asrkit.data.readers.patterns import expand_braces
 from asrkit.data.readers.tarred import read_nemo_tars
 from asrkit.data.records import Problem, RowError, Utterance
@@ -40,16 +41,13 @@ def scan_in_blocks(
     path: str, digest: Callable[[Items], Result], *, strict: bool, allow_commands: bool
 ) -> Iterator[Result]:
     """`digest` of each stretch of a scan, in order. Several processes share a NeMo manifest."""
-    if expand(path) == [path] and not path.endswith(".tar") and _has_lines_to_share(path, strict):
-        work = partial(_digest_lines, path, digest, strict, allow_commands)
+    is_one_file = expand(path) == [path] and not path.endswith(".tar")
+    if is_one_file and choose_reader(path, strict=strict) is read_nemo and not is_document(path):
+        find = nemo_locator(path, strict=strict)
+        work = partial(_digest_lines, path, digest, find, allow_commands)
         return map_on_cores(work, _in_blocks(read_lines(path)))
     items = scan(path, strict=strict, allow_commands=allow_commands)
     return (digest(chain([first], islice(items, ROWS_A_BLOCK - 1))) for first in items)
-
-
-def _has_lines_to_share(path: str, strict: bool) -> bool:
-    is_nemo = choose_reader(path, strict=strict) is read_nemo
-    return is_nemo and not opens_flow(next(read_lines(path)))
 
 
 def _in_blocks(lines: Iterator[Line | Problem]) -> Iterator[list[Line | Problem]]:
@@ -66,12 +64,12 @@ def _in_blocks(lines: Iterator[Line | Problem]) -> Iterator[list[Line | Problem]
 def _digest_lines(
     path: str,
     digest: Callable[[Items], Result],
-    strict: bool,
+    find: AudioLocator,
     allow_commands: bool,
     lines: list[Line | Problem],
 ) -> Result:
-    items = read_nemo(path, strict=strict, rows=row_a_line(path, lines))
-    return digest(_vetted(items, strict, allow_commands, measure=True))
+    items = read_nemo_rows(path, parse_json_lines(path, lines), find)
+    return digest(_vetted(items, find.strict, allow_commands, measure=True))
 
 
 def _vetted(items: Items, strict: bool, allow_commands: bool, measure: bool) -> Items:
@@ -87,9 +85,8 @@ def _vetted(items: Items, strict: bool, allow_commands: bool, measure: bool) -> 
 
 
 def expand(path: str) -> list[str]:
-    if path.startswith("~"):
-        path = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for a file named "~x")
-    return expand_braces(path)
+    """The paths that DATA, as the user gave it, stands for."""
+    return expand_braces(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for "~x.wav")
 
 
 def source_files(path: str) -> list[Path]:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from asrkit.data.audio.loading import load_audio, native_rate
 from asrkit.data.corpus import Corpus
+from asrkit.data.readers.fields import lhotse_fields
 from asrkit.data.records import Problem, RowError, Utterance
 
 HIGHEST_ANY_RATE = 65_535  # above it FLAC takes only tens of hertz
@@ -41,8 +42,9 @@ def _cut(utterance: Utterance, name: str) -> MonoCut:
     source = AudioSource("memory", [0], wave.getvalue())
     is_whole = utterance.to_end and not (utterance.offset or utterance.channels)
     own_id = utterance.id if is_whole else utterance.unique_id
-    supervision = SupervisionSegment(
-        own_id, name, 0.0, duration, text=utterance.text, speaker=utterance.speaker
-    )
+    labels = {"text": utterance.text, "speaker": utterance.speaker}
+    custom = lhotse_fields({"custom": utterance.fields})
+    labels["language"] = custom.pop("language", None)
+    supervision = SupervisionSegment(own_id, name, 0.0, duration, custom=custom or None, **labels)
     recording = Recording(name, [source], rate, len(samples), duration)
     return MonoCut(name, 0.0, duration, 0, [supervision], recording=recording)

@@ -104,7 +104,7 @@ def test_quotes_around_a_whole_common_voice_sentence_are_its_own(file):
         ("path,seg_start,seg_end,text\n@,0,1,a", 1, "'seg_start' may bound"),
         ("path,from,end,text\n@,0,1,a", 1, "no start"),
         ("path,text\n,a", 2, "audio cell is empty"),
-        ('[{"audio_filepath": "@", "text": "a"},\n{"audio_filepath": "@"', 2, "ends too soon"),
+        ('[{"audio_filepath": "@", "text": "a"},\n{"audio_filepath": "@"', 2, "not valid JSON"),
         ('[{"audio_filepath": "@", "text": "a"},', 1, "ends too soon"),
         ('[\n{"audio_filepath": "@",\n "text": a}]', 3, "not valid JSON"),
     ],

@@ -24,7 +24,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def manifest(tmp_path):
     write_audio(tmp_path / "corpus/a.wav")
-    rows = (row(text=f"é {n}", duration=1, id=n, channel=0) for n in range(ROWS))
+    rows = (row(text=f"é {n}", duration=1, id=n, channel=0, lang="fr") for n in range(ROWS))
     return write_rows(tmp_path / "corpus/m.jsonl", *rows)
 
 
@@ -35,6 +35,7 @@ def test_it_is_made_once_away_from_the_corpus_and_holds_the_same(manifest, cache
     manifest.with_name("a.wav").unlink()  # which reading the manifest again would notice
     warm = open_corpus(manifest)
     assert list(warm) == list(cold) == list(index.open_input(manifest))
+    assert warm[-1].fields == {"lang": "fr"}
     assert (warm.fingerprint, warm.alphabet_rows) == (cold.fingerprint, list(range(10)))
     assert len(pickled := pickle.dumps(warm)) < 50 * ROWS  # its columns, and not its rows
     assert pickle.loads(pickled)[-1] == cold[-1]
@@ -90,15 +91,14 @@ def test_of_ranks_that_start_together_one_makes_it(manifest, cache):
     assert (output.count("Indexed"), output.count(f"é {ROWS - 1}")) == (1, 3)
 
 
-def test_where_the_cache_goes(manifest, tmp_path, monkeypatch):
+def test_where_the_cache_goes(manifest, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ASRKIT_CACHE", str(manifest / "under a file"))
-    with pytest.raises(UserError, match="Set ASRKIT_CACHE"):
-        open_corpus(manifest)
-    monkeypatch.delenv("ASRKIT_CACHE")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(manifest))
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert len(open_corpus(manifest)) == ROWS
-    assert len(list(tmp_path.glob("asrkit-*/*.index"))) == 1
+    assert "nothing is cached. Set ASRKIT_CACHE" in caplog.text
+    monkeypatch.delenv("ASRKIT_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert len(open_corpus(manifest)) == ROWS
+    assert len(list(tmp_path.glob("asrkit/*.index"))) == 1
 
 
 def test_kept_and_background_plans_give_the_same_run(train, speech, tmp_path, cache, monkeypatch):

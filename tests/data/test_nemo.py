@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
-from asrkit.data.readers.nemo import read_nemo
+from asrkit.data.readers.nemo import nemo_locator, read_nemo_rows
 from asrkit.data.records import Problem
 from asrkit.data.scan import scan
 from asrkit.errors import UserError
@@ -55,17 +55,6 @@ def test_a_row_selects_its_samples(tmp_path, fields, span, channels):
     samples = write_audio(tmp_path / "a.wav", 2.0, channels=2)
     [utterance] = open_corpus(write_rows(tmp_path / "m.json", row(**fields)))
     np.testing.assert_array_equal(load_audio(utterance, 16000), samples[span, channels].mean(1))
-
-
-def test_paths_are_tried_beside_the_manifest_then_from_the_working_directory(tmp_path, monkeypatch):
-    write_audio(tmp_path / "set/é 1.wav", 1.0)
-    write_audio(tmp_path / "é 1.wav", 2.0)
-    write_audio(tmp_path / "b.wav", 0.5)
-    write_rows(tmp_path / "set/m.json", row("é 1.wav"), row("b.wav"))
-    monkeypatch.chdir(tmp_path)
-    corpus = open_corpus("set/m.json")
-    monkeypatch.chdir(tmp_path / "set")
-    assert [len(load_audio(utterance, 16000)) for utterance in corpus] == [16000, 8000]
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")), st.booleans())
@@ -117,13 +106,13 @@ def test_one_pass_finds_every_fault(manifest):
     duration=st.floats(),
     audio=st.sampled_from(["a.wav", "absent.wav", 3, None]),
 )
-def test_the_short_cut_for_plain_rows_changes_nothing(tmp_path_factory, text, duration, audio):
+def test_the_fast_path_for_plain_rows_changes_nothing(tmp_path_factory, text, duration, audio):
     folder = tmp_path_factory.getbasetemp() / "plain"
     write_audio(folder / "a.wav")
     plain = {"audio_filepath": audio, "duration": duration, "text": text}
     manifest = str(folder / "m.jsonl")
     short, long = (
-        list(read_nemo(manifest, strict=True, rows=[(1, row)]))
-        for row in (plain, plain | {"unread": 1})
+        list(read_nemo_rows(manifest, [(1, row)], nemo_locator(manifest, strict=True)))
+        for row in (plain, plain | {"unread": None})
     )
     assert short == long

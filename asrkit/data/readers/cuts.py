@@ -8,17 +8,15 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import absent_member, archive_lister
-from asrkit.data.readers.json_rows import Row, read_json_rows
-from asrkit.data.readers.locate import audio_locator
+from asrkit.data.readers.archives import archive_lister, missing_member
+from asrkit.data.readers.json_rows import Json, Row, read_json_rows
+from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import Member, Problem, RowError, Utterance
-
-Json = dict[str, Any]
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _SAME_TIME = 1e-3  # seconds
@@ -33,9 +31,11 @@ def read_cuts(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
 
 
 def read_cut_rows(
-    path: str, cuts: Iterable[Row | Problem], *, strict: bool
+    path: str, cuts: Iterable[Row | Problem], recordings_file: str = "", *, strict: bool
 ) -> Iterator[Utterance | Problem]:
-    locate = _source_locator(Path(path), strict=strict)
+    """`recordings_file` lists the audio files, if `path` does not."""
+    list_paths = functools.partial(_audio_paths, recordings_file or path)
+    locate = _source_locator(path, AudioLocator(list_paths, Path(path).parent, strict=strict))
     # Cuts that overlap repeat a supervision. A bounded memory finds all but the farthest apart.
     recent: dict[tuple[object, ...], object] = {}  # by utterance, the id of its first cut
     for entry in cuts:
@@ -51,7 +51,7 @@ def read_cut_rows(
         for supervision in supervisions:
             try:
                 utterance = _utterance(cut, supervision, path, line, locate, strict=strict)
-                same = utterance._replace(line=0, offset=round(utterance.offset, 3))
+                same = utterance._replace(line=0, offset=round(utterance.offset, 3), fields=None)
                 if recent.setdefault(same, cut.get("id")) != cut.get("id"):
                     continue
                 if len(recent) > _SUPERVISIONS_REMEMBERED:
@@ -77,13 +77,7 @@ def _supervisions(cut: Json, *, strict: bool) -> list[Json]:
 
 
 def _utterance(
-    cut: Json,
-    supervision: Json,
-    path: str,
-    line: int,
-    locate: Locate,
-    *,
-    strict: bool,
+    cut: Json, supervision: Json, path: str, line: int, locate: Locate, *, strict: bool
 ) -> Utterance:
     recording = cut["recording"]
     start, duration = _span(supervision)
@@ -104,6 +98,7 @@ def _utterance(
         to_end=offset <= 0 and abs(duration - full_duration) < _SAME_TIME,
         channels=channels,
         speed=_speed(recording),
+        fields=fields.lhotse_fields(supervision) | fields.lhotse_fields(cut) or None,
         **place,
     )
 
@@ -133,8 +128,15 @@ def _source(recording: Json, channels: tuple[int, ...]) -> tuple[Json, tuple[int
     )
 
 
-def _source_locator(manifest: Path, *, strict: bool) -> Locate:
-    find_file, members_of = audio_locator(manifest.parent, strict=strict), archive_lister()
+def _audio_paths(path: str) -> Iterator[object]:
+    """The audio sources in a manifest of cuts or of recordings."""
+    for row in (entry[1] for entry in read_json_rows(path) if not isinstance(entry, Problem)):
+        with suppress(KeyError, TypeError):  # the reader reports a malformed row
+            yield from (source["source"] for source in row.get("recording", row)["sources"])
+
+
+def _source_locator(path: str, find_file: AudioLocator) -> Locate:
+    manifest, members_of = Path(path), archive_lister()
     shard = _SHAR_CUTS.match(manifest.name)
     archive = str(manifest.absolute().with_name(f"recording{(shard and shard[1]) or ''}.tar"))
 
@@ -148,7 +150,7 @@ def _source_locator(manifest: Path, *, strict: bool) -> Locate:
         kind = fields.required(source, "type")
         if kind == "shar":
             if cut_id not in shar_audio():
-                raise absent_member(cut_id, archive)
+                raise missing_member(cut_id, archive)
             return {"audio": archive, "member": shar_audio()[cut_id]}
         if kind not in ("file", "command"):
             raise RowError(

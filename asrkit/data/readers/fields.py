@@ -101,11 +101,10 @@ def channel_numbers(value: object, name: str) -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
-def lhotse_fields(language: object, custom: object) -> dict[str, Any]:
-    """A cut's or supervision's language and plain custom values, without attached manifests."""
-    given = {**(custom if isinstance(custom, dict) else {})}
-    if language:
-        given["language"] = language
+def lhotse_fields(item: Mapping[str, Any]) -> dict[str, Any]:
+    """A cut's or supervision's language, gender and custom values, without attached manifests."""
+    custom = item["custom"] if isinstance(item.get("custom"), dict) else {}
+    given = custom | {key: item[key] for key in ("language", "gender") if item.get(key)}
     return {
         key: value
         for key, value in given.items()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from asrkit.data.readers import fields
 from asrkit.data.readers.lines import read_lines
-from asrkit.data.readers.locate import audio_locator
+from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import UNKNOWN_DURATION, Problem, RowError, Utterance
 
 _ARCHIVE_OFFSET = re.compile(r"\.ark:\d+$")
@@ -31,7 +31,7 @@ def read_kaldi(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
         reason = "this Kaldi folder has no file named text. Add it: UTTERANCE TRANSCRIPT a line."
         yield Problem(path, 0, None, reason)
         return
-    locate = audio_locator(folder, strict=strict)
+    locate = AudioLocator(partial(_audio_paths, folder), folder, strict=strict)
     recordings = yield from _read_table(folder, "wav.scp", lambda value: _source(value, locate))
     texts = yield from _read_table(folder, "text", fields.clean_text)
     speakers = yield from _read_table(folder, "utt2spk", lambda value: value or None)
@@ -41,7 +41,7 @@ def read_kaldi(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
         utterances = _segments(listing, recordings)
     else:
         listing = recordings
-        durations = yield from _read_table(folder, "utt2dur", _duration)
+        durations = yield from _read_table(folder, "utt2dur", partial(_seconds, name="duration"))
         utterances = _whole_recordings(recordings, durations)
 
     for item in utterances:
@@ -134,12 +134,16 @@ def _source(value: str, locate: Callable[[str], str]) -> tuple[str, bool]:
         return value[:-1].rstrip(), True
     if _ARCHIVE_OFFSET.search(value):
         raise RowError("the audio is inside a Kaldi archive. Write it out as files with wav-copy.")
-    quoted = len(value) > 2 and value[0] == value[-1] and value[0] in "\"'"
-    return locate(value[1:-1] if quoted else value), False
+    return locate(_unquote(value)), False
 
 
-def _duration(value: str) -> float:
-    return _seconds(value, "duration")
+def _audio_paths(folder: Path) -> Iterator[str]:
+    lines = (x[1] for x in read_lines(str(_find(folder, "wav.scp"))) if not isinstance(x, Problem))
+    return (_unquote(line.split(maxsplit=1)[-1]) for line in lines if not line.endswith("|"))
+
+
+def _unquote(value: str) -> str:
+    return value[1:-1] if len(value) > 2 and value[0] == value[-1] and value[0] in "\"'" else value
 
 
 def _segment(value: str) -> tuple[str, float, float, tuple[int, ...] | None]:

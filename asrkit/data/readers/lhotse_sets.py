@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.cuts import Json, read_cut_rows, read_cuts
-from asrkit.data.readers.json_rows import Row, read_json_rows
+from asrkit.data.readers.cuts import read_cut_rows, read_cuts
+from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.records import Problem, RowError, Utterance
 from asrkit.errors import UserError
 
@@ -74,7 +74,7 @@ def read_supervisions(path: str, *, strict: bool) -> Iterator[Utterance | Proble
     rows = (
         entry if isinstance(entry, Problem) else as_cut(*entry) for entry in read_json_rows(path)
     )
-    yield from read_cut_rows(path, rows, strict=strict)
+    yield from read_cut_rows(path, rows, str(recordings_file), strict=strict)
 
 
 def _cut_of(recording: Json) -> Json:

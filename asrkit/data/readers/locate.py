@@ -1,48 +1,64 @@
-"""Find the audio files that a manifest names."""
+"""Turn the audio paths that a manifest holds into absolute ones."""
 
-import functools
+# pathlib would take longer than all the rest of reading a row.
+# ruff: noqa: PTH111, PTH113, PTH118
+
 import os.path
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from asrkit.data.records import RowError
 
-# Rows that share a recording lie close together, so a bounded memory spares nearly every repeat.
-_REMEMBERED_FILES = 65_536
+PATHS_SAMPLED = 1000
 
 
-def audio_locator(*folders: Path, strict: bool) -> Callable[[str], str]:
-    """Return a function from a path as written in a manifest to an absolute one.
+class AudioLocator:
+    """Resolves all of a manifest's relative paths against one base folder.
 
-    A relative path is tried from `folders`, then from the working directory, as Kaldi and lhotse
-    mean it. A file that is in none of them is a `RowError` if `strict`.
+    The base is the first of `folders`, then the working directory, that holds any of the first
+    `PATHS_SAMPLED` relative paths. So a missing file is not replaced by a namesake elsewhere.
+
+    Args:
+        list_paths: Reads the manifest's audio paths in order. Called only if one is relative.
+        strict: Whether a missing file raises `RowError`.
     """
-    bases = [str(folder.absolute()) for folder in (*folders, Path.cwd()) if folder.is_dir()]
 
-    # os.path, because pathlib would take longer than all the rest of reading a row.
-    @functools.lru_cache(_REMEMBERED_FILES)
-    def locate(written: str) -> str:
-        if written.startswith("/") and os.path.isfile(written):  # noqa: PTH113
-            return written
-        path = os.path.expanduser(written)  # noqa: PTH111
-        for spelling in _spellings(path):
-            for base in bases:
-                if os.path.isfile(candidate := os.path.join(base, spelling)):  # noqa: PTH113, PTH118
-                    return candidate
-        candidates = [os.path.join(base, path) for base in bases]  # noqa: PTH118
-        if not strict:
-            return candidates[0]
+    def __init__(
+        self, list_paths: Callable[[], Iterable[object]], *folders: Path, strict: bool
+    ) -> None:
+        self.list_paths, self.strict = list_paths, strict
+        self.folders = [str(folder.absolute()) for folder in (*folders, Path.cwd())]
+
+    @cached_property
+    def base(self) -> str:
+        relative = (p for p in self.list_paths() if isinstance(p, str) and p[:1] not in "/~")
+        paths = list(islice(relative, PATHS_SAMPLED))
+        for folder in self.folders:
+            if any(_existing(folder, path) for path in paths):
+                return folder
+        return self.folders[0]
+
+    def __call__(self, written: str) -> str:
+        path = os.path.expanduser(written) if written.startswith("~") else written  # as NeMo does
+        base = "" if path.startswith("/") else self.base
+        if found := _existing(base, path):
+            return found
+        path = os.path.join(base, path)
+        if not self.strict:
+            return path
         if "://" in written:
             raise RowError(f"the audio {written} is a URL. Download it and give its path.")
-        places = " or ".join(dict.fromkeys(candidates))
-        raise RowError(f"there is no audio file at {places}. Correct the path or remove the row.")
-
-    return locate
+        rule = f" This manifest's relative paths all start from {base}." if base else ""
+        raise RowError(f"there is no audio file at {path}. Correct it or remove the row.{rule}")
 
 
-def _spellings(path: str) -> Iterator[str]:
-    """macOS decomposes accents, Windows writes backslashes, and people leave spaces."""
-    yield path
-    tidy = path.strip().replace("\\", "/")
-    yield from sorted({tidy, *(unicodedata.normalize(f, tidy) for f in ("NFC", "NFD"))} - {path})
+def _existing(base: str, path: str) -> str | None:
+    """A manifest may come from Windows, with backslashes, or from macOS, with NFD accents."""
+    if os.path.isfile(file := os.path.join(base, path)):
+        return file
+    posix = path.strip().replace("\\", "/")
+    files = (os.path.join(base, unicodedata.normalize(form, posix)) for form in ("NFC", "NFD"))
+    return next(filter(os.path.isfile, files), None)

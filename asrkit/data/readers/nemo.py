@@ -2,30 +2,39 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import absent_member, archive_lister
-from asrkit.data.readers.json_rows import Row, read_json_rows
-from asrkit.data.readers.locate import audio_locator
+from asrkit.data.readers.archives import archive_lister, missing_member
+from asrkit.data.readers.json_rows import Json, Row, read_json_rows
+from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import UNKNOWN_DURATION, Member, Problem, RowError, Utterance
 
-Json = dict[str, Any]
-# From the path as written, and its row, to the file and any member of it. None passes the row over.
+# Maps the path as written, and its row, to the file and any tar member. None skips the row.
 Locate = Callable[[str, Json], tuple[str, Member | None] | None]
 
-# Under this key, `manifest_line` keeps what NeMo's own keys cannot say.
-OWN_KEY = "asrkit"
+OWN_KEY = "asrkit"  # holds what NeMo's keys cannot express: a tar member, a command or a speed
 PLAIN_KEYS = {"audio_filepath", "duration", "text"}  # all that most manifests have
+# Any other key goes to `Utterance.fields`.
+RESERVED_KEYS = {
+    *(*PLAIN_KEYS, OWN_KEY, "id", "offset", "shard_id"),
+    *("channel", "channel_selector", "speaker", "speaker_id"),
+}
 
 
-def read_nemo(
-    path: str, *, strict: bool, rows: Iterable[Row | Problem] | None = None
+def read_nemo(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+    return read_nemo_rows(path, read_json_rows(path), nemo_locator(path, strict=strict))
+
+
+def nemo_locator(path: str, *, strict: bool) -> AudioLocator:
+    return AudioLocator(partial(_audio_paths, path), Path(path).parent, strict=strict)
+
+
+def read_nemo_rows(
+    path: str, rows: Iterable[Row | Problem], find: AudioLocator
 ) -> Iterator[Utterance | Problem]:
-    """The whole file, or only some of its `rows`."""
-    find = audio_locator(Path(path).parent, strict=strict)
-
     members_of = archive_lister()
 
     def locate(written: str, row: Json) -> tuple[str, Member | None]:
@@ -36,10 +45,10 @@ def read_nemo(
         if "member" not in own:
             return audio, None
         if (name := fields.string(own["member"], "member")) not in members_of(audio):
-            raise absent_member(name, audio)
+            raise missing_member(name, audio)
         return audio, members_of(audio)[name]
 
-    return read_rows(path, read_json_rows(path) if rows is None else rows, locate, strict=strict)
+    return read_rows(path, rows, locate, strict=find.strict)
 
 
 def read_rows(
@@ -49,46 +58,41 @@ def read_rows(
         if isinstance(entry, Problem):
             yield entry
             continue
-        line, row = entry
+        line, original = entry
         name = None
         try:
-            is_plain = row.keys() == PLAIN_KEYS and type(row["duration"]) is float
-            row = row if is_plain else lower_keys(row)
+            is_plain = original.keys() == PLAIN_KEYS and type(original["duration"]) is float
+            row = original if is_plain else lower_keys(original)
             written = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
-            if is_plain:  # what follows would give the same, in twice the time
-                name = written
-                text = fields.transcript(row, strict=strict)
-                seconds = fields.seconds(row["duration"], "duration")
-                if (place := locate(written, row)) is not None:
-                    start = name, place[0], path, line, text
-                    yield Utterance(*start, duration=seconds, member=place[1], has_own_id=False)
-                continue
-            own_id = fields.label(row.get("id"), "id")
+            own_id = None if is_plain else fields.label(row.get("id"), "id")
             name = own_id or written
             text = fields.transcript(row, strict=strict)
-            offset, duration = _optional_seconds(row, "offset"), _optional_seconds(row, "duration")
-            if (place := locate(written, row)) is None:
-                continue
-            own = _own_part(row)
-            yield Utterance(
-                id=name,
-                audio=place[0],
-                file=path,
-                line=line,
-                text=text,
-                speaker=fields.label(*_either(row, "speaker", "speaker_id")),
-                offset=offset or 0.0,
-                duration=UNKNOWN_DURATION if duration is None else duration,
-                # Without an offset the transcript is of the whole file, whatever the duration says.
-                to_end=offset is None or duration is None,
-                channels=_channels(row),
-                speed=fields.speed(own["speed"]) if "speed" in own else 1.0,
-                member=place[1],
-                is_command=own.get("command") is True,
-                has_own_id=own_id is not None,
-            )
+            if is_plain:  # `_details` would give the same, and double the time that a row takes
+                details = {"duration": fields.seconds(row["duration"], "duration")}
+            else:
+                details = _details(row, original)
+            if place := locate(written, row):
+                start = name, place[0], path, line, text
+                yield Utterance(*start, member=place[1], has_own_id=bool(own_id), **details)  # type: ignore[arg-type]
         except RowError as error:
             yield Problem(path, line, name, str(error))
+
+
+def _details(row: Json, original: Json) -> Json:
+    """The optional fields of an `Utterance`. `row` is `original` with its keys in lower case."""
+    offset, duration = _optional_seconds(row, "offset"), _optional_seconds(row, "duration")
+    own, (channel, key) = _own_part(row), _first_given(row, "channel_selector", "channel")
+    return {
+        "speaker": fields.label(*_first_given(row, "speaker", "speaker_id")),
+        "offset": offset or 0.0,
+        "duration": UNKNOWN_DURATION if duration is None else duration,
+        # Without an offset the transcript is of the whole file, whatever the duration says.
+        "to_end": offset is None or duration is None,
+        "channels": None if channel in (None, "average") else fields.channel_numbers(channel, key),
+        "speed": fields.speed(own["speed"]) if "speed" in own else 1.0,
+        "is_command": own.get("command") is True,
+        "fields": None if original.keys() <= RESERVED_KEYS else _unreserved(original) or None,
+    }
 
 
 def manifest_line(utterance: Utterance) -> bytes:
@@ -107,6 +111,7 @@ def manifest_line(utterance: Utterance) -> bytes:
         "text": utterance.text,
         "speaker": utterance.speaker,
         "channel_selector": utterance.channels,
+        **_unreserved(utterance.fields or {}),
         OWN_KEY: {key: value for key, value in own.items() if value} or None,
     }
     line = json.dumps({k: v for k, v in row.items() if v is not None}, ensure_ascii=False)
@@ -120,6 +125,17 @@ def lower_keys(row: Json) -> Json:
     return {key.strip().lower(): value for key, value in row.items()} | row
 
 
+def _audio_paths(path: str) -> Iterator[object]:
+    rows = (entry[1] for entry in read_json_rows(path) if not isinstance(entry, Problem))
+    return (lower_keys(row).get("audio_filepath") for row in rows)
+
+
+def _unreserved(row: Json) -> Json:
+    return {
+        k: v for k, v in row.items() if v is not None and k.strip().lower() not in RESERVED_KEYS
+    }
+
+
 def _own_part(row: Json) -> Json:
     own = row.get(OWN_KEY, {})
     if not isinstance(own, dict):
@@ -127,7 +143,7 @@ def _own_part(row: Json) -> Json:
     return own
 
 
-def _either(row: Json, *keys: str) -> tuple[Any, str]:
+def _first_given(row: Json, *keys: str) -> tuple[Any, str]:
     """The first value given, and its key. Merged manifests have every key, most of them null."""
     for key in keys:
         if key in row and row[key] not in (None, ""):
@@ -138,8 +154,3 @@ def _either(row: Json, *keys: str) -> tuple[Any, str]:
 def _optional_seconds(row: Json, key: str) -> float | None:
     value = row.get(key)
     return None if value is None or value == "" else fields.seconds(value, key)
-
-
-def _channels(row: Json) -> tuple[int, ...] | None:
-    value, key = _either(row, "channel_selector", "channel")
-    return None if value in (None, "average") else fields.channel_numbers(value, key)

@@ -1,16 +1,17 @@
 """CSV and TSV tables, under the column names that common tools give them."""
 
+import csv
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, tee
 from pathlib import Path
 from typing import NamedTuple
 
 from asrkit.data.readers import fields
 from asrkit.data.readers.audio_files import has_audio_suffix
-from asrkit.data.readers.csv_rows import DELIMITERS, split_quoted, split_rows
-from asrkit.data.readers.lines import read_lines
-from asrkit.data.readers.locate import audio_locator
+from asrkit.data.readers.lines import Line, read_lines
+from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import UNKNOWN_DURATION, Problem, RowError, Utterance
 
 # Each role's names, without case, spaces or punctuation. A later group counts only where no
@@ -39,7 +40,10 @@ _TIME_NAME = re.compile(
     r"((?P<thousandths>ms|msec|milliseconds)|s|sec|secs|seconds)?"
 )
 _LIKE_A_BOUND = re.compile(r"(?<![a-z])(start|begin|onset|end|stop)(?![a-z])")
-_MOST_TITLE_LINES = 20
+DELIMITERS = ("\t", ",", ";", "|")
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_MAX_LINES_A_ROW = 50
+_MAX_TITLE_LINES = 20
 _SAME_TIME = 0.02  # seconds
 _SAMPLE_RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
 
@@ -48,58 +52,117 @@ Span = tuple[float | None, float | None]  # start and duration, in seconds
 
 
 class Header(NamedTuple):
-    line: str
+    line: int
     delimiter: str
     names: list[str]
+    quotes_are_text: bool  # as in Common Voice's tab-separated tables
 
 
-def find_header(path: str) -> tuple[int, Header] | None:
+def find_header(path: str) -> Header | None:
     """The first line that names an audio and a text column, or else an audio one, after titles."""
     found = None
-    for entry in islice(read_lines(path, strip=False), _MOST_TITLE_LINES):
+    for entry in islice(read_lines(path, strip=False), _MAX_TITLE_LINES):
         if not isinstance(entry, Problem):
-            splits = [Header(entry[1], d, split_quoted(entry[1], d) or []) for d in DELIMITERS]
+            splits = (_parse_header(*entry, delimiter) for delimiter in DELIMITERS)
             header = max(splits, key=lambda split: sum(map(bool, split.names)))
             if _columns(header.names, "audio"):
                 if _columns(header.names, "text"):
-                    return entry[0], header
-                found = found or (entry[0], header)
+                    return header
+                found = found or header
     return found
 
 
+def _parse_header(line: int, text: str, delimiter: str) -> Header:
+    names, _ = _parse_csv([text], delimiter)
+    return Header(line, delimiter, names, quotes_are_text=delimiter == "\t" and '"' not in text)
+
+
 def read_table(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
-    found = find_header(path)
-    assert found is not None  # or it would not have been taken for a table
-    header_line, header = found
-    # Not stripped, since a line may start or end with an empty cell.
-    lines = (
-        x for x in read_lines(path, strip=False) if isinstance(x, Problem) or x[0] > header_line
-    )
+    header = find_header(path)
+    assert header is not None  # or the file would not have been taken for a table
     try:
         columns = _assign_columns(header.names, strict=strict)
     except RowError as error:
-        yield Problem(path, header_line, None, str(error))
+        yield Problem(path, header.line, None, str(error))
         return
+    audio, folder = columns["audio"], Path(path).parent
+    others = {n: name for n, name in enumerate(header.names) if name and n not in columns.values()}
+
+    def list_paths() -> Iterator[str]:
+        rows = (x[1] for x in _read_rows(path, header, audio) if not isinstance(x, Problem))
+        return (cells[audio] for cells in rows if audio < len(cells))
+
     # Common Voice keeps its audio in clips/.
-    locate = audio_locator(Path(path).parent, Path(path).parent / "clips", strict=strict)
-    needed = max(columns["audio"], columns.get("text", 0)) + 1
-
-    def is_row(cells: list[str]) -> bool:
-        return len(cells) >= needed and has_audio_suffix(cells[columns["audio"]].strip('"'))
-
-    for entry in split_rows(lines, header.line, header.delimiter, is_row):
+    locate = AudioLocator(list_paths, folder, folder / "clips", strict=strict)
+    for entry in _read_rows(path, header, audio):
         if isinstance(entry, Problem):
             yield entry
             continue
         line, cells = entry
-        if not any(cells) or cells == header.names:  # joined tables repeat their header
-            continue
-        row = {role: cells[n] for role, n in columns.items() if n < len(cells) and cells[n]}
+        filled = {n: cell for n, cell in enumerate(cells) if cell}
+        row = {role: filled[n] for role, n in columns.items() if n in filled}
         try:
             _check_width(cells, header, max(columns.values()) + 1, columns.get("text"))
-            yield _utterance(row, _span(row, header, columns), path, line, locate)
+            utterance = _utterance(row, _span(row, header, columns), path, line, locate)
+            yield utterance._replace(fields={others[n]: filled[n] for n in others if n in filled})
         except RowError as error:
             yield Problem(path, line, row.get("id", row.get("audio")), str(error))
+
+
+def _read_rows(path: str, header: Header, audio: int) -> Iterator[tuple[int, list[str]] | Problem]:
+    """The cells of each row below the header, with the number of the row's first line."""
+    lines = read_lines(path, strip=False)  # a line may start or end with an empty cell
+    while (entry := next(lines, None)) is not None:
+        if isinstance(entry, Problem):
+            yield entry
+        elif entry[0] > header.line:
+            cells = [cell.strip() for cell in entry[1].split(header.delimiter)]
+            if '"' in entry[1]:
+                lines, ahead = tee(lines)
+                cells, line_count = _unquote_row(cells, entry[1], ahead, header, audio)
+                deque(islice(lines, line_count - 1), maxlen=0)
+            if any(cells) and cells != header.names:  # joined tables repeat their header
+                yield entry[0], cells
+
+
+def _unquote_row(
+    cells: list[str], line: str, ahead: Iterator[Line | Problem], header: Header, audio: int
+) -> tuple[list[str], int]:
+    """The cells of a row that has quotes, and its line count. Unpaired quotes stay in the text."""
+    is_open = cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
+    if header.quotes_are_text and len(cells) == len(header.names) and not is_open:
+        # Spreadsheets and pandas quote a cell that holds quotes, even under an unquoted header.
+        return [_unquote(cell) if '""' in cell else cell for cell in cells], 1
+
+    def is_row(text: str) -> bool:
+        parts = text.split(header.delimiter)
+        return audio < len(parts) and has_audio_suffix(parts[audio].strip('" '))
+
+    def row_lines() -> Iterator[str]:
+        """A quoted cell may span lines, but an unpaired quote must not swallow the next row."""
+        yield f"{line}\n"
+        for entry in islice(ahead, _MAX_LINES_A_ROW):
+            if isinstance(entry, Problem) or (is_row(line) and is_row(entry[1])):
+                return
+            yield f"{entry[1]}\n"
+
+    parsed, line_count = _parse_csv(row_lines(), header.delimiter)
+    if parsed and (line_count == 1 or len(parsed) == len(header.names)):
+        return parsed, line_count
+    return [*map(_unquote, cells)], 1
+
+
+def _parse_csv(lines: Iterable[str], delimiter: str) -> tuple[list[str], int]:
+    """The first row's cells, or none if it is not valid CSV, and the number of lines it took."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    try:
+        return [cell.strip() for cell in next(reader)], reader.line_num
+    except csv.Error:
+        return [], 1
+
+
+def _unquote(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
 
 
 def _bare(name: str) -> str:

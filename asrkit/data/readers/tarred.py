@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import absent_member, archive_lister
+from asrkit.data.readers.archives import archive_lister, missing_member
 from asrkit.data.readers.json_rows import read_json_rows
 from asrkit.data.readers.nemo import read_rows
 from asrkit.data.records import Member, Problem, Utterance
@@ -89,7 +89,7 @@ def _read(
                 shard_of.update((m, n) for n, tar in archives.items() for m in members_of(tar))
             shard = next((shard_of[name] for name in names if name in shard_of), -1)
             if shard < 0:
-                raise absent_member(written, f"every archive beside {manifest}")
+                raise missing_member(written, f"every archive beside {manifest}")
         if wanted is not None and shard not in wanted:
             return None
         archive = archives.get(shard) or str(folder_of(Path(manifest)) / f"audio_{shard}.tar")
@@ -97,7 +97,7 @@ def _read(
         for name in names:
             if name in members:
                 return archive, members[name]
-        raise absent_member(written, archive)
+        raise missing_member(written, archive)
 
     return read_rows(manifest, read_json_rows(manifest), locate, strict=strict)
 

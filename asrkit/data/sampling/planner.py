@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 import numpy as np
 
 from asrkit import __version__
-from asrkit.data.cache import cache_file, forget_unused, one_at_a_time
+from asrkit.data.cache import cache_file, evict_unused, file_lock
 from asrkit.data.sampling.plan import Plan, plan_epoch
 from asrkit.distributed.signals import STOP_SIGNALS
 from asrkit.files import atomic_write
@@ -42,14 +42,16 @@ class PlanRequest:
         for array in (self.rows, self.costs, self.shards):
             digest.update(array.data)
         file = cache_file(".plan", digest.hexdigest(), self.options, __version__, version("lhotse"))
-        with one_at_a_time(file):  # which also waits for a plan that is being made ahead
+        if file is None:
+            return self._make()
+        with file_lock(file):  # which also waits for a plan that is being made ahead
             with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(file) as kept:
                 file.touch()
                 return Plan(kept["rows"], kept["bounds"])
             plan = self._make()
             with atomic_write(file) as out:
                 np.savez(out, rows=plan.rows, bounds=plan.bounds)
-        forget_unused(".plan", DAYS_KEPT)
+        evict_unused(file, DAYS_KEPT)
         return plan
 
     def _make(self) -> Plan:
