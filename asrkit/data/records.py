@@ -2,6 +2,7 @@
 
 import math
 import os.path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 UNKNOWN_DURATION = math.nan
@@ -45,7 +46,7 @@ class Utterance(NamedTuple):
         return f"{name}@{self.offset}" if self.offset else name
 
     def part(self, start: float, end: float) -> "Utterance":
-        """In seconds from its own start."""
+        """The segment from `start` to `end`, in seconds from the utterance's own start."""
         seconds = min(end, self.duration) - start
         return self._replace(offset=self.offset + start, duration=seconds, to_end=False)
 
@@ -54,11 +55,11 @@ class Utterance(NamedTuple):
 
     @property
     def origin(self) -> str:
-        return _place(self.file, self.line)
+        return f"{self.file}:{self.line}" if self.line else self.file
 
 
 class Problem(NamedTuple):
-    """A fault in the data."""
+    """A bad row or file, and where it is."""
 
     file: str
     line: int  # counted from 1; 0 for the file as a whole
@@ -66,12 +67,12 @@ class Problem(NamedTuple):
     reason: str  # "cause. Remedy."
 
     def __str__(self) -> str:
-        return f"{_place(self.file, self.line)}: {self.reason}"
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place}: {self.reason}"
+
+
+Items = Iterator[Utterance | Problem]  # what a reader yields
 
 
 class RowError(Exception):
-    """The "cause. Remedy." of a fault. Whoever catches it knows the place."""
-
-
-def _place(file: str, line: int) -> str:
-    return f"{file}:{line}" if line else file
+    """A bad row's "cause. Remedy.". The code that catches it adds the file and line."""

@@ -2,13 +2,15 @@
 
 import math
 import os.path
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
-from asrkit.data.audio.loading import measure_duration
+from more_itertools import constrained_batches
+
+from asrkit.data.audio.loading import with_duration
 from asrkit.data.readers.detect import choose_reader, files_behind
 from asrkit.data.readers.json_rows import is_document, parse_json_lines
 from asrkit.data.readers.lines import Line, read_lines
@@ -16,13 +18,13 @@ from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.readers.nemo import nemo_locator, read_nemo, read_nemo_rows
 from asrkit.data.readers.patterns import expand_braces
 from asrkit.data.readers.tarred import read_nemo_tars
-from asrkit.data.records import Problem, RowError, Utterance
+from asrkit.data.records import Items, Problem, RowError
 from asrkit.data.workers import map_on_cores
 
-Items = Iterator[Utterance | Problem]
+Lines = Iterable[Line | Problem]
 Result = TypeVar("Result")
 
-ROWS_A_BLOCK, CHARACTERS_A_BLOCK = 10_000, 4_000_000
+ROWS_PER_BLOCK, CHARACTERS_PER_BLOCK = 10_000, 4_000_000
 _COMMAND = (
     "the audio comes from a command. If you trust this corpus to run commands, pass "
     "data.allow_commands=true. Or name the file itself: WAV, FLAC, MP3, Opus and SPHERE are read "
@@ -30,56 +32,47 @@ _COMMAND = (
 )
 
 
-def scan(
-    path: str, *, strict: bool, allow_commands: bool = False, measure: bool = True
-) -> Iterator[Utterance | Problem]:
-    """With `measure`, audio whose row gives no duration is opened to find it."""
-    return _vetted(_read(expand(path), strict), strict, allow_commands, measure)
+def scan(path: str, *, strict: bool, allow_commands: bool = False, measure: bool = True) -> Items:
+    """Read DATA. With `measure`, audio whose row gives no duration is opened to find it."""
+    return _complete(_read(expand(path), strict), strict, allow_commands, measure)
 
 
 def scan_in_blocks(
-    path: str, digest: Callable[[Items], Result], *, strict: bool, allow_commands: bool
+    path: str, pack: Callable[[Items], Result], *, strict: bool, allow_commands: bool
 ) -> Iterator[Result]:
-    """`digest` of each stretch of a scan, in order. Several processes share a NeMo manifest."""
+    """`pack` of each block of a scan, in order. A NeMo manifest is parsed on several cores."""
     is_one_file = expand(path) == [path] and not path.endswith(".tar")
     if is_one_file and choose_reader(path, strict=strict) is read_nemo and not is_document(path):
-        find = nemo_locator(path, strict=strict)
-        work = partial(_digest_lines, path, digest, find, allow_commands)
-        return map_on_cores(work, _in_blocks(read_lines(path)))
+        work = partial(_pack_lines, path, pack, nemo_locator(path, strict=strict), allow_commands)
+        limits = CHARACTERS_PER_BLOCK, ROWS_PER_BLOCK, _length
+        return map_on_cores(work, constrained_batches(read_lines(path), *limits, strict=False))
     items = scan(path, strict=strict, allow_commands=allow_commands)
-    return (digest(chain([first], islice(items, ROWS_A_BLOCK - 1))) for first in items)
+    return (pack(chain([first], islice(items, ROWS_PER_BLOCK - 1))) for first in items)
 
 
-def _in_blocks(lines: Iterator[Line | Problem]) -> Iterator[list[Line | Problem]]:
-    block, size = [], 0
-    for line in lines:
-        block.append(line)
-        size += 0 if isinstance(line, Problem) else len(line[1])
-        if len(block) == ROWS_A_BLOCK or size > CHARACTERS_A_BLOCK:
-            yield block
-            block, size = [], 0
-    yield block
+def _length(line: Line | Problem) -> int:
+    return 0 if isinstance(line, Problem) else len(line[1])
 
 
-def _digest_lines(
-    path: str,
-    digest: Callable[[Items], Result],
-    find: AudioLocator,
-    allow_commands: bool,
-    lines: list[Line | Problem],
+def _pack_lines(
+    path: str, pack: Callable[[Items], Result], find: AudioLocator, commands: bool, lines: Lines
 ) -> Result:
     items = read_nemo_rows(path, parse_json_lines(path, lines), find)
-    return digest(_vetted(items, find.strict, allow_commands, measure=True))
+    return pack(_complete(items, find.strict, commands, measure=True))
 
 
-def _vetted(items: Items, strict: bool, allow_commands: bool, measure: bool) -> Items:
+def _complete(items: Items, strict: bool, allow_commands: bool, measure: bool) -> Items:
+    """Refuse commands that are not allowed, and fill in missing durations."""
     for item in items:
         if isinstance(item, Problem):
             yield item
         elif item.is_command and not allow_commands:
             yield item.problem(_COMMAND)
         elif measure and math.isnan(item.duration):
-            yield measured(item, strict=strict)
+            try:
+                yield with_duration(item)
+            except RowError as error:  # without `strict`, loading the audio will report it
+                yield item.problem(str(error)) if strict else item._replace(duration=0.0)
         else:
             yield item
 
@@ -93,15 +86,7 @@ def source_files(path: str) -> list[Path]:
     return sorted({file for part in expand(path) for file in files_behind(part)})
 
 
-def measured(utterance: Utterance, *, strict: bool) -> Utterance | Problem:
-    try:
-        return utterance._replace(duration=measure_duration(utterance))
-    except RowError as error:
-        # Otherwise, reading it will meet the same fault.
-        return utterance.problem(str(error)) if strict else utterance._replace(duration=0.0)
-
-
-def _read(paths: list[str], strict: bool) -> Iterator[Utterance | Problem]:
+def _read(paths: list[str], strict: bool) -> Items:
     if all(path.endswith(".tar") for path in paths):  # together, since they share a manifest
         yield from read_nemo_tars(paths, strict=strict)
         return

@@ -1,4 +1,4 @@
-"""Processes that work for this one."""
+"""Worker processes, for loading batches and for reading and planning a corpus."""
 
 import multiprocessing
 import os
@@ -16,15 +16,20 @@ from asrkit.distributed.signals import signals_blocked
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-MOST_HELPERS = 8
+MAX_WORKERS = 8
 
 
-def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-    """In order, and a few tasks ahead. Unlike a pool, a loader notices a death on either side."""
+def map_on_cores(
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int | None = None
+) -> Iterator[Result]:
+    """`map` on up to `workers` processes, by default one a core, in order and a few tasks ahead.
+
+    It uses a DataLoader, which unlike a process pool notices a death on either side.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     tasks = iter(tasks)
-    first = list(islice(tasks, min(cores or 1, MOST_HELPERS)))
-    if len(first) < 2 or multiprocessing.current_process().daemon:  # which may have no children
+    first = list(islice(tasks, min(cores or 1, MAX_WORKERS) if workers is None else workers))
+    if len(first) < 2 or multiprocessing.current_process().daemon:  # a daemon cannot fork
         return map(function, chain(first, tasks))
     options = {"sampler": chain(first, tasks), "collate_fn": function, "num_workers": len(first)}
     return iter(loader(_Tasks(), **options))

@@ -43,7 +43,10 @@ def mirror(originals, monkeypatch):
             start = int(self.headers.get("Range", "=0-").split("=")[1][:-1]) * state.takes_ranges
             state.starts.append(start)
             self.send_response(206 if start else 200)
-            self.send_header("Content-Length", str(file.stat().st_size - start))
+            size = file.stat().st_size
+            self.send_header("Content-Length", str(size - start))
+            if start:
+                self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
             self.end_headers()
             stop, state.cut_after = state.cut_after, None
             return self.wfile.write(file.read_bytes()[start:stop])

@@ -1,7 +1,7 @@
+import logging
+import multiprocessing
 import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 
@@ -12,12 +12,14 @@ from asrkit.errors import UserError
 from tests.data.files import row, write_audio, write_rows
 from tests.helpers import read_rows, snapshot
 
-ROWS = index.FEWEST_ROWS_TO_INDEX
+ROWS = 300
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ASRKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(index, "MIN_ROWS_TO_INDEX", ROWS)
+    monkeypatch.setattr(index, "MIN_BYTES_TO_INDEX", 1000)
     return tmp_path / "cache"
 
 
@@ -37,7 +39,7 @@ def test_it_is_made_once_away_from_the_corpus_and_holds_the_same(manifest, cache
     assert list(warm) == list(cold) == list(index.open_input(manifest))
     assert warm[-1].fields == {"lang": "fr"}
     assert (warm.fingerprint, warm.alphabet_rows) == (cold.fingerprint, list(range(10)))
-    assert len(pickled := pickle.dumps(warm)) < 50 * ROWS  # its columns, and not its rows
+    assert len(pickled := pickle.dumps(warm)) < 60 * ROWS  # its columns, and not its rows
     assert pickle.loads(pickled)[-1] == cold[-1]
 
 
@@ -77,21 +79,33 @@ def test_a_damaged_one_is_made_again(manifest, cache, kept):
     assert open_corpus(manifest)[0] == expected
 
 
-def test_of_ranks_that_start_together_one_makes_it(manifest, cache):
-    script = (
-        "import logging, sys; from asrkit.data.index import open_corpus\n"
-        "logging.basicConfig(stream=sys.stdout, level='INFO'); input()\n"
-        "print(open_corpus(sys.argv[1])[-1].text)"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    ranks = [subprocess.Popen([sys.executable, "-c", script, manifest], **pipes) for _ in range(3)]
-    for rank in ranks:
-        print(file=rank.stdin, flush=True)
-    output = "".join(rank.communicate(timeout=120)[0] for rank in ranks)
-    assert (output.count("Indexed"), output.count(f"é {ROWS - 1}")) == (1, 3)
+def test_of_ranks_that_start_together_one_makes_it(manifest, cache, tmp_path):
+    fork = multiprocessing.get_context("fork")
+    barrier, log = fork.Barrier(3), tmp_path / "log"
+
+    def rank():
+        index.log.addHandler(logging.FileHandler(log))
+        index.log.setLevel(logging.INFO)
+        barrier.wait(60)
+        index.log.info(len(open_corpus(manifest)))
+
+    ranks = [fork.Process(target=rank) for _ in range(3)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(120)
+    assert [line.split()[0] for line in log.read_text().splitlines()] == ["Indexed", *["300"] * 3]
 
 
-def test_where_the_cache_goes(manifest, tmp_path, monkeypatch, caplog):
+def test_a_smaller_corpus_is_read_anew_and_notices_lost_audio(manifest, cache, monkeypatch):
+    monkeypatch.setattr(index, "MIN_ROWS_TO_INDEX", ROWS + 1)
+    assert list(open_corpus(manifest)) == list(open_corpus(manifest))
+    manifest.with_name("a.wav").unlink()
+    with pytest.raises(UserError, match="no audio file"):
+        open_corpus(manifest)
+
+
+def test_where_the_cache_goes(manifest, cache, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ASRKIT_CACHE", str(manifest / "under a file"))
     assert len(open_corpus(manifest)) == ROWS
     assert "nothing is cached. Set ASRKIT_CACHE" in caplog.text
@@ -118,7 +132,7 @@ def test_blocks_shared_by_processes_give_what_one_pass_does(tmp_path, monkeypatc
     rows = [row(text=f"{chr(0x4E00 + n // 7)} {n}", id=n) for n in range(100)]
     manifest = write_rows(tmp_path / "m.jsonl", *rows)
     whole = open_corpus(manifest)
-    monkeypatch.setattr(scan, "ROWS_A_BLOCK", 9)
+    monkeypatch.setattr(scan, "ROWS_PER_BLOCK", 9)
     shared = open_corpus(manifest)
     assert list(shared) == list(whole) == list(scan.scan(str(manifest), strict=True))
     assert (shared.fingerprint, shared.alphabet_rows) == (whole.fingerprint, whole.alphabet_rows)

@@ -69,7 +69,7 @@ def test_all_blocks_of_a_manifest_use_one_base_folder(tmp_path, monkeypatch):
     write_audio(tmp_path / "set/a.wav")
     write_audio(tmp_path / "b.wav")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(scan, "ROWS_A_BLOCK", 1)
+    monkeypatch.setattr(scan, "ROWS_PER_BLOCK", 1)
     with pytest.raises(UserError, match=r"m.jsonl:2: there is no audio file at .*set/b.wav"):
         open_corpus(write_rows(tmp_path / "set/m.jsonl", row("a.wav"), row("b.wav")))
 

@@ -111,5 +111,5 @@ def test_stretches_planned_by_several_processes_give_the_same_plan(monkeypatch):
     shared = plan_epoch(durations, **options)
     assert sorted(shared.rows) == list(range(3001))
     assert max(len(rows) * durations[rows].max() for rows in shared) <= 90
-    monkeypatch.setattr("asrkit.data.workers.MOST_HELPERS", 1)
+    monkeypatch.setattr("asrkit.data.workers.MAX_WORKERS", 1)
     assert [*map(list, shared)] == [*map(list, plan_epoch(durations, **options))]

@@ -91,11 +91,12 @@ def load_blocks(utterance: Utterance, sample_rate: int) -> Iterator[np.ndarray]:
         yield load_audio(block._replace(to_end=is_last and utterance.to_end), sample_rate)
 
 
-def measure_duration(utterance: Utterance) -> float:
-    """Seconds from the utterance's offset to the end of its file, going by the header."""
+def with_duration(utterance: Utterance) -> Utterance:
+    """The utterance, lasting from its offset to the end of its file as the header gives it."""
     with _open(utterance) as (file, _):
         start, _ = _frame_range(utterance, file)
-        return (file.frames - start) / (file.samplerate * utterance.speed)
+        seconds = (file.frames - start) / (file.samplerate * utterance.speed)
+    return utterance._replace(duration=seconds)
 
 
 def native_rate(utterance: Utterance) -> int:

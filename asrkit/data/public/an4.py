@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from asrkit.data.audio.loading import with_duration
 from asrkit.data.public.download import fetch_folder
-from asrkit.data.readers.lines import read_lines
-from asrkit.data.records import Problem, Utterance
-from asrkit.data.scan import measured
+from asrkit.data.readers.lines import text_lines
+from asrkit.data.records import RowError, Utterance
 from asrkit.errors import UserError
 
 URL = "https://dldata-public.s3.us-east-2.amazonaws.com"
@@ -38,17 +38,13 @@ def prepare(
 
 def _read(root: Path, part: str, audio: dict[str, Path]) -> Iterator[Utterance]:
     file = str(root / f"etc/an4_{part}.transcription")
-    for entry in read_lines(file):
-        if isinstance(entry, Problem):
-            raise UserError(str(entry))
-        line, match = entry[0], _LINE.fullmatch(entry[1])
-        if match is None or match["id"] not in audio:
-            cause = (
-                f"there is no .sph or .wav file for {match['id']}" if match else "it has no (id)"
-            )
-            raise UserError(f"{file}:{line}: {cause}. Unpack {ARCHIVE} again.")
-        path, text = audio[match["id"]], " ".join(match["text"].lower().split())
-        utterance = Utterance(match["id"], str(path), file, line, text, path.parent.name)
-        if isinstance(result := measured(utterance, strict=True), Problem):
-            raise UserError(str(result))
-        yield result
+    for line, content in text_lines(file):
+        try:
+            if (match := _LINE.fullmatch(content)) is None:
+                raise RowError(f"it has no (id). Unpack {ARCHIVE} again.")
+            if (path := audio.get(name := match["id"])) is None:
+                raise RowError(f"there is no .sph or .wav file for {name}. Unpack {ARCHIVE} again.")
+            text = " ".join(match["text"].lower().split())
+            yield with_duration(Utterance(name, str(path), file, line, text, path.parent.name))
+        except RowError as error:
+            raise UserError(f"{file}:{line}: {error}") from error

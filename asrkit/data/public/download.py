@@ -44,7 +44,7 @@ def _download(url: str, file: Path) -> None:
             http_get(url, out, resume_size=out.tell())
     except Exception as error:  # the HTTP client, and so its errors, vary with the version
         raise UserError(
-            f"Cannot download {url} ({first_line(error)}). Run this again to resume from "
-            f"{partial.name}, name a mirror with --url, or put the archive at {file}."
+            f"Cannot download {url} ({first_line(error)}). Run this again to resume, delete "
+            f"{partial.name} to start over, name a mirror with --url, or put the archive at {file}."
         ) from error
     partial.rename(file)

@@ -1,47 +1,31 @@
 """Find where each member of a tar archive lies, so that it can be read in place."""
 
-import functools
 import tarfile
-from collections.abc import Callable
 
 from asrkit.data.records import Member, RowError
 from asrkit.errors import first_line
 
-_ARCHIVES_CACHED = 8  # a manifest lists one shard after another
+ARCHIVES_CACHED = 8  # listings that a reader keeps; a manifest names one shard after another
 
 
-def archive_lister() -> Callable[[str], dict[str, Member]]:
-    """Return a function from an archive to its members by name. It raises `RowError`."""
-    listing = functools.lru_cache(_ARCHIVES_CACHED)(_list)
-
-    def members(archive: str) -> dict[str, Member]:
-        if isinstance(result := listing(archive), str):
-            raise RowError(result)
-        return result
-
-    return members
-
-
-def _list(archive: str) -> dict[str, Member] | str:
-    """The members, or an error message, which is returned so that it is cached too."""
+def list_members(archive: str) -> dict[str, Member]:
+    """The archive's files by name. An unreadable archive raises `RowError`."""
     members = {}
     try:
         with tarfile.open(archive, "r:") as tar:
-            for entry in tar:
-                if entry.isreg():
-                    name = entry.name.removeprefix("./")
-                    members[name] = (name, entry.offset_data, entry.size)
+            for entry in filter(tarfile.TarInfo.isreg, tar):
+                name = entry.name.removeprefix("./")
+                members[name] = (name, entry.offset_data, entry.size)
     except OSError as error:
-        return f"cannot open {archive} ({error.strerror}). Check the path and its permissions."
+        cause = f"cannot open {archive} ({error.strerror})"
+        raise RowError(f"{cause}. Check the path and its permissions.") from error
     except (tarfile.TarError, ValueError) as error:
         if not members:  # otherwise it is truncated, and the rows of the lost members say so
             cause = f"{archive} is compressed or is not a tar archive ({first_line(error)})"
-            return f"{cause}. Decompress it, or copy it again."
+            raise RowError(f"{cause}. Decompress it, or copy it again.") from error
     return members
 
 
 def missing_member(name: str, archive: str) -> RowError:
-    return RowError(
-        f"{archive} holds no audio for {name}. Copy the archive again if it is truncated, "
-        "or remove the row."
-    )
+    remedy = "Copy the archive again if it is truncated, or remove the row."
+    return RowError(f"{archive} holds no audio for {name}. {remedy}")

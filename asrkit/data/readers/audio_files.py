@@ -1,18 +1,17 @@
 """Audio without a manifest: one file, or all those under a folder."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from asrkit.data.records import Problem, Utterance
+from asrkit.data.records import Items, Problem, Utterance
 from asrkit.files import AUDIO_SUFFIXES
 
 
-def read_audio_file(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_audio_file(path: str, *, strict: bool) -> Items:
     yield Utterance(id=path, audio=str(Path(path).absolute()), file=path, line=0)
 
 
-def read_audio_folder(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_audio_folder(path: str, *, strict: bool) -> Items:
     errors: list[OSError] = []
     files, visited = [], set()
     for parent, folders, names in os.walk(path, onerror=errors.append, followlinks=True):

@@ -13,10 +13,11 @@ from itertools import islice
 from pathlib import Path
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import archive_lister, missing_member
+from asrkit.data.readers.archives import list_members, missing_member
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
+from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.records import Member, Problem, RowError, Utterance
+from asrkit.data.records import Items, Member, Problem, RowError, Utterance
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _SAME_TIME = 1e-3  # seconds
@@ -26,39 +27,33 @@ _SHAR_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl")
 Locate = Callable[[Json, str], Json]
 
 
-def read_cuts(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_cuts(path: str, *, strict: bool) -> Items:
     return read_cut_rows(path, read_json_rows(path), strict=strict)
 
 
 def read_cut_rows(
     path: str, cuts: Iterable[Row | Problem], recordings_file: str = "", *, strict: bool
-) -> Iterator[Utterance | Problem]:
+) -> Items:
     """`recordings_file` lists the audio files, if `path` does not."""
     list_paths = functools.partial(_audio_paths, recordings_file or path)
     locate = _source_locator(path, AudioLocator(list_paths, Path(path).parent, strict=strict))
     # Cuts that overlap repeat a supervision. A bounded memory finds all but the farthest apart.
     recent: dict[tuple[object, ...], object] = {}  # by utterance, the id of its first cut
-    for entry in cuts:
-        if isinstance(entry, Problem):
-            yield entry
-            continue
-        line, cut = entry
-        try:
-            supervisions = _supervisions(cut, strict=strict)
-        except RowError as error:
-            yield Problem(path, line, _id_of(cut), str(error))
-            continue
-        for supervision in supervisions:
-            try:
-                utterance = _utterance(cut, supervision, path, line, locate, strict=strict)
-                same = utterance._replace(line=0, offset=round(utterance.offset, 3), fields=None)
-                if recent.setdefault(same, cut.get("id")) != cut.get("id"):
-                    continue
-                if len(recent) > _SUPERVISIONS_REMEMBERED:
-                    recent = dict(islice(recent.items(), _SUPERVISIONS_REMEMBERED // 2, None))
-                yield utterance
-            except RowError as error:
-                yield Problem(path, line, _id_of(supervision), str(error))
+
+    def parse_cut(line: int, cut: Json) -> Items:
+        rows = [(line, supervision) for supervision in _supervisions(cut, strict=strict)]
+        return parse_rows(path, rows, functools.partial(parse_supervision, cut), id_of)
+
+    def parse_supervision(cut: Json, line: int, supervision: Json) -> Items:
+        nonlocal recent
+        utterance = _utterance(cut, supervision, path, line, locate, strict=strict)
+        same = utterance._replace(line=0, offset=round(utterance.offset, 3), fields=None)
+        if recent.setdefault(same, cut.get("id")) == cut.get("id"):
+            yield utterance
+        if len(recent) > _SUPERVISIONS_REMEMBERED:
+            recent = dict(islice(recent.items(), _SUPERVISIONS_REMEMBERED // 2, None))
+
+    return parse_rows(path, cuts, parse_cut, id_of)
 
 
 def _supervisions(cut: Json, *, strict: bool) -> list[Json]:
@@ -130,20 +125,20 @@ def _source(recording: Json, channels: tuple[int, ...]) -> tuple[Json, tuple[int
 
 def _audio_paths(path: str) -> Iterator[object]:
     """The audio sources in a manifest of cuts or of recordings."""
-    for row in (entry[1] for entry in read_json_rows(path) if not isinstance(entry, Problem)):
+    for row in row_values(read_json_rows(path)):
         with suppress(KeyError, TypeError):  # the reader reports a malformed row
             yield from (source["source"] for source in row.get("recording", row)["sources"])
 
 
 def _source_locator(path: str, find_file: AudioLocator) -> Locate:
-    manifest, members_of = Path(path), archive_lister()
+    manifest = Path(path)
     shard = _SHAR_CUTS.match(manifest.name)
     archive = str(manifest.absolute().with_name(f"recording{(shard and shard[1]) or ''}.tar"))
 
     @functools.cache
     def shar_audio() -> dict[str, Member]:
         """By cut id. Each cut's audio is followed by its metadata."""
-        parts = ((*name.rpartition("."), member) for name, member in members_of(archive).items())
+        parts = ((*name.rpartition("."), m) for name, m in list_members(archive).items())
         return {cut: m for cut, _, kind, m in parts if kind not in ("json", "nodata", "nometa")}
 
     def locate(source: Json, cut_id: str) -> Json:
@@ -186,5 +181,5 @@ def _objects(parent: Json, key: str) -> list[Json]:
     return items
 
 
-def _id_of(item: Json) -> str | None:
+def id_of(item: Json) -> str | None:
     return str(item["id"]) if "id" in item else None

@@ -1,36 +1,25 @@
 """Choose the reader for a path by what it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
 
 from asrkit.data.audio.loading import is_audio
-from asrkit.data.readers import tarred
+from asrkit.data.readers import lhotse_sets, tarred
 from asrkit.data.readers.audio_files import has_audio_suffix, read_audio_file, read_audio_folder
 from asrkit.data.readers.cuts import read_cuts
 from asrkit.data.readers.json_rows import read_json_rows
 from asrkit.data.readers.kaldi import is_kaldi_folder, read_kaldi
-from asrkit.data.readers.lhotse_sets import (
-    lhotse_manifests_in,
-    partner_of,
-    read_lhotse_folder,
-    read_recordings,
-    read_supervisions,
-)
-from asrkit.data.readers.lines import read_lines
+from asrkit.data.readers.lines import read_problem, row_values, text_lines
 from asrkit.data.readers.nemo import lower_keys, read_nemo
 from asrkit.data.readers.table import find_header, read_table
-from asrkit.data.records import Problem, Utterance
+from asrkit.data.records import Items
 from asrkit.errors import UserError, did_you_mean
 
 _ROWS_TO_TRY = 20  # so that a bad first row is reported as one, not as an unknown format
 _GIVE_DATA = "Give a NeMo or lhotse manifest, a Shar or Kaldi folder, or a CSV or TSV table."
-
-
-class Reader(Protocol):
-    def __call__(self, path: str, *, strict: bool) -> Iterator[Utterance | Problem]: ...
+Reader = Callable[..., Items]  # called as read(path, strict=...)
 
 
 def choose_reader(path: str, *, strict: bool) -> Reader:
@@ -38,9 +27,7 @@ def choose_reader(path: str, *, strict: bool) -> Reader:
     try:
         return _choose_reader(path, strict=strict)
     except OSError as error:
-        raise UserError(
-            f"{path}: cannot read it ({error.strerror}). Check the path and its permissions."
-        ) from error
+        raise UserError(str(read_problem(path, 0, error))) from error
 
 
 def files_behind(path: str) -> list[Path]:
@@ -51,7 +38,7 @@ def files_behind(path: str) -> list[Path]:
             return []
         if location.is_file() and location.suffix != ".tar":
             archives = tarred.folder_of(location).glob("*.tar")
-            return [location, partner_of(location), *archives]
+            return [location, lhotse_sets.partner_of(location), *archives]
         folder = location if location.is_dir() else location.parent
         files = [*folder.iterdir(), *folder.glob(f"{tarred.SHARDED_MANIFESTS}/*")]
         return [file for file in files if not has_audio_suffix(file.name) and file.is_file()]
@@ -87,8 +74,8 @@ def _folder_reader(path: str, *, strict: bool) -> Reader:
         return read_kaldi
     if tarred.is_tarred_folder(folder):
         return tarred.read_tarred_folder
-    if lhotse_manifests_in(folder):
-        return read_lhotse_folder
+    if lhotse_sets.manifests_in(folder):
+        return lhotse_sets.read_folder
     if not strict:
         return read_audio_folder
     lists = [file.name for kind in ("json*", "[ct]sv") for file in sorted(folder.glob(f"*.{kind}"))]
@@ -98,7 +85,7 @@ def _folder_reader(path: str, *, strict: bool) -> Reader:
 
 def _manifest_reader(path: str) -> Reader:
     entries = list(islice(read_json_rows(path), _ROWS_TO_TRY))
-    rows = [lower_keys(entry[1]) for entry in entries if not isinstance(entry, Problem)]
+    rows = [lower_keys(row) for row in row_values(entries)]
     for row in rows:
         if "audio_filepath" in row:
             is_tarred = tarred.is_tarred_manifest(path, row)
@@ -106,9 +93,9 @@ def _manifest_reader(path: str) -> Reader:
         if "supervisions" in row or str(row.get("type")).endswith("Cut"):
             return read_cuts
         if "sources" in row:
-            return read_recordings
+            return lhotse_sets.read_recordings
         if "recording_id" in row:
-            return read_supervisions
+            return lhotse_sets.read_supervisions
     if rows:
         return read_nemo  # which names the key that they lack
     if not entries:
@@ -117,10 +104,7 @@ def _manifest_reader(path: str) -> Reader:
         return read_table
     if Path(path).name in ("wav.scp", "text", "segments", "utt2spk"):
         raise UserError(f"{path}: this is one file of a Kaldi folder. Give the folder.")
-    first = next(read_lines(path))
-    if isinstance(first, Problem):
-        raise UserError(str(first))
-    line, text = first
+    line, text = next(text_lines(path))
     if text.startswith(("{", "[")):
         return read_nemo  # which says what is wrong with the JSON
     raise UserError(

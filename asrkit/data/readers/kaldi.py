@@ -1,17 +1,18 @@
 """Kaldi data folders: `wav.scp` and `text`, with or without `segments`, `utt2spk` and `utt2dur`."""
 
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.lines import read_lines
+from asrkit.data.readers.lines import read_lines, row_values
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.records import UNKNOWN_DURATION, Problem, RowError, Utterance
+from asrkit.data.records import UNKNOWN_DURATION, Items, Problem, RowError, Utterance
 
 _ARCHIVE_OFFSET = re.compile(r"\.ark:\d+$")
+_Segment = tuple[str, dict[str, Any]]  # a recording's id, and the fields that select a part of it
 _TO_END = -1  # as a segment's end
 _seconds = partial(fields.seconds, decimal_comma=True)  # no tool puts thousands marks in these
 
@@ -25,7 +26,7 @@ class _Table(NamedTuple):
     intact: bool  # every line gave its key, so one that is absent is really missing
 
 
-def read_kaldi(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_kaldi(path: str, *, strict: bool) -> Items:
     folder = Path(path)
     if strict and not _find(folder, "text"):
         reason = "this Kaldi folder has no file named text. Add it: UTTERANCE TRANSCRIPT a line."
@@ -36,20 +37,23 @@ def read_kaldi(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
     texts = yield from _read_table(folder, "text", fields.clean_text)
     speakers = yield from _read_table(folder, "utt2spk", lambda value: value or None)
 
+    listing = recordings  # the file that lists the utterances
     if _find(folder, "segments"):
         listing = yield from _read_table(folder, "segments", _segment)
-        utterances = _segments(listing, recordings)
+        spans: Iterable[tuple[str, _Segment]] = listing.values.items()
     else:
-        listing = recordings
         durations = yield from _read_table(folder, "utt2dur", partial(_seconds, name="duration"))
-        utterances = _whole_recordings(recordings, durations)
+        duration_of = durations.values.get
+        spans = ((r, (r, {"duration": duration_of(r, UNKNOWN_DURATION)})) for r in listing.values)
 
-    for item in utterances:
-        if isinstance(item, Problem):
-            yield item
-        elif item.id in texts.values or not strict:
-            text, speaker = texts.values.get(item.id, ""), speakers.values.get(item.id)
-            yield item._replace(text=text, speaker=speaker)
+    for name, (recording, span) in spans:
+        line = listing.lines[name]
+        if recording not in recordings.lines and recordings.intact:
+            yield Problem(listing.file, line, name, _absent(recording, recordings))
+        elif recording in recordings.values and (name in texts.values or not strict):
+            audio, is_command = recordings.values[recording]
+            labels = texts.values.get(name, ""), speakers.values.get(name)
+            yield Utterance(name, audio, listing.file, line, *labels, is_command=is_command, **span)
     if strict:
         yield from _unmatched(listing, texts)
         yield from _unmatched(texts, listing)
@@ -59,39 +63,10 @@ def is_kaldi_folder(folder: Path) -> bool:
     return _find(folder, "wav.scp") is not None
 
 
-def _whole_recordings(recordings: _Table, durations: _Table) -> Iterator[Utterance | Problem]:
-    for name, (audio, is_command) in recordings.values.items():
-        line, duration = recordings.lines[name], durations.values.get(name, UNKNOWN_DURATION)
-        yield Utterance(
-            name, audio, recordings.file, line, duration=duration, is_command=is_command
-        )
-
-
-def _segments(segments: _Table, recordings: _Table) -> Iterator[Utterance | Problem]:
-    for name, (recording, start, end, channels) in segments.values.items():
-        line = segments.lines[name]
-        if recording in recordings.values:
-            audio, is_command = recordings.values[recording]
-            yield Utterance(
-                id=name,
-                audio=audio,
-                is_command=is_command,
-                file=segments.file,
-                line=line,
-                offset=start,
-                duration=UNKNOWN_DURATION if end == _TO_END else round(end - start, 9),
-                to_end=end == _TO_END,
-                channels=channels,
-            )
-        elif recording not in recordings.lines and recordings.intact:
-            yield Problem(segments.file, line, name, _absent(recording, recordings))
-
-
 def _unmatched(table: _Table, other: _Table) -> Iterator[Problem]:
-    if other.intact:
-        for key, line in table.lines.items():
-            if key not in other.lines:
-                yield Problem(table.file, line, key, _absent(key, other))
+    for key, line in table.lines.items():
+        if other.intact and key not in other.lines:
+            yield Problem(table.file, line, key, _absent(key, other))
 
 
 def _absent(key: str, table: _Table) -> str:
@@ -138,7 +113,7 @@ def _source(value: str, locate: Callable[[str], str]) -> tuple[str, bool]:
 
 
 def _audio_paths(folder: Path) -> Iterator[str]:
-    lines = (x[1] for x in read_lines(str(_find(folder, "wav.scp"))) if not isinstance(x, Problem))
+    lines = row_values(read_lines(str(_find(folder, "wav.scp"))))
     return (_unquote(line.split(maxsplit=1)[-1]) for line in lines if not line.endswith("|"))
 
 
@@ -146,12 +121,11 @@ def _unquote(value: str) -> str:
     return value[1:-1] if len(value) > 2 and value[0] == value[-1] and value[0] in "\"'" else value
 
 
-def _segment(value: str) -> tuple[str, float, float, tuple[int, ...] | None]:
+def _segment(value: str) -> _Segment:
     parts = value.split()
     if len(parts) not in (3, 4):
-        raise RowError(
-            f"the line has {len(parts) + 1} fields. Write it as UTTERANCE RECORDING START END."
-        )
+        remedy = "Write it as UTTERANCE RECORDING START END."
+        raise RowError(f"the line has {len(parts) + 1} fields. {remedy}")
     start, end = _seconds(parts[1], "start"), _seconds(parts[2], "end", minimum=_TO_END)
     if end < start and end != _TO_END:
         raise RowError(
@@ -159,4 +133,6 @@ def _segment(value: str) -> tuple[str, float, float, tuple[int, ...] | None]:
             "Give its start and its end, not its duration."
         )
     channels = fields.channel_numbers(parts[3], "channel") if parts[3:] else None
-    return parts[0], start, end, channels
+    duration = UNKNOWN_DURATION if end == _TO_END else round(end - start, 9)
+    span = {"offset": start, "duration": duration, "to_end": end == _TO_END, "channels": channels}
+    return parts[0], span

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.cuts import read_cut_rows, read_cuts
+from asrkit.data.readers.cuts import id_of, read_cut_rows, read_cuts
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
-from asrkit.data.records import Problem, RowError, Utterance
+from asrkit.data.readers.lines import parse_rows
+from asrkit.data.records import Items, Problem, RowError
 from asrkit.errors import UserError
 
 _PARTNERS = {"recordings": "supervisions", "supervisions": "recordings"}
@@ -22,59 +23,52 @@ def partner_of(file: Path) -> Path:
     return next((other for other in map(file.with_name, names) if other.exists()), file)
 
 
-def lhotse_manifests_in(folder: Path) -> list[Path]:
+def manifests_in(folder: Path) -> list[Path]:
     """A Shar set's cuts, or else what could be the one corpus of the folder."""
     patterns = ("cuts.[0-9]*.jsonl*", "*cuts*.json*", "*supervisions*.json*")
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), [])
 
 
-def read_lhotse_folder(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
-    files = lhotse_manifests_in(Path(path))
+def read_folder(path: str, *, strict: bool) -> Items:
+    files = manifests_in(Path(path))
     if len(files) > 1 and not files[0].match("cuts.[0-9]*"):
         names = ", ".join(file.name for file in files[:8])
         raise UserError(f"{path}: this folder holds several corpora. Give one of them: {names}.")
     for file in files:
-        yield from (read_cuts if "cuts" in file.name else read_supervisions)(
-            str(file), strict=strict
-        )
+        read = read_cuts if "cuts" in file.name else read_supervisions
+        yield from read(str(file), strict=strict)
     for archive in sorted(Path(path).glob("recording.*.tar")):
         if not any(Path(path).glob(f"cuts.{archive.name.split('.')[1]}.jsonl*")):
             yield Problem(str(archive), 0, None, "this shard has lost its cuts. Copy them here.")
 
 
-def read_recordings(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
-    if strict or _has_partner(Path(path)):
-        return read_supervisions(str(_existing_partner(path, "supervisions")), strict=strict)
+def read_recordings(path: str, *, strict: bool) -> Items:
+    if strict or partner_of(Path(path)) != Path(path):
+        return read_supervisions(_existing_partner(path, "supervisions"), strict=strict)
     rows = (e if isinstance(e, Problem) else (e[0], _cut_of(e[1])) for e in read_json_rows(path))
     return read_cut_rows(path, rows, strict=False)
 
 
-def read_supervisions(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_supervisions(path: str, *, strict: bool) -> Items:
     recordings_file = _existing_partner(path, "recordings")
     recordings: dict[str, str] = {}  # as text, which takes a fifth of the memory
-    for entry in read_json_rows(str(recordings_file)):
+    for entry in read_json_rows(recordings_file):
         if isinstance(entry, Problem):
             yield entry
         elif (name := str(entry[1].get("id"))) in recordings:
             reason = f"recording {name} is on an earlier line too. Give each id one line."
-            yield Problem(str(recordings_file), entry[0], name, reason)
+            yield Problem(recordings_file, entry[0], name, reason)
         else:
             recordings[name] = json.dumps(entry[1])
 
-    def as_cut(line: int, supervision: Json) -> Row | Problem:
-        try:
-            name = str(fields.required(supervision, "recording_id"))
-            if name not in recordings:
-                raise RowError(f"{name} is not in {recordings_file}. Add it or remove this line.")
-        except RowError as error:
-            return Problem(path, line, str(supervision.get("id")), str(error))
+    def as_cut(line: int, supervision: Json) -> Iterator[Row]:
+        if (name := str(fields.required(supervision, "recording_id"))) not in recordings:
+            raise RowError(f"{name} is not in {recordings_file}. Add it or remove this line.")
         cut = _cut_of(json.loads(recordings[name]))
-        return line, cut | {"supervisions": [supervision], "channel": supervision.get("channel", 0)}
+        yield line, cut | {"supervisions": [supervision], "channel": supervision.get("channel", 0)}
 
-    rows = (
-        entry if isinstance(entry, Problem) else as_cut(*entry) for entry in read_json_rows(path)
-    )
-    yield from read_cut_rows(path, rows, str(recordings_file), strict=strict)
+    rows = parse_rows(path, read_json_rows(path), as_cut, id_of)
+    yield from read_cut_rows(path, rows, recordings_file, strict=strict)
 
 
 def _cut_of(recording: Json) -> Json:
@@ -82,14 +76,10 @@ def _cut_of(recording: Json) -> Json:
     return {**whole, "channel": recording.get("channel_ids") or 0, "recording": recording}
 
 
-def _has_partner(file: Path) -> bool:
-    return partner_of(file) != file
-
-
-def _existing_partner(path: str, kind: str) -> Path:
-    if not _has_partner(Path(path)):
+def _existing_partner(path: str, kind: str) -> str:
+    if (partner := partner_of(Path(path))) == Path(path):
         raise UserError(
             f"{path}: these lhotse {_PARTNERS[kind]} need their {kind}. Put the two side by side, "
             f'with names that differ only in "{_PARTNERS[kind]}" and "{kind}".'
         )
-    return partner_of(Path(path))
+    return str(partner)

@@ -4,15 +4,17 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
-from asrkit.data.records import Problem
+from asrkit.data.records import Problem, RowError
 from asrkit.errors import UserError, first_line
 
 Line = tuple[int, str]  # its number, counted from 1, and its text
+Value = TypeVar("Value")
+Parsed = TypeVar("Parsed")
 
 # This fits a cut of many hours with its alignments, and stops one line from filling the memory.
 MAX_LINE_LENGTH = 16_000_000
@@ -66,6 +68,28 @@ def text_lines(path: str, *, strip: bool = True) -> Iterator[Line]:
         if isinstance(entry, Problem):
             raise UserError(str(entry))
         yield entry
+
+
+def parse_rows(
+    path: str,
+    rows: Iterable[tuple[int, Value] | Problem],
+    parse: Callable[[int, Value], Iterable[Parsed]],
+    id_of: Callable[[Value], str | None] = lambda _: None,
+) -> Iterator[Parsed | Problem]:
+    """Yield what `parse(line, value)` yields for each row, with a `RowError` as a `Problem`."""
+    for row in rows:
+        if isinstance(row, Problem):
+            yield row
+            continue
+        try:
+            yield from parse(*row)
+        except RowError as error:
+            yield Problem(path, row[0], id_of(row[1]), str(error))
+
+
+def row_values(rows: Iterable[tuple[int, Value] | Problem]) -> Iterator[Value]:
+    """The rows without their line numbers, skipping problems."""
+    return (row[1] for row in rows if not isinstance(row, Problem))
 
 
 def is_unicode(text: str) -> bool:

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import archive_lister, missing_member
+from asrkit.data.readers.archives import ARCHIVES_CACHED, list_members, missing_member
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
+from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.records import UNKNOWN_DURATION, Member, Problem, RowError, Utterance
+from asrkit.data.records import UNKNOWN_DURATION, Items, Member, Problem, Utterance
 
 # Maps the path as written, and its row, to the file and any tar member. None skips the row.
 Locate = Callable[[str, Json], tuple[str, Member | None] | None]
@@ -24,7 +25,7 @@ RESERVED_KEYS = {
 }
 
 
-def read_nemo(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_nemo(path: str, *, strict: bool) -> Items:
     return read_nemo_rows(path, read_json_rows(path), nemo_locator(path, strict=strict))
 
 
@@ -32,10 +33,8 @@ def nemo_locator(path: str, *, strict: bool) -> AudioLocator:
     return AudioLocator(partial(_audio_paths, path), Path(path).parent, strict=strict)
 
 
-def read_nemo_rows(
-    path: str, rows: Iterable[Row | Problem], find: AudioLocator
-) -> Iterator[Utterance | Problem]:
-    members_of = archive_lister()
+def read_nemo_rows(path: str, rows: Iterable[Row | Problem], find: AudioLocator) -> Items:
+    members_of = lru_cache(ARCHIVES_CACHED)(list_members)
 
     def locate(written: str, row: Json) -> tuple[str, Member | None]:
         if OWN_KEY not in row:
@@ -51,31 +50,27 @@ def read_nemo_rows(
     return read_rows(path, rows, locate, strict=find.strict)
 
 
-def read_rows(
-    path: str, rows: Iterable[Row | Problem], locate: Locate, *, strict: bool
-) -> Iterator[Utterance | Problem]:
-    for entry in rows:
-        if isinstance(entry, Problem):
-            yield entry
-            continue
-        line, original = entry
-        name = None
-        try:
-            is_plain = original.keys() == PLAIN_KEYS and type(original["duration"]) is float
-            row = original if is_plain else lower_keys(original)
-            written = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
-            own_id = None if is_plain else fields.label(row.get("id"), "id")
-            name = own_id or written
-            text = fields.transcript(row, strict=strict)
-            if is_plain:  # `_details` would give the same, and double the time that a row takes
-                details = {"duration": fields.seconds(row["duration"], "duration")}
-            else:
-                details = _details(row, original)
-            if place := locate(written, row):
-                start = name, place[0], path, line, text
-                yield Utterance(*start, member=place[1], has_own_id=bool(own_id), **details)  # type: ignore[arg-type]
-        except RowError as error:
-            yield Problem(path, line, name, str(error))
+def read_rows(path: str, rows: Iterable[Row | Problem], locate: Locate, *, strict: bool) -> Items:
+    def parse(line: int, original: Json) -> Items:
+        is_plain = original.keys() == PLAIN_KEYS and type(original["duration"]) is float
+        row = original if is_plain else lower_keys(original)
+        written = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
+        own_id = None if is_plain else fields.label(row.get("id"), "id")
+        text = fields.transcript(row, strict=strict)
+        if is_plain:  # `_details` would give the same, and double the time that a row takes
+            details: Json = {"duration": fields.seconds(row["duration"], "duration")}
+        else:
+            details = _details(row, original)
+        if place := locate(written, row):
+            start = own_id or written, place[0], path, line, text
+            yield Utterance(*start, member=place[1], has_own_id=bool(own_id), **details)
+
+    return parse_rows(path, rows, parse, _id_of)
+
+
+def _id_of(row: Json) -> str | None:
+    name, key = _first_given(lower_keys(row), "id", "audio_filepath")
+    return str(name) if key else None
 
 
 def _details(row: Json, original: Json) -> Json:
@@ -126,14 +121,12 @@ def lower_keys(row: Json) -> Json:
 
 
 def _audio_paths(path: str) -> Iterator[object]:
-    rows = (entry[1] for entry in read_json_rows(path) if not isinstance(entry, Problem))
-    return (lower_keys(row).get("audio_filepath") for row in rows)
+    return (lower_keys(row).get("audio_filepath") for row in row_values(read_json_rows(path)))
 
 
 def _unreserved(row: Json) -> Json:
-    return {
-        k: v for k, v in row.items() if v is not None and k.strip().lower() not in RESERVED_KEYS
-    }
+    given = (key for key in row if row[key] is not None)
+    return {key: row[key] for key in given if key.strip().lower() not in RESERVED_KEYS}
 
 
 def _own_part(row: Json) -> Json:
@@ -146,7 +139,7 @@ def _own_part(row: Json) -> Json:
 def _first_given(row: Json, *keys: str) -> tuple[Any, str]:
     """The first value given, and its key. Merged manifests have every key, most of them null."""
     for key in keys:
-        if key in row and row[key] not in (None, ""):
+        if row.get(key) not in (None, ""):
             return row[key], key
     return None, ""
 

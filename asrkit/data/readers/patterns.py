@@ -7,7 +7,7 @@ from itertools import product
 
 from asrkit.errors import UserError
 
-MOST_PATHS = 100_000
+MAX_PATHS = 100_000
 # NeMo also writes the braces as _OP_ and _CL_, which no shell expands.
 _GROUP = re.compile(r"(?:\{|_OP_)(\d{1,12}\.\.\d{1,12}|[^{},]*(?:,[^{},]*)+)(?:\}|_CL_)")
 
@@ -17,22 +17,16 @@ def expand_braces(path: str) -> list[str]:
     if os.path.lexists(path):
         return [path]
     parts = _GROUP.split(path)  # literal text and groups, in turn
-    choices = [_choices(part, path) if n % 2 else [part] for n, part in enumerate(parts)]
-    if math.prod(map(len, choices)) > MOST_PATHS:
-        raise _too_many(path)
+    choices = [_choices(part) if n % 2 else [part] for n, part in enumerate(parts)]
+    if math.prod(map(len, choices)) > MAX_PATHS:
+        raise UserError(f"{path}: the pattern names over {MAX_PATHS:,} files. Narrow it.")
     return ["".join(chosen) for chosen in product(*choices)]
 
 
-def _choices(group: str, path: str) -> list[str]:
+def _choices(group: str) -> list[str]:
     if "," in group:
         return group.split(",")
     first, last = group.split("..")
     low, high = sorted((int(first), int(last)))
-    if high - low >= MOST_PATHS:
-        raise _too_many(path)
     width = len(first) if first.startswith("0") else 0
-    return [str(number).zfill(width) for number in range(low, high + 1)]
-
-
-def _too_many(path: str) -> UserError:
-    return UserError(f"{path}: the pattern names over {MOST_PATHS:,} files. Narrow it.")
+    return [str(number).zfill(width) for number in range(low, high + 1)[: MAX_PATHS + 1]]

@@ -2,17 +2,18 @@
 
 import csv
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice, tee
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from more_itertools import consume, peekable
+
 from asrkit.data.readers import fields
 from asrkit.data.readers.audio_files import has_audio_suffix
-from asrkit.data.readers.lines import Line, read_lines
+from asrkit.data.readers.lines import parse_rows, read_lines, row_values
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.records import UNKNOWN_DURATION, Problem, RowError, Utterance
+from asrkit.data.records import UNKNOWN_DURATION, Items, Problem, RowError, Utterance
 
 # Each role's names, without case, spaces or punctuation. A later group counts only where no
 # column has a name from an earlier one.
@@ -42,12 +43,10 @@ _TIME_NAME = re.compile(
 _LIKE_A_BOUND = re.compile(r"(?<![a-z])(start|begin|onset|end|stop)(?![a-z])")
 DELIMITERS = ("\t", ",", ";", "|")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
-_MAX_LINES_A_ROW = 50
+_MAX_LINES_PER_ROW = 50
 _MAX_TITLE_LINES = 20
 _SAME_TIME = 0.02  # seconds
 _SAMPLE_RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
-
-
 Span = tuple[float | None, float | None]  # start and duration, in seconds
 
 
@@ -77,7 +76,7 @@ def _parse_header(line: int, text: str, delimiter: str) -> Header:
     return Header(line, delimiter, names, quotes_are_text=delimiter == "\t" and '"' not in text)
 
 
-def read_table(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_table(path: str, *, strict: bool) -> Items:
     header = find_header(path)
     assert header is not None  # or the file would not have been taken for a table
     try:
@@ -88,68 +87,82 @@ def read_table(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
     audio, folder = columns["audio"], Path(path).parent
     others = {n: name for n, name in enumerate(header.names) if name and n not in columns.values()}
 
-    def list_paths() -> Iterator[str]:
-        rows = (x[1] for x in _read_rows(path, header, audio) if not isinstance(x, Problem))
-        return (cells[audio] for cells in rows if audio < len(cells))
+    def by_role(cells: list[str]) -> dict[str, str]:
+        return {role: cells[n] for role, n in columns.items() if n < len(cells) and cells[n]}
+
+    def list_paths() -> Iterator[object]:
+        return (by_role(cells).get("audio") for cells in row_values(_rows(path, header, audio)))
 
     # Common Voice keeps its audio in clips/.
     locate = AudioLocator(list_paths, folder, folder / "clips", strict=strict)
-    for entry in _read_rows(path, header, audio):
-        if isinstance(entry, Problem):
-            yield entry
-            continue
-        line, cells = entry
-        filled = {n: cell for n, cell in enumerate(cells) if cell}
-        row = {role: filled[n] for role, n in columns.items() if n in filled}
-        try:
-            _check_width(cells, header, max(columns.values()) + 1, columns.get("text"))
-            utterance = _utterance(row, _span(row, header, columns), path, line, locate)
-            yield utterance._replace(fields={others[n]: filled[n] for n in others if n in filled})
-        except RowError as error:
-            yield Problem(path, line, row.get("id", row.get("audio")), str(error))
+
+    def parse(line: int, cells: list[str]) -> Items:
+        _check_width(cells, header, max(columns.values()) + 1, columns.get("text"))
+        row = by_role(cells)
+        start, duration = _span(row, header, columns)
+        if "audio" not in row:
+            raise RowError("the audio cell is empty. Fill it in or remove the row.")
+        channel = row.get("channel")
+        yield Utterance(
+            id=row.get("id", row["audio"]),
+            file=path,
+            line=line,
+            text=fields.clean_text(row.get("text", "")),
+            speaker=row.get("speaker"),
+            offset=start or 0.0,
+            duration=UNKNOWN_DURATION if duration is None else duration,
+            to_end=start is None or duration is None,
+            channels=fields.channel_numbers(channel, "channel") if channel else None,
+            audio=locate(row["audio"]),
+            has_own_id="id" in row,
+            fields={others[n]: x for n, x in enumerate(cells) if x and n in others} or None,
+        )
+
+    def id_of(cells: list[str]) -> str | None:
+        return by_role(cells).get("id") or by_role(cells).get("audio")
+
+    yield from parse_rows(path, _rows(path, header, audio), parse, id_of)
 
 
-def _read_rows(path: str, header: Header, audio: int) -> Iterator[tuple[int, list[str]] | Problem]:
+def _rows(path: str, header: Header, audio: int) -> Iterator[tuple[int, list[str]] | Problem]:
     """The cells of each row below the header, with the number of the row's first line."""
-    lines = read_lines(path, strip=False)  # a line may start or end with an empty cell
-    while (entry := next(lines, None)) is not None:
+    lines = peekable(read_lines(path, strip=False))  # a line may start or end with an empty cell
+    for entry in lines:
         if isinstance(entry, Problem):
             yield entry
         elif entry[0] > header.line:
-            cells = [cell.strip() for cell in entry[1].split(header.delimiter)]
-            if '"' in entry[1]:
-                lines, ahead = tee(lines)
-                cells, line_count = _unquote_row(cells, entry[1], ahead, header, audio)
-                deque(islice(lines, line_count - 1), maxlen=0)
+            cells = _split(entry[1], lines, header, audio)
             if any(cells) and cells != header.names:  # joined tables repeat their header
                 yield entry[0], cells
 
 
-def _unquote_row(
-    cells: list[str], line: str, ahead: Iterator[Line | Problem], header: Header, audio: int
-) -> tuple[list[str], int]:
-    """The cells of a row that has quotes, and its line count. Unpaired quotes stay in the text."""
+def _split(line: str, ahead: peekable, header: Header, audio: int) -> list[str]:
+    """A row's cells. Any further lines of it are taken from `ahead`. Unpaired quotes are text."""
+    cells = [cell.strip() for cell in line.split(header.delimiter)]
+    if '"' not in line:
+        return cells
     is_open = cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
     if header.quotes_are_text and len(cells) == len(header.names) and not is_open:
         # Spreadsheets and pandas quote a cell that holds quotes, even under an unquoted header.
-        return [_unquote(cell) if '""' in cell else cell for cell in cells], 1
+        return [_unquote(cell) if '""' in cell else cell for cell in cells]
 
     def is_row(text: str) -> bool:
         parts = text.split(header.delimiter)
         return audio < len(parts) and has_audio_suffix(parts[audio].strip('" '))
 
+    # A quoted cell may span lines, but an unpaired quote must not swallow the next row.
     def row_lines() -> Iterator[str]:
-        """A quoted cell may span lines, but an unpaired quote must not swallow the next row."""
         yield f"{line}\n"
-        for entry in islice(ahead, _MAX_LINES_A_ROW):
+        for entry in (entry for n in range(_MAX_LINES_PER_ROW) for entry in ahead[n : n + 1]):
             if isinstance(entry, Problem) or (is_row(line) and is_row(entry[1])):
                 return
             yield f"{entry[1]}\n"
 
-    parsed, line_count = _parse_csv(row_lines(), header.delimiter)
-    if parsed and (line_count == 1 or len(parsed) == len(header.names)):
-        return parsed, line_count
-    return [*map(_unquote, cells)], 1
+    parsed, count = _parse_csv(row_lines(), header.delimiter)
+    if parsed and (count == 1 or len(parsed) == len(header.names)):
+        consume(ahead, count - 1)
+        return parsed
+    return [*map(_unquote, cells)]
 
 
 def _parse_csv(lines: Iterable[str], delimiter: str) -> tuple[list[str], int]:
@@ -178,9 +191,8 @@ def _columns(names: list[str], role: str) -> list[int]:
 def _check_width(cells: list[str], header: Header, needed: int, text: int | None) -> None:
     """A cell too many or too few shifts the others, which could cut a transcript short."""
     names = header.names
-    spilt = (
-        text is not None and any(cells[text + 1 : text + 2]) and not any(names[text + 1 : text + 2])
-    )
+    after_text = slice(0) if text is None else slice(text + 1, text + 2)
+    spilt = any(cells[after_text]) and not any(names[after_text])
     # Further empty cells are harmless only if the transcript cannot have pushed the others along.
     pushed = len(cells) > len(names) and (any(cells[len(names) :]) or any(names[(text or 0) + 1 :]))
     if len(cells) < needed or spilt or pushed:
@@ -197,13 +209,10 @@ def _assign_columns(names: list[str], *, strict: bool) -> dict[str, int]:
         if len(found) > 1:
             rivals = " and ".join(repr(names[n]) for n in found)
             raise RowError(f"the columns {rivals} could each be the {role}. Rename all but one.")
-        columns.update({role: found[0]} if found else {})
-    for number, name in enumerate(names):
-        if (
-            number not in columns.values()
-            and "start" not in columns
-            and _LIKE_A_BOUND.search(name.lower())
-        ):
+        if found:
+            columns[role] = found[0]
+    for name in (name for n, name in enumerate(names) if n not in columns.values()):
+        if "start" not in columns and _LIKE_A_BOUND.search(name.lower()):
             raise RowError(
                 f"the column {name!r} may bound a part of the audio. If so, give the columns start "
                 "and end in seconds; if not, rename it."
@@ -211,32 +220,9 @@ def _assign_columns(names: list[str], *, strict: bool) -> dict[str, int]:
     if "end" in columns and "start" not in columns:
         raise RowError("there is an end column but no start. Name the start's column start.")
     if strict and "text" not in columns:
-        raise RowError(
-            f"no column holds transcripts (the columns are: {', '.join(names)}). "
-            "Name that column text."
-        )
+        cause = f"no column holds transcripts (the columns are: {', '.join(names)})"
+        raise RowError(f"{cause}. Name that column text.")
     return columns
-
-
-def _utterance(
-    row: dict[str, str], span: Span, path: str, line: int, locate: Callable[[str], str]
-) -> Utterance:
-    if "audio" not in row:
-        raise RowError("the audio cell is empty. Fill it in or remove the row.")
-    start, duration = span
-    return Utterance(
-        id=row.get("id", row["audio"]),
-        file=path,
-        line=line,
-        text=fields.clean_text(row.get("text", "")),
-        speaker=row.get("speaker"),
-        offset=start or 0.0,
-        duration=UNKNOWN_DURATION if duration is None else duration,
-        to_end=start is None or duration is None,
-        channels=fields.channel_numbers(row["channel"], "channel") if "channel" in row else None,
-        audio=locate(row["audio"]),
-        has_own_id="id" in row,
-    )
 
 
 def _span(row: dict[str, str], header: Header, columns: dict[str, int]) -> Span:

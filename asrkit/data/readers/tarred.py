@@ -1,15 +1,14 @@
 """NeMo's tarred sets: `audio_N.tar` files, and one manifest for all or one for each."""
 
 import re
-from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import archive_lister, missing_member
-from asrkit.data.readers.json_rows import read_json_rows
+from asrkit.data.readers.archives import ARCHIVES_CACHED, list_members, missing_member
+from asrkit.data.readers.json_rows import Json, read_json_rows
 from asrkit.data.readers.nemo import read_rows
-from asrkit.data.records import Member, Problem, Utterance
+from asrkit.data.records import Items, Member, Problem
 from asrkit.errors import UserError
 
 MANIFEST = "tarred_audio_manifest"
@@ -22,7 +21,7 @@ def is_tarred_folder(folder: Path) -> bool:
     return _whole_manifest(folder) is not None or (folder / SHARDED_MANIFESTS).is_dir()
 
 
-def is_tarred_manifest(path: str, row: dict[str, Any]) -> bool:
+def is_tarred_manifest(path: str, row: Json) -> bool:
     named_so = Path(path).name.startswith(MANIFEST)
     return (named_so or "shard_id" in row) and bool(archives_in(folder_of(Path(path))))
 
@@ -38,7 +37,7 @@ def archives_in(folder: Path) -> dict[int, str]:
     return {int(n[1]): str(f.absolute()) for f in files if (n := _SHARD_NUMBER.search(f.name))}
 
 
-def read_tarred_folder(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_tarred_folder(path: str, *, strict: bool) -> Items:
     if not (archives := archives_in(Path(path))):
         raise UserError(f"{path}: this tarred set has no audio_N.tar files. Copy them here.")
     whole, sharded = _whole_manifest(Path(path)), Path(path, SHARDED_MANIFESTS)
@@ -46,16 +45,15 @@ def read_tarred_folder(path: str, *, strict: bool) -> Iterator[Utterance | Probl
         yield from _read(str(manifest), archives, strict=strict)
     for number, archive in archives.items():
         if not whole and not any(sharded.glob(f"manifest_{number}.json*")):
-            yield Problem(
-                archive, 0, None, f"this shard has lost its manifest. Copy it to {sharded}."
-            )
+            reason = f"this shard has lost its manifest. Copy it to {sharded}."
+            yield Problem(archive, 0, None, reason)
 
 
-def read_tarred_manifest(path: str, *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_tarred_manifest(path: str, *, strict: bool) -> Items:
     return _read(path, archives_in(folder_of(Path(path))), strict=strict)
 
 
-def read_nemo_tars(paths: list[str], *, strict: bool) -> Iterator[Utterance | Problem]:
+def read_nemo_tars(paths: list[str], *, strict: bool) -> Items:
     """The rows of just these archives, from the manifests that lie beside them."""
     wanted: dict[Path, set[int]] = {}  # shard numbers by manifest
     for path in map(Path, paths):
@@ -76,11 +74,11 @@ def read_nemo_tars(paths: list[str], *, strict: bool) -> Iterator[Utterance | Pr
 
 def _read(
     manifest: str, archives: dict[int, str], wanted: set[int] | None = None, *, strict: bool
-) -> Iterator[Utterance | Problem]:
-    members_of = archive_lister()
+) -> Items:
+    members_of = lru_cache(ARCHIVES_CACHED)(list_members)
     shard_of: dict[str, int] = {}  # for old manifests, whose rows name no shard
 
-    def locate(written: str, row: dict[str, Any]) -> tuple[str, Member | None] | None:
+    def locate(written: str, row: Json) -> tuple[str, Member | None] | None:
         names = [written, _REPEAT.sub("", written), Path(written).name, written.replace("/", "_")]
         if row.get("shard_id") is not None:
             shard = fields.whole_number(row["shard_id"], "shard_id")

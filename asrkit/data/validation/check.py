@@ -1,31 +1,30 @@
 """Read every row of a corpus, audio and all, on several processes, and find each fault."""
 
 import math
-import multiprocessing
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from itertools import chain, pairwise
 
 import numpy as np
+from more_itertools import chunked
 
-from asrkit.data.audio.loading import is_clamped, load_audio, native_rate
+from asrkit.data.audio.loading import is_clamped, load_audio, native_rate, with_duration
 from asrkit.data.corpus import short_hash
 from asrkit.data.records import Problem, RowError, Utterance
-from asrkit.data.scan import measured
+from asrkit.data.workers import map_on_cores
 from asrkit.text.tokenizer import Tokenizer
 
 SILENCE = 1e-4  # from lowest sample to highest: three steps of 16 bits
 FRAME_SECONDS = 0.08  # of the default encoder
-MOST_CHARACTERS_A_FRAME = 4  # 50 a second, twice the fastest speech
-ROWS_A_TASK = 32
+MAX_CHARACTERS_PER_FRAME = 4  # 50 a second, twice the fastest speech
+ROWS_PER_TASK = 32
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """What one row is. It is usable if it has no problem."""
+class RowResult:
+    """The outcome of checking one row, which is usable if it has no problem."""
 
     utterance: Utterance | None
     problems: list[Problem] = field(default_factory=list)
@@ -40,45 +39,29 @@ class Checker:
     tokenizer: Tokenizer | None = None
     ctc_frame_seconds: float | None = None  # of a model with a CTC head
 
-    def check(self, items: Iterable[Utterance | Problem], workers: int) -> Iterator[Verdict]:
-        """A verdict for each item, in order."""
+    def check(self, items: Iterable[Utterance | Problem], workers: int) -> Iterator[RowResult]:
+        """A result for each item, in order, from up to `workers` processes."""
         first_places: dict[bytes, tuple[str, int]] = {}
-        for verdict in self._in_parallel(iter(items), workers):
-            if (utterance := verdict.utterance) is not None:
+        tasks = chunked(items, ROWS_PER_TASK)
+        for result in chain.from_iterable(map_on_cores(self._check_rows, tasks, workers)):
+            if (utterance := result.utterance) is not None:
                 place = sys.intern(utterance.file), utterance.line
-                first = first_places.setdefault(short_hash(utterance.unique_id), place)
+                file, line = first = first_places.setdefault(short_hash(utterance.unique_id), place)
                 if first is not place:
-                    where = f"line {first[1]}" + f" of {first[0]}" * (first[0] != utterance.file)
-                    reason = (
-                        f"duplicate id: {utterance.id} is on {where} too. Remove or rename one."
-                    )
-                    verdict.problems.append(utterance.problem(reason))
-            yield verdict
+                    where = f"line {line}" if file == utterance.file else f"line {line} of {file}"
+                    cause = f"duplicate id: {utterance.id} is on {where} too"
+                    result.problems.append(utterance.problem(f"{cause}. Remove or rename one."))
+            yield result
 
-    def _in_parallel(self, items: Iterator[Utterance | Problem], workers: int) -> Iterator[Verdict]:
-        tasks = iter(lambda: list(islice(items, ROWS_A_TASK)), [])
-        if workers == 0:
-            yield from (verdict for task in tasks for verdict in self._judge_all(task))
-            return
-        context = multiprocessing.get_context()
-        with ProcessPoolExecutor(workers, context, _adopt, (self,)) as pool:
-            waiting: deque[Future[list[Verdict]]] = deque()
-            for task in tasks:
-                waiting.append(pool.submit(_judge_in_worker, task))
-                if len(waiting) > 4 * workers:  # `map` would read the whole corpus ahead
-                    yield from waiting.popleft().result()
-            for future in waiting:
-                yield from future.result()
+    def _check_rows(self, items: list[Utterance | Problem]) -> list[RowResult]:
+        return [RowResult(None, [x]) if isinstance(x, Problem) else self._check(x) for x in items]
 
-    def _judge_all(self, items: list[Utterance | Problem]) -> list[Verdict]:
-        return [Verdict(None, [x]) if isinstance(x, Problem) else self._judge(x) for x in items]
-
-    def _judge(self, utterance: Utterance) -> Verdict:
+    def _check(self, utterance: Utterance) -> RowResult:
         unknown = self.tokenizer.unknown_characters(utterance.text) if self.tokenizer else Counter()
         reasons, clamped = [], False
         try:
-            utterance, clamped = self._listen(utterance)
-            reasons += self._too_dense(utterance)
+            utterance, clamped = self._check_audio(utterance)
+            self._check_density(utterance)
         except RowError as error:
             reasons.append(str(error))
         if not utterance.text:
@@ -88,14 +71,12 @@ class Checker:
                 f"the model's tokenizer lacks {', '.join(map(repr, unknown))}. Change the text, or "
                 "train with another tokenizer."
             )
-        return Verdict(utterance, [*map(utterance.problem, reasons)], unknown, clamped)
+        return RowResult(utterance, [*map(utterance.problem, reasons)], unknown, clamped)
 
-    def _listen(self, utterance: Utterance) -> tuple[Utterance, bool]:
+    def _check_audio(self, utterance: Utterance) -> tuple[Utterance, bool]:
         """The utterance with its duration, and whether its end had to be clamped."""
         if math.isnan(utterance.duration):
-            if isinstance(result := measured(utterance, strict=True), Problem):
-                raise RowError(result.reason)
-            utterance = result
+            utterance = with_duration(utterance)
         rate = native_rate(utterance)  # a wrong duration shows here, before any decoding
         if utterance.duration > self.max_duration:
             raise RowError(
@@ -112,29 +93,17 @@ class Checker:
             raise RowError("the audio is silent. Check its channel and times, or remove the row.")
         return utterance, is_clamped(utterance, len(samples) / rate)
 
-    def _too_dense(self, utterance: Utterance) -> list[str]:
+    def _check_density(self, utterance: Utterance) -> None:
         text = utterance.text
         if self.tokenizer and self.ctc_frame_seconds:
             tokens = self.tokenizer.encode(text)
-            needed = len(tokens) + sum(a == b for a, b in pairwise(tokens))  # a blank parts equals
-        else:  # with any tokenizer
-            needed = max(len(text.split()), -(-len(text) // MOST_CHARACTERS_A_FRAME))
+            # CTC needs a blank between two equal tokens.
+            needed = len(tokens) + sum(a == b for a, b in pairwise(tokens))
+        else:  # a lower bound for any tokenizer
+            needed = max(len(text.split()), math.ceil(len(text) / MAX_CHARACTERS_PER_FRAME))
         frames = math.ceil(utterance.duration / (self.ctc_frame_seconds or FRAME_SECONDS))
-        if needed <= frames:
-            return []
-        return [
-            f"the transcript has more tokens than {utterance.duration:g} s of audio can hold: it "
-            f"needs {needed} frames, and has {frames}. Check that the two belong together."
-        ]
-
-
-_checker: Checker  # a worker's, sent once since a tokenizer is large
-
-
-def _adopt(checker: Checker) -> None:
-    global _checker
-    _checker = checker
-
-
-def _judge_in_worker(items: list[Utterance | Problem]) -> list[Verdict]:
-    return _checker._judge_all(items)
+        if needed > frames:
+            raise RowError(
+                f"the transcript has more tokens than {utterance.duration:g} s of audio can hold: "
+                f"it needs {needed} frames, and has {frames}. Check that the two belong together."
+            )

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asrkit.data.records import Problem
-from asrkit.data.validation.check import Verdict
+from asrkit.data.validation.check import RowResult
 
 EDGES = (0, 1, 2, 3, 5, 8, 12, 16, 20, 30, 60, 300)  # seconds
 BAR_WIDTH = 40
-MOST_CHARACTERS_SHOWN = 50
+MAX_CHARACTERS_SHOWN = 50
 
 
 @dataclass
@@ -26,13 +26,13 @@ class Report:
     def utterances(self) -> int:
         return self.histogram.total()
 
-    def add(self, verdict: Verdict) -> None:
-        self.problems += verdict.problems
-        self.unknown_characters.update(verdict.unknown_characters)
-        if verdict.utterance and not verdict.problems:
-            self.seconds += verdict.utterance.duration
-            self.histogram[bisect_right(EDGES[:-1], verdict.utterance.duration) - 1] += 1
-            self.clamped += verdict.clamped
+    def add(self, result: RowResult) -> None:
+        self.problems += result.problems
+        self.unknown_characters.update(result.unknown_characters)
+        if result.utterance and not result.problems:
+            self.seconds += result.utterance.duration
+            self.histogram[bisect_right(EDGES[:-1], result.utterance.duration) - 1] += 1
+            self.clamped += result.clamped
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -53,13 +53,12 @@ class Report:
         for bin_ in range(min(self.histogram, default=0), max(self.histogram, default=-1) + 1):
             count = self.histogram[bin_]
             bar = "#" * -(-BAR_WIDTH * count // max(self.histogram.values()))
-            lines.append(
-                f"  {EDGES[bin_]:>3} to {EDGES[bin_ + 1]:>3} s {count:>10,}  {bar}".rstrip()
-            )
+            low, high = EDGES[bin_ : bin_ + 2]
+            lines.append(f"  {low:>3} to {high:>3} s {count:>10,}  {bar}".rstrip())
         if self.clamped:
             lines.append(f"  Rows that end just past their file, and are clamped: {self.clamped:,}")
-        if common := self.unknown_characters.most_common(MOST_CHARACTERS_SHOWN):
+        if common := self.unknown_characters.most_common(MAX_CHARACTERS_SHOWN):
             listed = ", ".join(f"{character!r} ({count:,})" for character, count in common)
-            more = ", ..." * (len(self.unknown_characters) > len(common))
+            more = ", ..." if len(self.unknown_characters) > len(common) else ""
             lines.append(f"  Characters that the tokenizer lacks: {listed}{more}")
         return "\n".join(lines)
