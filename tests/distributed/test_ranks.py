@@ -156,7 +156,11 @@ def test_a_step_that_is_not_finite_is_skipped_and_named(
         load_bundle(tmp_path / "run/last.safetensors", trust_code=True).model.state_dict().values()
     )
     assert all(tensor.isfinite().all() for tensor in (*moments, *weights))
-    assert all(np.isfinite(float(r["train/loss"] or 0)) for r in metrics(tmp_path / "run"))
+    # The log leaves out a loss that is not finite, so it is a gap that would show one.
+    logged = {int(r["step"]): r["train/loss"] for r in metrics(tmp_path / "run") if r["train/loss"]}
+    skipped = {int(re.search(r"Step (\d+)", line)[1]) for line in skips}
+    assert logged.keys() | skipped == set(range(1, state["step"] + 1))
+    assert all(0 < float(loss) < np.inf for loss in logged.values())
     if key == "optim=adamw":
         assert state["optimizer"]["state"][0]["step"] == state["step"] - 3
 
