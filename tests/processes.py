@@ -109,7 +109,7 @@ class Launched:
         return any(process.is_alive() for process in self.ranks)
 
     def wait_until(self, condition):
-        wait_until(lambda: condition() or not self.is_running)
+        wait_until(lambda: condition() or not self.is_running, interval=0.002)
         assert self.is_running, self.output
 
     def signal(self, number, ranks=None):
@@ -125,11 +125,11 @@ class Launched:
         return [process.exitcode for process in chosen]
 
 
-def wait_until(condition, seconds=PATIENCE):
+def wait_until(condition, seconds=PATIENCE, interval=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.002)
+        time.sleep(interval)
 
 
 def logged_steps(folder):

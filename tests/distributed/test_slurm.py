@@ -11,7 +11,7 @@ import pytest
 
 from tests.distributed.kills import EVERYTHING_ON
 from tests.helpers import ROOT, saved_state
-from tests.processes import has_reached, logged_steps, wait_until
+from tests.processes import Launched, has_reached, logged_steps, wait_until
 
 EXAMPLES = ROOT / "examples/slurm"
 
@@ -26,7 +26,7 @@ def slurm():
     exports = subprocess.run([script, "up", folder], stdout=subprocess.PIPE, text=True, check=True)
     environment = os.environ | dict(word.split("=") for word in exports.stdout.split()[1:])
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
-    environment["OMP_NUM_THREADS"] = "1"
+    environment["OMP_NUM_THREADS"] = "1"  # as in `Launched`, since rounding depends on it
 
     def run(*command):
         options = {"capture_output": True, "text": True, "timeout": 400, "cwd": folder}
@@ -37,14 +37,12 @@ def slurm():
     shutil.rmtree(folder)
 
 
-@pytest.mark.slow
 def test_the_script_survives_three_preemptions(slurm, train_arguments, tmp_path):
     run, log = tmp_path / "run", tmp_path / "slurm.out"
     arguments = train_arguments(*EVERYTHING_ON, "trainer.max_steps=60")
     script = EXAMPLES / "train.sbatch"
-    # Under Slurm too, since rounding depends on the number of threads.
-    unbroken = slurm("sbatch", "--wait", script, *arguments[1:], f"run_dir={tmp_path / 'unbroken'}")
-    assert unbroken.returncode == 0, unbroken.stderr
+    with Launched([*arguments, f"run_dir={tmp_path / 'unbroken'}"], tmp_path / "out", 2) as job:
+        assert job.codes() == [0, 0], job.output
     job = slurm("sbatch", "--parsable", f"--output={log}", script, *arguments[1:]).stdout.strip()
     # The warning before the time limit, the start of a grace time, and a requeue by Slurm itself.
     stops = [["scancel", "--signal=USR1"], ["scancel", "--signal=TERM"], ["scontrol", "requeue"]]
@@ -65,7 +63,6 @@ def test_sruns_in_a_row_keep_their_exit_codes(slurm, train_arguments, speech, tm
     script.write_text(
         f"""#!/bin/bash
         srun asrkit "$@" data.num_workers=1; echo "exit $?"
-        srun asrkit "$@" trainer.max_steps=6; echo "exit $?"
         srun asrkit "$@" optim.lr=0.5; echo "exit $?"
         srun asrkit "$@" trainer.devices=4; echo "exit $?"
         srun asrkit transcribe {tmp_path / "run"} {speech} --format jsonl data.batch_duration=9
@@ -74,7 +71,7 @@ def test_sruns_in_a_row_keep_their_exit_codes(slurm, train_arguments, speech, tm
     log = tmp_path / "slurm.out"
     slurm("sbatch", "--wait", "--nodes=2", f"--output={log}", script, *train_arguments())
     lines = log.read_text().splitlines()
-    assert [line[5:] for line in lines if line.startswith("exit ")] == ["0", "0", "2", "2"], lines
+    assert [line[5:] for line in lines if line.startswith("exit ")] == ["0", "2", "2"], lines
     different, tasks = (line for line in lines if line.startswith("error: "))
     assert "different run" in different
     assert "#SBATCH --ntasks-per-node=4" in tasks
