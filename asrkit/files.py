@@ -1,4 +1,4 @@
-"""Know files by their names, and write them so that a reader never sees a part."""
+"""File suffixes, and atomic writes: a reader never sees a partial file."""
 
 import os
 import shutil
@@ -17,6 +17,11 @@ AUDIO_SUFFIXES = (
     *(".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64"),
     *(".m4a", ".mp4", ".aac", ".webm", ".wma", ".amr"),
 )
+
+
+def expand_home(path: str | Path) -> str:
+    """For where a path enters asrkit. Unlike pathlib's, it takes a file named `~x.wav`."""
+    return os.path.expanduser(path)  # noqa: PTH111
 
 
 @contextmanager

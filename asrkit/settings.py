@@ -24,6 +24,8 @@ SYNONYMS = {"batch_size": "batch_duration", "learning_rate": "lr", "gpus": "devi
 
 @dataclass(frozen=True)
 class Range:
+    """In `Annotated`, the values that a key takes, and the words for them in an error."""
+
     description: str
     holds: Callable[[Any], bool]
 
@@ -46,7 +48,14 @@ PLAIN_TYPES = {
 
 
 def construct(factory: Callable[..., Result], section: Any, name: str, /, **given: Any) -> Result:
-    """Call `factory` with the keys of the config section called `name`, and with `given`."""
+    """Call `factory` with a config section's keys, or raise a `UserError` that names the bad one.
+
+    Args:
+        factory: A class or function. A `ValueError` that it raises is the user's too.
+        section: Its keyword arguments, from the config.
+        name: The section's dotted key, for messages.
+        given: Arguments that come from the caller, and that the section must not set.
+    """
     check_section(factory, section, name, *given)
     try:
         return factory(**section, **given)

@@ -17,8 +17,8 @@ import numpy as np
 import yaml
 
 import asrkit
-from asrkit.cli.commands.lm import sentences_in
 from asrkit.data.index import open_corpus
+from asrkit.inference.lm import sentences_in
 from asrkit.inference.transcript import Transcript
 from benchmarks import processes
 from benchmarks.measure import table

@@ -62,10 +62,10 @@ def main() -> int:
         log.error("%s", error)
         return BROKEN_JOB
     except UserError as error:
-        say_once(logging.ERROR, str(error))
+        log_once(logging.ERROR, str(error))
         return USER_ERROR
     except Preempted:
-        say_once(logging.INFO, Preempted.MESSAGE)
+        log_once(logging.INFO, Preempted.MESSAGE)
         return Preempted.CODE
     except KeyboardInterrupt:
         log.info("Interrupted.")
@@ -81,19 +81,19 @@ def main() -> int:
 
 
 def prepare_environment() -> None:
-    """What torch reads when it loads."""
+    """Set the variables that torch reads when it is imported."""
     for variable in CPU_KERNEL_CACHES:
         os.environ.setdefault(variable, str(KERNELS_OF_ONE_STEP))
     # Or each rank would repeat advice on DDP's settings, which asrkit chooses on purpose.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
-def say_once(level: int, message: str) -> None:
-    """What gets this far on one rank, such as a misspelt key, does so on all."""
+def log_once(level: int, message: str) -> None:
+    """Log on rank zero only: an error that gets here, such as a misspelt key, is on all ranks."""
     if launched_world().rank == 0 or sys.argv[1] not in SHARED_BY_RANKS:
         log.log(level, "%s", message)
     else:
-        time.sleep(2)  # or the launcher might end rank 0 before it has spoken
+        time.sleep(2)  # or the launcher might end rank 0 before it has logged
 
 
 def run(arguments: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""What `evaluate` and `transcribe` share: MODEL, its inputs, and KEY=VALUE overrides."""
+"""What `evaluate`, `transcribe` and `align` share: MODEL, its inputs, and KEY=VALUE overrides."""
 
 import argparse
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
 from asrkit.distributed.launch import Job, launch
+from asrkit.files import expand_home
 from asrkit.logs import log_to_stderr
 
 if TYPE_CHECKING:
@@ -16,17 +17,17 @@ if TYPE_CHECKING:
 
 KEYS_HELP = """keys:
   decoding.head        transducer (the default where the model has one) or ctc
-  decoding.beam        1 is greedy; decoding.nbest lists more texts in jsonl
-  decoding.lm          an ARPA file from `asrkit lm`; see lm_weight and token_bonus
-  decoding.boost       a file of phrases to favour; see boost_weight
-  decoding.window      seconds into which long audio is cut (what the model trained on)
+  decoding.beam        the beam size, where 1 is greedy; decoding.nbest lists more texts in jsonl
+  decoding.lm          an ARPA file from `asrkit lm`, for shallow fusion; see lm_weight
+  decoding.boost       a file of phrases to boost; see boost_weight
+  decoding.window      the longest chunk of long audio, in seconds (what the model trained on)
   decoding.cuda_graphs for greedy transducer search on a GPU (false)
-  decoding.stream      chunk by chunk, with a streaming model; see lookahead
+  decoding.stream      cache-aware streaming, with a model trained for it; see lookahead
   data.batch_duration  padded seconds of audio in a batch (200)
   data.num_workers     processes that load audio (0)
   data.allow_commands  run the commands that DATA names (false)
   trainer.accelerator  auto, cpu or gpu
-  trainer.devices      how many to share the work between, or GPU numbers as [0,2]
+  trainer.devices      how many to shard the input across, or GPU numbers as [0,2]
   trainer.precision    32, int8 (the fastest on a CPU), bf16-true, bf16-mixed or 16-mixed"""
 
 
@@ -38,6 +39,7 @@ def parse(
     parser.add_argument(
         "model",
         metavar="MODEL",
+        type=expand_home,
         help="a Hugging Face id, a model file (.safetensors, .ckpt, .nemo) or a model's folder",
     )
     parser.add_argument("inputs", metavar=inputs, nargs="+", help=meaning)
@@ -52,7 +54,7 @@ Command = Callable[[argparse.Namespace, "Recognizer"], int]
 
 
 def run_with_recognizer(command: Command, options: argparse.Namespace) -> int:
-    """On every rank, each with a recognizer that does its share."""
+    """On every rank, each with a recognizer for its shard of the input."""
     job = Job(partial(_on_rank, command, options), log_to_stderr, "asrkit.inference.config")
     return launch(job, options.config["trainer"])
 

@@ -6,10 +6,9 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from asrkit.cli.console import Parser, refuse_to_overwrite
+from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
 from asrkit.errors import UserError
 from asrkit.files import atomic_write
 
@@ -20,23 +19,21 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMATS = ("txt", "jsonl", "srt", "vtt", "ctm")
-SUBTITLES = ("srt", "vtt")
 
 
 def add_arguments(parser: Parser, formats: Sequence[str]) -> None:
     parser.add_argument(
-        "-o", "--output", metavar="FILE", type=Path, help="instead of standard output"
+        "-o", "--output", metavar="FILE", type=user_path, help="instead of standard output"
     )
     parser.add_argument(
         "--format", choices=formats, help=f"by default that of FILE's name, or {formats[0]}"
     )
 
 
-def settle(parser: Parser, options: argparse.Namespace, formats: Sequence[str]) -> None:
+def check_arguments(parser: Parser, options: argparse.Namespace, formats: Sequence[str]) -> None:
     """Fill in `format`, and refuse an `output` that would destroy something."""
     suffix = ""
     if options.output:
-        options.output = options.output.expanduser()
         suffix = options.output.suffix.lower()[1:]
         keys = options.config["decoding"]
         files = [keys[key] for key in ("lm", "boost") if isinstance(keys.get(key), str)]
@@ -56,17 +53,15 @@ def write(
     *,
     is_rank_zero: bool,
 ) -> int:
-    """Do `work` on every rank, write on the first, and return the exit code."""
-    from asrkit.inference.formats import lines_of, subtitles, with_times_of_its_id
+    """Do `work` on every rank, write on rank zero, and return the exit code."""
+    from asrkit.inference.formats import SUBTITLES, render
 
     kind = options.format
-    if kind in SUBTITLES:
-        utterances = [utterance for corpus in corpora for utterance in corpus]
-        if (count := len({utterance.source for utterance in utterances})) > 1:
-            raise UserError(
-                f"A {kind} file is for one recording, and the input has {count}. Give one at a "
-                "time, or use --format jsonl or ctm."
-            )
+    if kind in SUBTITLES and (count := len({row.source for row in chain(*corpora)})) > 1:
+        raise UserError(
+            f"A {kind} file is for one recording, and the input has {count}. Give one at a time, "
+            "or use --format jsonl or ctm."
+        )
     if not is_rank_zero:
         work()
         return 0
@@ -79,19 +74,7 @@ def write(
             raise UserError(f"{failures[0]}{others}")
         for failure in failures:
             log.error("%s", failure)
-        if kind in SUBTITLES:
-            words = [
-                word.later_by(utterance.offset)
-                for utterance, outcome in zip(utterances, outcomes, strict=True)
-                if not isinstance(outcome, UserError)
-                for word in outcome.words
-            ]
-            texts = [subtitles(sorted(words, key=lambda word: word.start), kind)]
-        else:
-            gap = "\n" if kind == "txt" else ""  # there, only its place says whose a line is
-            if kind == "ctm":
-                outcomes = [*map(with_times_of_its_id, outcomes, chain(*corpora))]
-            texts = [gap if isinstance(x, UserError) else lines_of(x, kind) for x in outcomes]
+        texts = render(outcomes, chain(*corpora), kind)
         file.writelines(text.encode(errors="surrogateescape") for text in texts)
         file.flush()
     return 1 if failures else 0

@@ -51,6 +51,7 @@ def compose_with_hydra_node(name: str, overrides: list[str]) -> DictConfig:
 
 
 def compose(name: str, overrides: list[str]) -> DictConfig:
+    """The file `name` of `configs/` under `overrides`, which are in Hydra's own grammar."""
     config = compose_with_hydra_node(name, overrides)
     with open_dict(config):
         del config["hydra"]

@@ -5,14 +5,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from itertools import groupby, pairwise
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import ListConfig
 
 from asrkit.errors import UserError
-from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES
+from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES, expand_home
 from asrkit.settings import TARGET
 
 DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.reverb"}
@@ -26,11 +25,13 @@ LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|(?:\{[^{}]*\}|[^,])+)\s*""")
 
 
 def override_key(argument: str) -> str | None:
+    """The KEY of KEY=VALUE, without Hydra's prefix, or None for any other argument."""
     match = OVERRIDE.fullmatch(argument)
     return match["key"] if match else None
 
 
 def is_override(word: str) -> bool:
+    """Whether `word` is KEY=VALUE and not a file with = in its name."""
     key = override_key(word)
     if key is None or "/" in key or exists(word):
         return False
@@ -47,6 +48,7 @@ def is_argument_of_target(key: str, given: Collection[str | None]) -> bool:
 
 
 def fix_overrides(overrides: Sequence[str], *, sweeping: bool = False) -> list[str]:
+    """The shell's words in Hydra's grammar. While `sweeping`, commas separate jobs' paths."""
     given = {override_key(override) for override in overrides}
     return [fix_override(override, given, sweeping) for override in join_expanded(overrides)]
 
@@ -64,11 +66,8 @@ def join_expanded(overrides: Sequence[str]) -> list[str]:
             words = ["".join(p[0] if len(p) == 1 else f"{{{','.join(p)}}}" for p in parts)]
         joined += words
     for first, second in pairwise(joined):
-        if (
-            (key := override_key(first)) in DATA_KEYS
-            and key == override_key(second)
-            and first != second
-        ):
+        key = override_key(first)
+        if key in DATA_KEYS and key == override_key(second) and first != second:
             raise UserError(
                 f"{key} is given twice in a row. For several corpora write {key}=[a,b]."
             )
@@ -107,7 +106,7 @@ def quote_path(path: str) -> str:
     if is_quoted(path):
         return path
     if path.startswith("~/"):  # Hydra makes a sweep's folder itself
-        path = f"{Path.home()}{path[1:]}"
+        path = expand_home(path)
     if exists(path):
         path = literal(path)
     return QuotedString(path, Quote.single).with_quotes()
@@ -140,7 +139,4 @@ def is_quoted(value: str) -> bool:
 
 
 def exists(path: str) -> bool:
-    try:
-        return Path(path).expanduser().exists()
-    except (OSError, RuntimeError):  # too long for a name, or the home of no user
-        return False
+    return os.path.exists(expand_home(path))  # noqa: PTH110 (pathlib raises for a long value)

@@ -31,6 +31,7 @@ from asrkit.config.overrides import (
 )
 from asrkit.config.rules import drop_absent_heads, refuse_keys_without_effect, replaced_lengths
 from asrkit.errors import UserError
+from asrkit.files import expand_home
 from asrkit.settings import TARGET, flatten, import_target
 
 Command = Literal["train", "finetune"]
@@ -145,7 +146,7 @@ def make_paths_absolute(config: dict[str, Any]) -> None:
             return value
         if key == MODEL_KEY and isinstance(value, str) and is_repository_id(value):
             return value
-        return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (keeps symlinks)
+        return os.path.abspath(expand_home(value))  # noqa: PTH100 (keeps symlinks)
 
     for key in PATH_KEYS:
         *groups, name = key.split(".")

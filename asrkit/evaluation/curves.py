@@ -14,6 +14,16 @@ MAX_POINTS = 400
 Curves = dict[str, list[tuple[float, float]]]
 
 
+def metrics_beside(model: str) -> Path | None:
+    """The metrics.csv of the run folder that MODEL is, or lies in."""
+    path = Path(model).absolute()
+    folder = path if path.is_dir() else path.parent
+    if folder != path and folder.name == "top":
+        folder = folder.parent
+    is_run = all((folder / name).is_file() for name in ("metrics.csv", "config.yaml"))
+    return folder / "metrics.csv" if is_run and path.exists() else None
+
+
 def run_charts(metrics: Path) -> dict[str, str]:
     """The loss and WER curves of a metrics.csv, as HTML by title."""
     curves: Curves = {}

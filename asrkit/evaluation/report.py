@@ -14,7 +14,7 @@ import soundfile
 
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.records import RowError, Utterance
-from asrkit.evaluation.curves import run_charts
+from asrkit.evaluation.curves import metrics_beside, run_charts
 from asrkit.evaluation.evaluate import Evaluation, figures
 from asrkit.metrics.analysis import Comparison, Edit
 from asrkit.metrics.error_counts import Score
@@ -27,8 +27,8 @@ DURATION_BOUNDS = (1, 2, 4, 8, 16, 32)
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; media-src data:"
 
 
-def report_page(model: str, evaluations: Sequence[Evaluation], metrics: Path | None) -> str:
-    charts = run_charts(metrics) if metrics else {}
+def report_page(model: str, evaluations: Sequence[Evaluation]) -> str:
+    charts = run_charts(metrics) if (metrics := metrics_beside(model)) else {}
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',

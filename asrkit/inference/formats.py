@@ -5,7 +5,7 @@ import html
 import json
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from asrkit.cjk import CJK
 from asrkit.data.records import Utterance
@@ -19,6 +19,24 @@ CLAUSE = re.compile(
     f".{{1,{LINE_LENGTH // 2}}}?(?:[{WIDE_STOPS}\uff0c]|$)|.{{{LINE_LENGTH // 2}}}", re.DOTALL
 )
 WORD_JOINER = "\N{WORD JOINER}"
+SUBTITLES = ("srt", "vtt")
+
+
+def render(outcomes: Iterable[Outcome], utterances: Iterable[Utterance], kind: str) -> list[str]:
+    """The parts of a file in the format `kind`, from one outcome for each utterance."""
+    parts, words = [], list[Word]()
+    for outcome, utterance in zip(outcomes, utterances, strict=True):
+        if isinstance(outcome, UserError):
+            parts.append("\n" if kind == "txt" else "")  # there, only its place identifies a line
+        elif kind in SUBTITLES:
+            words += (word.later_by(utterance.offset) for word in outcome.words)
+        elif kind == "ctm" and not utterance.has_own_id:
+            # Parts of a file that have no ids share its name, so their times must be the file's.
+            shifted = [word.later_by(utterance.offset) for word in outcome.words]
+            parts.append(lines_of(dataclasses.replace(outcome, words=shifted), kind))
+        else:
+            parts.append(lines_of(outcome, kind))
+    return [subtitles(sorted(words, key=lambda w: w.start), kind)] if kind in SUBTITLES else parts
 
 
 def lines_of(transcript: Transcript, kind: str) -> str:
@@ -35,13 +53,6 @@ def lines_of(transcript: Transcript, kind: str) -> str:
         f"{name} 1 {w.start:.3f} {w.end - w.start:.3f} {w.word} {w.confidence:.4f}\n"
         for w in transcript.words
     )
-
-
-def with_times_of_its_id(outcome: Outcome, utterance: Utterance) -> Outcome:
-    """Parts of a file that have no ids share its name, so their times must be the file's."""
-    if isinstance(outcome, UserError) or utterance.has_own_id:
-        return outcome
-    return dataclasses.replace(outcome, words=[w.later_by(utterance.offset) for w in outcome.words])
 
 
 def subtitles(words: Sequence[Word], kind: str) -> str:

@@ -138,6 +138,16 @@ def test_the_output_never_replaces_an_input(cli, model, speech):
     assert_refused(cli("transcribe", model, speech, "-o", speech), "one of the inputs")
 
 
+def test_a_tilde_that_no_shell_expanded_is_the_home(cli, model, clips, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copy(model, tmp_path / "m.safetensors")
+    assert cli("transcribe", "~/m.safetensors", clips[0], "--output=~/a.txt").returncode == 0
+    assert cli("lm", "~/m.safetensors", "~/a.txt", "-o~/a.arpa").returncode == 0
+    assert "ngram 1=" in (tmp_path / "a.arpa").read_text()
+    assert_refused(cli("lm", model, "~/a.txt", "-o", tmp_path / "a.txt"), "one of the inputs")
+    assert_refused(cli("average", "~/m.safetensors", "-o~/m.safetensors"), "this is an input")
+
+
 def test_the_output_goes_through_a_link_or_a_pipe(cli, model, clips, tmp_path):
     (tmp_path / "link.txt").symlink_to("real.txt")
     os.mkfifo(tmp_path / "pipe")

@@ -1,4 +1,4 @@
-"""Find when each word of a corpus's own transcripts was said.
+"""Forced alignment: find the times of each word of a corpus's own transcripts.
 
 It uses the CTC head where the model has one, unless decoding.head says otherwise.
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from asrkit.cli import model_arguments, output
 from asrkit.cli.console import Parser
-from asrkit.config.composition import compose, resolve
+from asrkit.config.composition import defaults
 
 if TYPE_CHECKING:
     from asrkit.inference.recognizer import Recognizer
@@ -25,10 +25,10 @@ def main(arguments: list[str]) -> int:
     output.add_arguments(parser, FORMATS)
     options = model_arguments.parse(parser, arguments, "DATA", "a corpus with transcripts")
     keys = options.config["decoding"]
-    for key, default in resolve(compose("inference", []))["decoding"].items():
+    for key, default in defaults("inference")["decoding"].items():
         if key != "head" and keys.get(key) != default:
             parser.error(f"decoding.{key} has no effect here, since nothing is searched for")
-    output.settle(parser, options, FORMATS)
+    output.check_arguments(parser, options, FORMATS)
     return model_arguments.run_with_recognizer(align, options)
 
 

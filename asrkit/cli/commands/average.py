@@ -10,16 +10,18 @@ import logging
 import math
 from pathlib import Path
 
-from asrkit.cli.console import Parser
-from asrkit.errors import UserError
+from asrkit.cli.console import Parser, user_path
+from asrkit.files import expand_home
 
 log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
     parser = Parser("average", __doc__, "MODEL... -o FILE [--best K] [--weights W,W...]")
-    parser.add_argument("models", metavar="MODEL", nargs="+", help="models, or one run folder")
-    parser.add_argument("-o", "--output", metavar="FILE", type=Path, required=True)
+    parser.add_argument(
+        "models", metavar="MODEL", nargs="+", type=expand_home, help="models, or one run folder"
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", type=user_path, required=True)
     parser.add_argument("--best", metavar="K", type=int, help="only the run's K best")
     parser.add_argument(
         "--weights",
@@ -29,19 +31,14 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_trust_code()
     options = parser.parse_intermixed_args(arguments)
-    output, models = options.output.expanduser(), options.models
-    folder = Path(models[0]).expanduser()
+    output, models = options.output, options.models
+    folder = Path(models[0])
     if output.suffix != ".safetensors":
         parser.error(f"{output} will be a model file, so end its name in .safetensors")
 
     # Late, so that --help answers at once.
-    from asrkit.checkpoint.average import average, best_of_run
-    from asrkit.checkpoint.load import (
-        BEST_MODEL,
-        LAST_CHECKPOINT,
-        LAST_MODEL,
-        is_transformers_folder,
-    )
+    from asrkit.checkpoint.average import average, best_of_run, refuse_to_replace
+    from asrkit.checkpoint.load import is_transformers_folder
     from asrkit.checkpoint.model_file import write_model_file
 
     is_run = len(models) == 1 and folder.is_dir() and not is_transformers_folder(folder)
@@ -55,18 +52,7 @@ def main(arguments: list[str]) -> int:
             f"--weights has {len(weights)} numbers, and needs one for each of "
             f"{', '.join(map(str, models))}"
         )
-    inputs = [Path(model).expanduser().resolve() for model in models]
-    replaces_published = output.exists() and is_transformers_folder(output.parent)
-    is_input = output.resolve() in inputs or (
-        replaces_published and output.parent.resolve() in inputs
-    )
-    is_runs_own = (
-        output.name in (BEST_MODEL, LAST_MODEL) and output.with_name(LAST_CHECKPOINT).exists()
-    )
-    if is_input or is_runs_own:
-        raise UserError(
-            f"{output}: this is an input, or a run's own. Give the output another name."
-        )
+    refuse_to_replace(output, models)
     write_model_file(average(models, trust_code=options.trust_code, weights=weights), output)
     if options.weights:
         parts = zip(models, weights, strict=True)

@@ -9,12 +9,11 @@ example:
 import json
 import os
 from contextlib import nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tqdm import tqdm
 
-from asrkit.cli.console import Parser, refuse_to_overwrite
+from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
 from asrkit.config.composition import split_overrides
 from asrkit.errors import UserError
 from asrkit.files import atomic_write
@@ -41,11 +40,14 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--model", help="also check the text against this model's tokenizer")
     parser.add_trust_code()
     parser.add_argument(
-        "--write-good", metavar="FILE", type=Path, help="write the usable rows as a NeMo manifest"
+        "--write-good",
+        metavar="FILE",
+        type=user_path,
+        help="write the usable rows as a NeMo manifest",
     )
     rest, config = split_overrides(arguments, "check")
     options = parser.parse_intermixed_args(rest)
-    if output := options.write_good and options.write_good.expanduser():
+    if output := options.write_good:
         from asrkit.data.scan import source_files
 
         sources = [str(file) for path in options.data for file in source_files(path)]

@@ -10,9 +10,8 @@ example:
 import json
 import logging
 import shlex
-from pathlib import Path
 
-from asrkit.cli.console import Parser
+from asrkit.cli.console import Parser, user_path
 from asrkit.cli.main import run
 from asrkit.config.overrides import is_override
 from asrkit.data.public.demo import PARTS, unpack
@@ -29,7 +28,7 @@ def main(arguments: list[str]) -> int:
     )
     overrides = [argument for argument in arguments if is_override(argument)]
     options = parser.parse_args([argument for argument in arguments if argument not in overrides])
-    folder = Path(options.folder).expanduser()
+    folder = user_path(options.folder)
     data, run_dir = folder / "demo-data", folder / "run"
     log.info("Writing the demo's synthetic speech to %s", data)
     train, dev, test = (unpack(part, data) for part in PARTS)

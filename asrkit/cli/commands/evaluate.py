@@ -10,11 +10,10 @@ import argparse
 import json
 import logging
 from contextlib import nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asrkit.cli import model_arguments
-from asrkit.cli.console import Parser, refuse_to_overwrite
+from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
 from asrkit.files import atomic_write
 from asrkit.logs import printable
 from asrkit.settings import construct
@@ -36,14 +35,13 @@ def main(arguments: list[str]) -> int:
     parser.epilog = KEYS_HELP
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each DATA")
     parser.add_argument(
-        "--report", metavar="FILE", type=Path, help="write an HTML page of the errors"
+        "--report", metavar="FILE", type=user_path, help="write an HTML page of the errors"
     )
     meaning = "a NeMo or lhotse manifest, a Shar or Kaldi folder, or a table"
     options = model_arguments.parse(parser, arguments, "DATA", meaning, "evaluate")
     if options.config["decoding"].get("nbest") != 1:
         parser.error("decoding.nbest has no effect here; `asrkit transcribe` lists the texts")
     if options.report:
-        options.report = options.report.expanduser()
         if options.report.suffix.lower() not in (".html", ".htm"):
             parser.error(f"{options.report} will be a web page, so end its name in .html")
         refuse_to_overwrite(options.report, [options.model])
@@ -59,10 +57,8 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
 
     scoring = construct(ScoringConfig, options.config["scoring"], "scoring")
     normalizer = scoring.normalizer()
-    allow_commands, is_rank_zero = (
-        options.config["data"]["allow_commands"],
-        recognizer.ranks.is_rank_zero,
-    )
+    allow_commands = options.config["data"]["allow_commands"]
+    is_rank_zero = recognizer.ranks.is_rank_zero
     corpora = [open_corpus(path, allow_commands=allow_commands) for path in options.inputs]
     evaluations = []
     # Opened first, so that a report that cannot be written is refused before the work.
@@ -75,21 +71,10 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
                     log.error("Not scored: %s", reason)
                 print(as_json(evaluation) if options.json else describe(evaluation), flush=True)
         if page:
-            text = report_page(options.model, evaluations, metrics_beside(options.model))
-            page.write(text.encode(errors="replace"))
+            page.write(report_page(options.model, evaluations).encode(errors="replace"))
     if page:
         log.info("Wrote %s", options.report)
     return int(any(evaluation.unreadable for evaluation in evaluations))
-
-
-def metrics_beside(model: str) -> Path | None:
-    """Of the run that MODEL is, or lies in."""
-    path = Path(model).expanduser().absolute()
-    folder = (
-        path if path.is_dir() else path.parent.parent if path.parent.name == "top" else path.parent
-    )
-    is_run = all((folder / name).is_file() for name in ("metrics.csv", "config.yaml"))
-    return folder / "metrics.csv" if is_run and path.exists() else None
 
 
 def as_json(evaluation: "Evaluation") -> str:
@@ -112,9 +97,7 @@ def describe(evaluation: "Evaluation") -> str:
     lines = [
         f"{printable(result['data'])}: {rates(result)} with the {result['head']} head{beside}",
         "{substitutions:,} substituted, {deletions:,} deleted and {insertions:,} inserted, of "
-        "{words:,} words in {utterances:,} utterances; {rtfx:,.0f} times real time".format(
-            **result
-        ),
+        "{words:,} words in {utterances:,} utterances; RTFx {rtfx:,.0f}".format(**result),
         interval(result),
     ]
     if normalized:

@@ -13,10 +13,9 @@ examples:
 import argparse
 import importlib.util
 import logging
-from pathlib import Path
 from typing import Any
 
-from asrkit.cli.console import Parser
+from asrkit.cli.console import Parser, user_path
 from asrkit.config.composition import split_overrides
 from asrkit.errors import UserError
 from asrkit.export import FORMAT_NAMES, NEMO, ONNX, RUNTIMES
@@ -45,7 +44,7 @@ def main(arguments: list[str]) -> int:
     runtimes = [options.runtime] if options.runtime else RUNTIMES
     target = Onnx(runtimes, options.int8) if options.format == ONNX else FORMATS[options.format]
     bundle = load_bundle(options.model, trust_code=options.trust_code)
-    export_model(bundle, options.output.expanduser(), target, head)
+    export_model(bundle, options.output, target, head)
     log.info("Wrote %s, for %s.", options.output, target.reader)
     return 0
 
@@ -56,7 +55,7 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, Any]:
     parser.epilog = KEYS_HELP
     parser.add_argument("model", metavar="MODEL", help="as for `asrkit transcribe`")
     meaning = "a new or empty folder, or a new .nemo file"
-    parser.add_argument("output", metavar="OUT", type=Path, help=meaning)
+    parser.add_argument("output", metavar="OUT", type=user_path, help=meaning)
     parser.add_argument("--format", choices=FORMAT_NAMES, help="onnx, unless OUT ends in .nemo")
     parser.add_argument("--int8", action="store_true", help="quantise an ONNX export")
     parser.add_argument("--runtime", choices=RUNTIMES, help="an ONNX export only for this one")

@@ -6,9 +6,8 @@ example:
 
 import importlib
 import logging
-from pathlib import Path
 
-from asrkit.cli.console import Parser
+from asrkit.cli.console import Parser, user_path
 from asrkit.files import atomic_write, make_folder
 
 log = logging.getLogger(__name__)
@@ -20,9 +19,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "corpus", metavar="CORPUS", choices=corpora, type=str.lower, help=" or ".join(corpora)
     )
-    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("folder", metavar="DIR", type=user_path)
     parser.add_argument(
-        "--from", dest="source", metavar="FOLDER", type=Path, help="the corpus, already unpacked"
+        "--from",
+        dest="source",
+        metavar="FOLDER",
+        type=user_path,
+        help="the corpus, already unpacked",
     )
     parser.add_argument("--url", help="a mirror: the address of the folder that holds the archives")
     parser.add_argument(
@@ -35,13 +38,13 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if options.source and options.url:
         parser.error("--from downloads nothing, so --url has no effect")
-    folder = make_folder(options.folder.expanduser())
-    source, url = options.source and options.source.expanduser(), options.url
+    folder = make_folder(options.folder)
+    url = options.url and options.url.rstrip("/")
 
     from asrkit.data.readers.nemo import manifest_line  # late, so that --help answers at once
 
     recipe = importlib.import_module(f"asrkit.data.public.{options.corpus}")
-    for part, utterances in recipe.prepare(folder, source, url and url.rstrip("/"), options.parts):
+    for part, utterances in recipe.prepare(folder, options.source, url, options.parts):
         with atomic_write(manifest := folder / f"{part}.jsonl") as file:
             file.writelines(map(manifest_line, utterances))
         hours = sum(utterance.duration for utterance in utterances) / 3600

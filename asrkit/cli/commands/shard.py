@@ -7,9 +7,9 @@ example:
 """
 
 import logging
-from pathlib import Path
+import math
 
-from asrkit.cli.console import Parser
+from asrkit.cli.console import Parser, user_path
 from asrkit.config.composition import split_overrides
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder
@@ -24,10 +24,9 @@ def main(arguments: list[str]) -> int:
   data.shard_size      utterances in a shard (1000)
   data.allow_commands  run the commands that DATA names (false)"""
     parser.add_argument("data", metavar="DATA", help="a corpus in any format")
-    parser.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
+    parser.add_argument("folder", metavar="DIR", type=user_path, help="a new or empty folder")
     rest, config = split_overrides(arguments, "shard")
     options = parser.parse_args(rest)
-    folder = options.folder.expanduser()
 
     def shard(shard_size: Count, allow_commands: bool) -> int:
         from asrkit.data.index import open_corpus  # late, so that --help answers at once
@@ -35,13 +34,14 @@ def main(arguments: list[str]) -> int:
 
         corpus = open_corpus(options.data, allow_commands=allow_commands)
         written = len(corpus)
-        with atomic_folder(folder) as staging:
+        with atomic_folder(options.folder) as staging:
             for problem in write_shar(corpus, staging, shard_size):
-                log.error("Left out %s", problem)
+                log.error("Skipped %s", problem)
                 written -= 1
             if not written:
-                raise UserError(f"{options.data}: none of its audio could be read. Mend it.")
-        print(f"{folder}: {written:,} utterances in {-(-written // shard_size):,} shards")
+                raise UserError(f"{options.data}: none of its audio could be read. Fix it.")
+        shards = math.ceil(written / shard_size)
+        print(f"{options.folder}: {written:,} utterances in {shards:,} shards")
         return int(written < len(corpus))
 
     return construct(shard, config["data"], "data")

@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
     output.add_arguments(parser, output.FORMATS)
     meaning = "an audio file, a folder of audio, or DATA as for `evaluate`"
     options = model_arguments.parse(parser, arguments, "INPUT", meaning)
-    output.settle(parser, options, output.FORMATS)
+    output.check_arguments(parser, options, output.FORMATS)
     return model_arguments.run_with_recognizer(transcribe, options)
 
 
