@@ -1,9 +1,9 @@
-"""The error that a user can fix, and help in wording it."""
+"""asrkit's exceptions, their exit codes, and help in wording them."""
 
 import difflib
 from collections.abc import Iterable
 
-# Exit codes. A broken job is one in which a rank died, stalled or met a fault of asrkit's own.
+# Exit codes. A broken job is one in which a rank died, stalled or crashed.
 USER_ERROR, BROKEN_JOB, INTERRUPTED, BROKEN_PIPE = 2, 70, 130, 141
 
 

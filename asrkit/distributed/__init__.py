@@ -1,1 +1,1 @@
-"""Several processes as one job: who they are, how they start, talk, stop and fail."""
+"""Distributed jobs: launch, rendezvous, collectives, pre-emption signals and the watchdog."""

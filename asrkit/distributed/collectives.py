@@ -1,4 +1,4 @@
-"""What a job's ranks say to each other on the host. It goes by gloo, and so never waits for a GPU.
+"""Collective calls on the host. They use gloo, and so never wait for a GPU.
 
 Every rank must make the same calls in the same order.
 """
@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Ranks:
-    """By default, a process on its own."""
+    """One rank's handle on its job. The default is a single process."""
 
     world: World = field(default_factory=World)
     watchdog: Watchdog = field(default_factory=Watchdog)
@@ -44,16 +44,18 @@ class Ranks:
         self.watchdog.progress(place)
 
     def gather(self, value: Value) -> list[Value]:
-        """Each rank's value, in their order."""
+        """All-gather a picklable value: every rank gets the list, in rank order."""
         values = [value] * len(self)
         if len(self) > 1:
             distributed.all_gather_object(values, value, self.group)
         return values
 
     def merge(self, own: dict[int, Value]) -> dict[int, Value]:
-        return {key: value for share in self.gather(own) for key, value in share.items()}
+        """The union of all ranks' dictionaries."""
+        return {key: value for shard in self.gather(own) for key, value in shard.items()}
 
     def sum(self, *numbers: float) -> list[float]:
+        """All-reduce each number, in float64."""
         if len(self) == 1:
             return [*numbers]
         distributed.all_reduce(sums := torch.tensor(numbers, dtype=torch.float64), group=self.group)
@@ -63,12 +65,12 @@ class Ranks:
         self.sum(0)
 
     def broadcast(self, work: Callable[[], Value]) -> Value:
-        """Rank 0 does it, and all get its result."""
+        """Call `work` on rank zero alone, and return its result on every rank."""
         return self.gather(work() if self.is_rank_zero else None)[0]  # type: ignore[return-value]
 
     @contextmanager
     def taking_time(self) -> Iterator[None]:
-        """For work that is no stall, however long it takes on the slowest rank."""
+        """Suspend the stall timeout until the slowest rank has left the block."""
         with self.watchdog.allowing(None):
             yield
             self.barrier()

@@ -1,4 +1,4 @@
-"""The device and the number format that a command runs on."""
+"""The device and the precision that a command runs on."""
 
 from typing import Literal
 

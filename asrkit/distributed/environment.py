@@ -26,12 +26,14 @@ is_command_line = ContextVar("is_command_line", default=False)
 
 @dataclass(frozen=True)
 class World:
+    """A process's rank, the world size, and the address of the rendezvous."""
+
     launcher: Literal["asrkit", "torchrun", "srun"] | None = None
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     nodes: int = 1
-    address: str = LOOPBACK  # of rank 0
+    address: str = LOOPBACK  # of rank zero
     port: int = 0
 
     @property
@@ -40,7 +42,7 @@ class World:
 
 
 def launched_world() -> World:
-    """torchrun comes first, since srun may have started it."""
+    """Read the launcher's variables: torchrun's first, since srun may have started torchrun."""
     env = os.environ
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         size = int(env["WORLD_SIZE"])
@@ -56,7 +58,7 @@ def launched_world() -> World:
 
     nodes = int(of_step("NUM_NODES", "NNODES"))
     first = LOOPBACK if nodes == 1 else first_host(of_step("NODELIST", "NODELIST"))
-    # A port of its own for each srun, since a process of the last one may still hold that one's.
+    # Each srun gets its own port, since a process of the previous one may still hold its port.
     step = [env.get(f"SLURM_{name}") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")]
     port = SLURM_PORTS[zlib.crc32(repr(step).encode()) % len(SLURM_PORTS)]
     return World(
@@ -76,7 +78,7 @@ def first_host(node_list: str) -> str:
 
 
 def count_ranks_to_start(world: World, devices: Devices, nodes: Nodes) -> int:
-    """How many ranks this process stands for, once the keys agree with what launched it."""
+    """The number of local ranks to start. Under a launcher it is one, and the keys must agree."""
     count = count_devices(devices)
     if world.launcher is None:
         if nodes not in ("auto", 1):
@@ -101,8 +103,10 @@ def count_ranks_to_start(world: World, devices: Devices, nodes: Nodes) -> int:
 
 
 def count_devices(devices: Devices) -> int | None:
+    if devices == "auto":
+        return None
     if devices == -1:
         import torch
 
         return max(1, torch.cuda.device_count())
-    return len(devices) if isinstance(devices, list) else None if devices == "auto" else devices
+    return len(devices) if isinstance(devices, list) else devices

@@ -20,8 +20,8 @@ from asrkit.distributed.watchdog import Report, Watchdog
 from asrkit.errors import USER_ERROR, Preempted, UserError, first_line
 
 RENDEZVOUS_SECONDS = 600  # importing torch from a busy network disk can take minutes
-NO_TIMEOUT = timedelta(days=7)  # of collective calls: the watchdog knows better what a stall is
-# These loggers speak of a rank's own device and files. All others would repeat rank zero.
+NO_TIMEOUT = timedelta(days=7)  # for collective calls, since the watchdog detects stalls
+# These loggers report on a rank's own device and files. All others would repeat rank zero.
 OWN_LOGGERS = ("asrkit.losses", "asrkit.data.augment", "asrkit.distributed")
 _jobs = itertools.count()  # a sweep runs several in the same processes
 
@@ -114,7 +114,7 @@ def listen(world: World, port: int) -> socket.socket:
 
 
 def connect_watchdogs(world: World, store: distributed.Store) -> dict[int, socket.socket]:
-    """For rank 0 a socket to each other rank, and for those one to rank 0."""
+    """Sockets by peer: rank zero has one to every other rank, and those have one to rank zero."""
     if world.rank:
         port, password = store.get("watchdog").split()
         address = LOOPBACK if world.nodes == 1 else world.address
@@ -129,14 +129,14 @@ def connect_watchdogs(world: World, store: distributed.Store) -> dict[int, socke
         while len(peers) < world.size - 1:
             link, _ = server.accept()
             link.settimeout(5)
-            with suppress(OSError):  # anyone may knock at an open port
+            with suppress(OSError):  # a port scanner may connect too
                 if (hello := link.recv(len(password) + 4))[:-4] == password:
                     peers[int.from_bytes(hello[-4:])] = kept_alive(link)
     return peers
 
 
 def kept_alive(link: socket.socket) -> socket.socket:
-    """A node that loses power closes nothing, so the kernel asks after it, for 40 s in all."""
+    """A node that loses power closes nothing, so TCP keep-alive finds that out, in 40 s."""
     link.settimeout(None)
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6}.items():

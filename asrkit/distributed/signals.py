@@ -25,6 +25,7 @@ class StopRequest:
         self.requeue: Callable[..., object] | None = None  # submitit's handler of SIGUSR2
 
     def defer(self, on_signal: Callable[[], None] = lambda: None) -> None:
+        """From now on the job polls `received`, and raises `Preempted` once it has saved."""
         self.on_signal = on_signal
 
     def handle(self, number: int, _: FrameType | None) -> None:

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs 
 ON_GPU = "trainer.accelerator=gpu", "loss.backend=cuda", "trainer.log_every_n_steps=1"
 
 
-def test_nccl_trains_stops_and_continues(train_arguments, tmp_path):
+def test_nccl_trains_stops_and_resumes(train_arguments, tmp_path):
     count, run = torch.cuda.device_count(), tmp_path / "run"
     keys = *ON_GPU, "trainer.precision=bf16-mixed", "trainer.max_steps=40", "data.num_workers=1"
     with Launched(train_arguments(*keys), tmp_path / "output", count, as_torchrun=True) as job:
@@ -29,7 +29,9 @@ def test_nccl_trains_stops_and_continues(train_arguments, tmp_path):
     assert logged_steps(run) == list(range(1, 41))
 
 
-def test_two_ranks_skip_a_bad_step_and_score(on_ranks, train_arguments, too_loud, speech, tmp_path):  # noqa: F811
+def test_two_ranks_skip_a_non_finite_step_and_score(
+    on_ranks, train_arguments, too_loud, speech, tmp_path
+):  # noqa: F811
     gpus = f"[0,{min(1, torch.cuda.device_count() - 1)}]"
     keys = *ON_GPU, FRAGILE, f"data.train={too_loud}", "trainer.max_epochs=3"
     result = on_ranks(gpus, *train_arguments(*keys, "monitor.train_wer_every_n_steps=2"))

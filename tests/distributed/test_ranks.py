@@ -47,7 +47,7 @@ def test_uneven_data_a_lost_batch_and_a_tiny_validation_set(
     assert any(row["train/wer"] for row in logged)
 
 
-def test_ranks_keep_their_share_of_the_cores(on_ranks, train_arguments, monkeypatch):
+def test_ranks_divide_the_cores(on_ranks, train_arguments, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     result = on_ranks(
         2, *train_arguments("model.ctc._target_=tests.distributed.parts.TellsThreads")
@@ -191,7 +191,7 @@ def test_frozen_and_unused_parameters_need_no_flag(on_ranks, train_arguments):
     assert result.returncode == 0, result.stderr
 
 
-def test_a_refusal_is_said_once(on_ranks, train_arguments, tmp_path):
+def test_an_error_is_shown_once(on_ranks, train_arguments, tmp_path):
     assert_refused(on_ranks(3, *train_arguments("data.val=absent.jsonl")), "absent.jsonl")
     assert_refused(on_ranks(2, *train_arguments("optim.lr=-1")), "optim.lr")
     assert not (tmp_path / "run").exists()

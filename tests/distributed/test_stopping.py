@@ -89,7 +89,7 @@ def test_ranks_of_trainer_devices_follow_their_parent(train_arguments, tmp_path,
         assert saved_state(tmp_path / "run")["step"] == logged_steps(tmp_path / "run")[-1]
 
 
-def test_another_world_size_takes_up_the_rest_of_the_epoch(on_ranks, train_arguments, tmp_path):
+def test_another_world_size_resumes_the_rest_of_the_epoch(on_ranks, train_arguments, tmp_path):
     def left():
         return saved_state(tmp_path / "run")["data"]["pending_rows"].tolist()
 

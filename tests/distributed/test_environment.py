@@ -70,12 +70,12 @@ def test_what_cannot_be_had_is_refused_by_name(train):
 
 
 @given(rows=st.integers(1, 400), ranks=st.integers(1, 9))
-def test_dealing_keeps_each_row_once_and_gives_equal_steps(rows, ranks):
+def test_sharding_keeps_each_row_once_and_gives_equal_steps(rows, ranks):
     durations = np.random.default_rng(rows).uniform(1, 20, rows)
     plan = plan_epoch(durations, batch_duration=40, buckets=5, seed=0, epoch=0)
-    dealt = shard_across_ranks(plan, durations, ranks)
-    assert sorted(map(tuple, filter(len, dealt))) == sorted(map(tuple, plan))
-    assert len(dealt) == -(-len(plan) // ranks) * ranks
+    sharded = shard_across_ranks(plan, durations, ranks)
+    assert sorted(map(tuple, filter(len, sharded))) == sorted(map(tuple, plan))
+    assert len(sharded) == -(-len(plan) // ranks) * ranks
 
 
 def test_a_steps_batches_are_alike_in_length_and_the_steps_stay_shuffled():
