@@ -19,6 +19,11 @@ Result = TypeVar("Result")
 MAX_WORKERS = 8
 
 
+def usable_cores() -> int:
+    """The cores that this process may use, which on a cluster are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def map_on_cores(
     function: Callable[[Task], Result], tasks: Iterable[Task], workers: int | None = None
 ) -> Iterator[Result]:
@@ -26,9 +31,8 @@ def map_on_cores(
 
     It uses a DataLoader, which unlike a process pool notices a death on either side.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     tasks = iter(tasks)
-    first = list(islice(tasks, min(cores or 1, MAX_WORKERS) if workers is None else workers))
+    first = list(islice(tasks, min(usable_cores(), MAX_WORKERS) if workers is None else workers))
     if len(first) < 2 or multiprocessing.current_process().daemon:  # a daemon cannot fork
         return map(function, chain(first, tasks))
     options = {"sampler": chain(first, tasks), "collate_fn": function, "num_workers": len(first)}

@@ -7,22 +7,18 @@ example:
 """
 
 import json
-import os
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, BinaryIO
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING, Any
 
 from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
 from asrkit.config.composition import split_overrides
-from asrkit.errors import UserError
 from asrkit.files import atomic_write
+from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
 from asrkit.logs import printable
 from asrkit.settings import CountOrZero, NonNegative, Positive, construct
 
 if TYPE_CHECKING:
     from asrkit.data.validation.check import Checker
-    from asrkit.data.validation.report import Report
 
 KEYS_HELP = """keys:
   data.min_duration    training drops shorter utterances (0.1 s)
@@ -59,6 +55,10 @@ def main(arguments: list[str]) -> int:
         num_workers: CountOrZero | None,
         allow_commands: bool,
     ) -> int:
+        # Late, so that --help answers at once.
+        from asrkit.data.validation.report import check_corpus
+        from asrkit.data.workers import usable_cores
+
         checker = make_checker(options, min_duration, max_duration)
         workers = usable_cores() if num_workers is None else num_workers
         faulty = False
@@ -74,8 +74,7 @@ def main(arguments: list[str]) -> int:
 
 
 def make_checker(options: Any, min_duration: float, max_duration: float) -> "Checker":
-    from asrkit.data.validation.check import Checker  # late, so that --help answers at once
-    from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
+    from asrkit.data.validation.check import Checker
 
     limits = (
         max(min_duration, SHORTEST_SPEECH_SECONDS),
@@ -90,27 +89,3 @@ def make_checker(options: Any, min_duration: float, max_duration: float) -> "Che
     is_limited = any(head.one_token_a_frame for head in heads_of(bundle.model).values())
     frame_seconds = bundle.model.frame_seconds if is_limited else None
     return Checker(*limits, bundle.tokenizer, frame_seconds)
-
-
-def check_corpus(
-    path: str, checker: "Checker", workers: int, allow_commands: bool, good: BinaryIO | None
-) -> "Report":
-    from asrkit.data.readers.nemo import manifest_line
-    from asrkit.data.scan import scan
-    from asrkit.data.validation.report import Report
-
-    report = Report(path)
-    items = scan(path, strict=True, allow_commands=allow_commands, measure=False)
-    verdicts = checker.check(items, workers)
-    for verdict in tqdm(verdicts, printable(path), unit=" rows", leave=False, disable=None):
-        report.add(verdict)
-        if good and verdict.utterance and not verdict.problems:
-            good.write(manifest_line(verdict.utterance))
-    if not report.utterances and not report.problems:
-        raise UserError(f"{path}: there are no utterances in it. Check the path.")
-    return report
-
-
-def usable_cores() -> int:
-    """Those that this process may use, which on a cluster are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -3,10 +3,16 @@
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
+from tqdm import tqdm
+
+from asrkit.data.readers.nemo import manifest_line
 from asrkit.data.records import Problem
-from asrkit.data.validation.check import RowResult
+from asrkit.data.scan import scan
+from asrkit.data.validation.check import Checker, RowResult
+from asrkit.errors import UserError
+from asrkit.logs import printable
 
 EDGES = (0, 1, 2, 3, 5, 8, 12, 16, 20, 30, 60, 300)  # seconds
 BAR_WIDTH = 40
@@ -62,3 +68,19 @@ class Report:
             more = ", ..." if len(self.unknown_characters) > len(common) else ""
             lines.append(f"  Characters that the tokenizer lacks: {listed}{more}")
         return "\n".join(lines)
+
+
+def check_corpus(
+    path: str, checker: Checker, workers: int, allow_commands: bool, good: BinaryIO | None
+) -> Report:
+    """Check the DATA at `path`, and write its usable rows to `good` as a NeMo manifest."""
+    report = Report(path)
+    items = scan(path, strict=True, allow_commands=allow_commands, measure=False)
+    results = checker.check(items, workers)
+    for result in tqdm(results, printable(path), unit=" rows", leave=False, disable=None):
+        report.add(result)
+        if good and result.utterance and not result.problems:
+            good.write(manifest_line(result.utterance))
+    if not report.utterances and not report.problems:
+        raise UserError(f"{path}: there are no utterances in it. Check the path.")
+    return report
