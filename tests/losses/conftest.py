@@ -15,6 +15,8 @@ def nvrtc():
 
 @pytest.fixture(scope="session")
 def host_library(compiler, tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("the kernels' build for the CPU needs POSIX barriers and semaphores")
     return build_library(tmp_path_factory.mktemp("host") / "kernels.so")
 
 

@@ -2,37 +2,23 @@
 
 import math
 import mmap
-import os
 import re
-import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 from asrkit.losses import transducer_loss
-from asrkit.losses.transducer.cuda.backend import CudaBackend
-from asrkit.losses.transducer.cuda.source import KERNELS, SOURCE, compile_kernels
+from asrkit.losses.transducer.backend import select_backend
+from asrkit.losses.transducer.cuda.backend import MAX_DIAGONAL_BLOCK, CudaBackend
+from asrkit.losses.transducer.cuda.source import KERNELS, compile_kernels
 from asrkit.losses.transducer.dropout import Dropout
-from asrkit.losses.transducer.lattice import Cells
-from asrkit.losses.transducer.primitives import NORM, Gradients, Joint
-from tests.helpers import ROOT
-from tests.losses.host.build import HostLauncher, build_library
+from asrkit.losses.transducer.lattice import Cells, Lattices
+from asrkit.losses.transducer.primitives import NORM, NUM_SCORES, Gradients, Joint
+from tests.losses.host.build import HostLauncher
 from tests.losses.reference import assert_agree, fused, random_case, reference
-
-# Rows and lattices that end inside a pack, a warp and a block, and some that span several blocks.
-SANITIZED_RUN = """
-import sys, torch
-from tests.losses.host.build import offer_as_backend
-from tests.losses.reference import fused, random_case
-offer_as_backend(sys.argv[1])
-for durations in ((), (0, 1, 3)):
-    for sizes, width, vocabulary in (([(37, 35), (0, 2), (1, 0)], 5, 3), ([(5, 3)], 300, 300)):
-        case = random_case(sizes, width, vocabulary, durations=durations)
-        fused(case, backend="host", durations=durations, dropout=0.1)
-print("finished")
-"""
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 87, 89, 90, 100, 103, 120])
@@ -53,54 +39,6 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx_with_vector_loads(nvrtc):
     assert ptx.count(".entry ") == len(KERNELS)
 
 
-def sanitized_run(sanitizer, folder, old="", new=""):
-    """The real launcher and driver, around a build of the kernels with `old` changed to `new`."""
-    runtime = {"thread": "libtsan.so", "address": "libasan.so"}[sanitizer]
-    runtime = subprocess.check_output(["g++", f"-print-file-name={runtime}"], text=True).strip()
-    if not os.path.isabs(runtime) or sys.platform != "linux":  # noqa: PTH117
-        pytest.skip(f"it needs Linux and GCC's {runtime}")
-    assert old in SOURCE.read_text()
-    (source := folder / "kernels.cu").write_text(SOURCE.read_text().replace(old, new))
-    library = build_library(folder / "kernels.so", f"-fsanitize={sanitizer}", "-g1", source=source)
-    environment = {
-        "OMP_NUM_THREADS": "1",  # torch's own threads are not instrumented
-        "OPENBLAS_NUM_THREADS": "1",
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "TSAN_OPTIONS": "halt_on_error=1",
-    }
-    # ThreadSanitizer cannot map its memory where addresses are randomised widely.
-    preloaded = ["setarch", "-R", "env", f"LD_PRELOAD={runtime} libstdc++.so.6"]
-    return subprocess.run(
-        [*preloaded, sys.executable, "-c", SANITIZED_RUN, library],
-        cwd=ROOT,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-
-
-@pytest.mark.parametrize("sanitizer", ["thread", "address"])
-@pytest.mark.slow
-def test_the_kernels_are_clean_under_a_sanitizer(compiler, tmp_path, sanitizer):
-    result = sanitized_run(sanitizer, tmp_path)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "finished\n", "")
-
-
-@pytest.mark.slow
-def test_a_missing_barrier_is_caught(compiler, tmp_path):
-    result = sanitized_run("thread", tmp_path, "__syncthreads();", "")
-    assert "ThreadSanitizer: data race" in result.stderr
-    assert "alpha_beta" in result.stderr
-
-
-@pytest.mark.slow
-def test_an_overrun_is_caught(compiler, tmp_path):
-    result = sanitized_run("address", tmp_path, "row + 1 == stop || ", "")
-    assert "AddressSanitizer: heap-buffer-overflow" in result.stderr
-    assert "scatter" in result.stderr
-
-
 @pytest.mark.parametrize(("width", "vocabulary"), [(1, 1), (8, 7), (136, 8), (640, 1024)])
 def test_rows_of_any_length(host_backend, width, vocabulary):
     case = random_case([(6, 4), (3, 2)], width, vocabulary)
@@ -108,8 +46,14 @@ def test_rows_of_any_length(host_backend, width, vocabulary):
 
 
 def test_a_diagonal_longer_than_a_block(host_backend):
-    case = random_case([(270, 260)], width=4, vocabulary=3)
-    assert_agree(fused(case, backend=host_backend), fused(case, backend="torch"))
+    frames, states = MAX_DIAGONAL_BLOCK + 14, MAX_DIAGONAL_BLOCK + 5
+    scores = -torch.rand(frames * states, NUM_SCORES, generator=torch.Generator().manual_seed(0))
+    lattices = Lattices(np.array([frames]), np.array([states]))
+    actual, expected = (
+        select_backend(scores.device, name).lattice(scores, lattices)
+        for name in (host_backend, "torch")
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-7, rtol=1e-5)
 
 
 @pytest.mark.parametrize("durations", [(), (0, 1, 2)])

@@ -18,13 +18,18 @@ class Extent(ctypes.Structure):
     _fields_ = (("x", ctypes.c_uint), ("y", ctypes.c_uint))
 
 
-def build_library(library, *flags, source=SOURCE):
-    entries = " ".join(f"ENTRY({kernel})" for kernel in KERNELS)
-    language = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread"]
+def build(name, output, *flags, source=SOURCE, kernels=KERNELS):
+    """Compile this folder's file `name`, with those `kernels` of the CUDA file `source`."""
+    entries = " ".join(f"ENTRY({kernel})" for kernel in kernels)
+    language = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-pthread"]
     defines = [*DEFINES, f'-DSOURCE="{source}"', f"-DKERNELS={entries}"]
-    files = [Path(__file__).with_name("library.cpp"), "-o", library]
+    files = [Path(__file__).with_name(name), "-o", output]
     subprocess.run(["g++", *language, *defines, *flags, *files], check=True)
-    return library
+    return output
+
+
+def build_library(library, *flags, source=SOURCE):
+    return build("library.cpp", library, "-shared", "-fPIC", *flags, source=source)
 
 
 class HostLauncher(Launcher):

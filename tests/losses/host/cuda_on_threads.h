@@ -6,17 +6,18 @@
 #pragma once
 
 #include <math.h>
+#include <pthread.h>
+#include <semaphore.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include <atomic>
-#include <barrier>
 #include <bit>
 #include <deque>
+#include <functional>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #define __global__
 #define __device__
@@ -26,13 +27,20 @@ struct Extent {
     unsigned x, y;
 };
 
+struct Barrier {  // std::barrier spins first, which is slow with far more threads than cores
+    pthread_barrier_t barrier;
+    explicit Barrier(unsigned count) { pthread_barrier_init(&barrier, nullptr, count); }
+    ~Barrier() { pthread_barrier_destroy(&barrier); }
+    void arrive_and_wait() { pthread_barrier_wait(&barrier); }
+};
+
 struct Warp {
-    std::barrier<> barrier{32};
+    Barrier barrier{32};
     float slots[2][32];  // used in turn, so that one barrier a shuffle is enough
 };
 
 struct Block {
-    std::barrier<> barrier;
+    Barrier barrier;
     std::deque<Warp> warps;
     explicit Block(unsigned threads) : barrier(threads), warps(threads / 32) {}
 };
@@ -75,6 +83,35 @@ struct Float16 {  // the GPU's conversions are two PTX instructions
     void set(float x) { value = x; }
 };
 
+// Threads are kept between launches, since starting one costs far more than most kernels do. Each
+// has its own two semaphores: a shared one would order the threads, and hide their races.
+struct Worker {
+    const std::function<void(unsigned)>* job;
+    sem_t started, finished;
+
+    explicit Worker(unsigned index) {
+        sem_init(&started, 0, 0), sem_init(&finished, 0, 0);
+        std::thread([this, index] {
+            for (;;) wait(started), (*job)(index), sem_post(&finished);
+        }).detach();
+    }
+    static void wait(sem_t& semaphore) {
+        while (sem_wait(&semaphore)) continue;  // a signal interrupted it
+    }
+};
+
+static Worker* workers[2 * 1024];
+static int forget_on_fork = pthread_atfork(nullptr, nullptr, [] { memset(workers, 0, sizeof workers); });
+
+static void run_on_workers(unsigned count, const std::function<void(unsigned)>& job) {
+    for (unsigned index = 0; index < count; index++) {
+        if (!workers[index]) workers[index] = new Worker(index);
+        workers[index]->job = &job;
+        sem_post(&workers[index]->started);
+    }
+    for (unsigned index = 0; index < count; index++) Worker::wait(workers[index]->finished);
+}
+
 // As the driver does: refuse what no GPU takes, and read each argument at its parameter's size.
 template <class... Parameters>
 bool launch(void (*kernel)(Parameters...), Extent grid, Extent block, void** arguments) {
@@ -83,22 +120,17 @@ bool launch(void (*kernel)(Parameters...), Extent grid, Extent block, void** arg
     if (!blocks || grid.x >> 31 || grid.y > 65535 || !threads || threads > 1024 || threads % 32)
         return false;
 
-    auto run = [&](Block* resident, unsigned first_block, unsigned number) {
-        gridDim = grid, blockDim = block, own_block = resident, own_number = number;
-        threadIdx = {number % block.x, number / block.x};
+    Block residents[2] = {Block(threads), Block(threads)};
+    run_on_workers(blocks > 1 ? 2 * threads : threads, [&](unsigned worker) {
+        unsigned first_block = worker / threads, number = worker % threads;
+        gridDim = grid, blockDim = block, own_block = &residents[first_block], own_number = number;
+        threadIdx = {number % block.x, number / block.x}, shuffles = 0;
         for (auto index = first_block + 0ull; index < blocks; index += 2) {
             blockIdx = {unsigned(index % grid.x), unsigned(index / grid.x)};
             [&]<std::size_t... I>(std::index_sequence<I...>) {
                 kernel(*static_cast<Parameters*>(arguments[I])...);
             }(std::index_sequence_for<Parameters...>{});
         }
-    };
-    std::deque<Block> residents;
-    std::vector<std::jthread> running;
-    for (unsigned first_block = 0; first_block < 2 && first_block < blocks; first_block++) {
-        Block* resident = &residents.emplace_back(threads);
-        for (unsigned number = 0; number < threads; number++)
-            running.emplace_back(run, resident, first_block, number);
-    }
+    });
     return true;
 }

@@ -1,17 +1,16 @@
 // build.py defines SOURCE, the path of kernels.cu, and KERNELS, an ENTRY for each of them.
-#include <functional>
-
 #include "cuda_on_threads.h"
 #include SOURCE
 
 struct Entry {
+    const char* name;
     void* address;
-    std::function<bool(Extent, Extent, void**)> launch;
+    bool (*launch)(Extent, Extent, void**);
 };
 
-#define ENTRY(kernel)                                                        \
-    {(void*)&kernel, [](Extent grid, Extent block, void** arguments) {       \
-         return launch(&kernel, grid, block, arguments);                     \
+#define ENTRY(kernel)                                                           \
+    {#kernel, (void*)&kernel, [](Extent grid, Extent block, void** arguments) { \
+         return launch(&kernel, grid, block, arguments);                        \
      }},
 
 static const Entry entries[] = {KERNELS};
