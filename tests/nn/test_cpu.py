@@ -47,10 +47,12 @@ def relative_error(actual, expected):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(
     ("threads", "lengths"),
-    [(1, [90, 0, 1, 33]), (2, [57]), (2, [9000, 900, 0, 13001]), (1, [1500] * 9)],
+    [(1, [90, 0, 1, 33]), (2, [57]), (2, [900, 90, 0, 1301]), (1, [150] * 9)],
     ids=["ragged", "alone", "on threads", "several chunks"],
 )
-def test_packed_sequences_encode_as_padded_ones(variant, threads, lengths):
+def test_packed_sequences_encode_as_padded_ones(variant, threads, lengths, monkeypatch):
+    monkeypatch.setattr(packed, "MIN_FRAMES", 15)
+    monkeypatch.setattr(packed, "MAX_FLOAT32_FRAMES", 140)
     encoder = ConformerEncoder(input_dim=8, dim=8, layers=2, heads=2, **VARIANTS[variant]).eval()
     for parameter in encoder.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.1)

@@ -103,10 +103,8 @@ def test_attention_follows_its_formula(frames, padding):
         expected.append(attention.output((weights[..., None] * value).sum(0).flatten()))
 
     valid = torch.arange(frames + padding)[None] < frames
-    actual = attention(
-        x,
-        Frames(valid, ~valid[:, None, None], relative_sinusoids(*[x.shape[1]] * 2, dim, x.device)),
-    )
+    sinusoids = relative_sinusoids(frames + padding, frames + padding, dim, x.device)
+    actual = attention(x, Frames(valid, ~valid[:, None, None], sinusoids))
     torch.testing.assert_close(actual[0, :frames], torch.stack(expected))
 
 
@@ -153,17 +151,18 @@ def test_the_training_path_equals_the_plain_one_and_compiles_whole_and_once(opti
     assert len(graphs) == 1
 
 
+@torch.no_grad()
 def test_stochastic_depth_skips_later_blocks_more_often_and_only_in_training():
     torch.manual_seed(0)
     encoder = ConformerEncoder(input_dim=4, dim=4, layers=3, heads=1, stochastic_depth=0.6)
     features, calls = Padded.stack([torch.randn(16, 4)]), []
     for number, block in enumerate(encoder.blocks):
         block.register_forward_hook(lambda *_, number=number: calls.append(number))
-    for training, fractions in ((True, [1, 0.7, 0.4]), (False, [1, 1, 1])):
+    for training, runs, fractions in ((True, 150, [1, 0.7, 0.4]), (False, 8, [1, 1, 1])):
         calls.clear()
-        for _ in range(150):
+        for _ in range(runs):
             encoder.train(training)(features)
-        assert [calls.count(n) / 150 for n in range(3)] == pytest.approx(fractions, abs=0.1)
+        assert [calls.count(n) / runs for n in range(3)] == pytest.approx(fractions, abs=0.1)
 
 
 @pytest.mark.parametrize("context", [1, 3])
