@@ -55,6 +55,8 @@ def refuse_keys_without_effect(given: Mapping[str, Any], command: str | None) ->
         needed = NEEDS_VOCABULARY.get(section, {}).get(name)
         if needed and isinstance(vocabulary, str) and vocabulary != needed:
             raise UserError(f"{key} has no effect without vocabulary={needed}. Leave it out.")
+    if isinstance(given.get("logger"), list):  # Hydra would merge their sections into one
+        raise UserError("logger takes one choice. For several, list them in trainer.logger.")
     if (predictor := given.get("predictor")) in GROUPS["predictor"]:
         [head] = defaults(f"predictor/{predictor}")["model"]
         if head in absent_heads(heads := given.get("heads")):

@@ -6,9 +6,10 @@ import pytest
 
 from asrkit.cli.main import COMMANDS
 from asrkit.config.composition import compose, resolve
+from asrkit.heads.ctc import CtcOptions
+from asrkit.heads.transducer import USUAL_FOR_TDT, RnntOptions
 from asrkit.inference.options import Decoding
 from asrkit.inference.recognizer import Recognizer
-from asrkit.training.objective import USUAL_FOR_TDT, Objective
 from tests.helpers import assert_refused, run_process
 
 
@@ -58,4 +59,4 @@ def test_pythons_defaults_are_the_configs():
     assert keys["data"]["batch_duration"] == Recognizer.batch_duration
     for heads in ("tdt", "tdt_ctc"):
         loss = resolve(compose("train", [f"heads={heads}"]))["loss"]
-        assert loss.items() <= (vars(Objective()) | USUAL_FOR_TDT).items()
+        assert loss.items() <= (vars(CtcOptions()) | vars(RnntOptions()) | USUAL_FOR_TDT).items()

@@ -98,6 +98,7 @@ def test_a_recipe_does_not_bring_back_an_absent_head(heads, absent, loss):
         (["optim._target_=torch.optim.SGD", "optim.name=adamw"], "beside optim._target_"),
         (["optim._target_=torch.optim.Absent"], "optim: cannot import torch.optim.Absent"),
         (["data.train=clean", "data.train=other"], r"data.train=\[a,b\]"),
+        (["logger=[wandb,mlflow]"], "list them in trainer.logger"),
         (["experiment=digit"], "Did you mean digits"),
         (["optim.lr=${nothing}"], "nothing"),
         ({"optim.lrr": 1}, "Did you mean optim.lr"),
