@@ -1,16 +1,21 @@
 """One file a kind of head. Other code goes through `HEADS` and `heads_of`, never by name."""
 
+import importlib
+import pkgutil
 from typing import Annotated
 
 from asrkit.errors import UserError
 from asrkit.heads.base import Head
-from asrkit.heads.ctc import Ctc
-from asrkit.heads.transducer import Rnnt
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import Range
 
+# Each of these modules has the name of its head, and gives the class as `HEAD`.
+_FOUND = [x.name for x in pkgutil.iter_modules(__path__) if x.name not in ("base", "search")]
 # The order is that in which they are built, and the first that a model has is its default.
-HEADS: dict[str, type[Head]] = {kind.name: kind for kind in (Rnnt, Ctc)}
+HEADS: dict[str, type[Head]] = {
+    name: importlib.import_module(f"{__name__}.{name}").HEAD
+    for name in ("transducer", "ctc", *_FOUND)
+}
 HeadName = Annotated[str, Range(f"one of {', '.join(HEADS)}", lambda name: name in HEADS)]
 
 

@@ -94,3 +94,6 @@ def inter_ctc(forward: Forward, batch: Batch, step: int) -> Tensor:
 def cr_ctc(forward: Forward, batch: Batch, step: int) -> Tensor:
     """CR-CTC: two views of an utterance must agree (Yao et al., 2024)."""
     return consistency_loss(forward.outputs["ctc"]).sum()
+
+
+HEAD: type[Head] = Ctc

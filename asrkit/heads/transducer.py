@@ -149,3 +149,6 @@ def rnnt(options: RnntOptions, forward: Forward, batch: Batch, step: int) -> Ten
         prune=options.prune,
         backend=options.backend,
     ).sum()
+
+
+HEAD: type[Head] = Rnnt
