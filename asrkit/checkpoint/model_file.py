@@ -1,14 +1,14 @@
 """asrkit's `ModelFormat`: weights, tokenizer, config and a version in one safetensors file."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from asrkit import __version__
@@ -28,6 +28,7 @@ BEST_MODEL, LAST_MODEL = "best.safetensors", "last.safetensors"  # in a run fold
 # equal files.
 HEADER_KEY = "asrkit"
 TOKENIZER_KEY = "tokenizer"
+DAMAGE = KeyError, ValueError, TypeError, AttributeError, RuntimeError, EOFError, SafetensorError
 
 
 @dataclass(frozen=True)
@@ -75,26 +76,17 @@ class ModelBundle:
     def unpack(
         cls, header_json: str, tensors: Mapping[str, Tensor], path: Path, *, trust_code: bool
     ) -> Self:
-        """The reverse of `pack`, for content from `path` that may be anyone's."""
-        try:
-            header = json.loads(header_json)
-            check_version(header["format_version"], FORMAT_VERSION)
-            refuse_expanded_tensors(weights := dict(tensors))
-            serialized = weights.pop(TOKENIZER_KEY).numpy().tobytes()
-            tokenizer = load_tokenizer(header.get("tokenizer", DEFAULT_KIND), serialized)
-            model = model_with_weights(
-                header["model"], len(tokenizer), weights, trust_code=trust_code
-            )
-            longest = header["longest_training_utterance"]
-            check_value("step", step := header.get("step"), CountOrZero | None)
-            check_value("interpolation", weight := header.get("interpolation"), Fraction | None)
-            base = construct(BaseModel, header["base"], "base") if header.get("base") else None
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from error
-        except KeyError as error:
-            raise damaged(path, f"it has no {error}") from error
-        except (ValueError, TypeError, AttributeError, RuntimeError) as error:
-            raise damaged(path, first_line(error)) from error
+        """The reverse of `pack`, for content that may be anyone's. Call it inside `reading`."""
+        header = json.loads(header_json)
+        check_version(header["format_version"], FORMAT_VERSION)
+        refuse_expanded_tensors(weights := dict(tensors))
+        serialized = weights.pop(TOKENIZER_KEY).numpy().tobytes()
+        tokenizer = load_tokenizer(header.get("tokenizer", DEFAULT_KIND), serialized)
+        model = model_with_weights(header["model"], len(tokenizer), weights, trust_code=trust_code)
+        longest = header["longest_training_utterance"]
+        check_value("step", step := header.get("step"), CountOrZero | None)
+        check_value("interpolation", weight := header.get("interpolation"), Fraction | None)
+        base = construct(BaseModel, header["base"], "base") if header.get("base") else None
         return cls(model.eval(), tokenizer, header["model"], longest, (), step, base, path, weight)
 
 
@@ -120,7 +112,7 @@ def stored_step(path: Path) -> int | None:
     """The step in a model file's header. None if it has none, or is no such file."""
     try:
         return json.loads(read_metadata(path)[HEADER_KEY]).get("step")
-    except (OSError, safetensors.SafetensorError, KeyError, ValueError):
+    except (OSError, SafetensorError, KeyError, ValueError):
         return None
 
 
@@ -132,7 +124,7 @@ def recognizes(path: Path) -> bool:
 def fetch(repository: Repository) -> Path | None:
     for name in (BEST_MODEL, "model.safetensors", LAST_MODEL):
         # Other libraries use one of these names, and a cache may lack the rest of their files.
-        with suppress(safetensors.SafetensorError):
+        with suppress(SafetensorError):
             path = repository.fetch(name) if name in repository.files else None
             if path and HEADER_KEY in read_metadata(path):
                 return path
@@ -140,24 +132,19 @@ def fetch(repository: Repository) -> Path | None:
 
 
 def load(path: Path, *, trust_code: bool) -> ModelBundle:
-    try:
+    with reading(path):
         if (header := read_metadata(path).get(HEADER_KEY)) is None:
             raise UserError(
-                f"{path}: this safetensors file was not written by asrkit. Give a model that "
-                "`asrkit train` made, such as RUN_DIR/best.safetensors, or the whole folder of a "
-                "Transformers model."
+                "this safetensors file was not written by asrkit. Give a model that `asrkit train` "
+                "made, such as RUN_DIR/best.safetensors, or a Transformers model's whole folder."
             )
-        tensors = read_tensors(path)
-    except safetensors.SafetensorError as error:
-        raise damaged(path, first_line(error)) from error
-    return ModelBundle.unpack(header, tensors, path, trust_code=trust_code)
+        return ModelBundle.unpack(header, read_tensors(path), path, trust_code=trust_code)
 
 
 def refuse_expanded_tensors(tensors: Mapping[str, Tensor]) -> None:
     """A pickled view can claim any size, which a copy would then take."""
-    stored = {
-        x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors.values()
-    }
+    storages = [tensor.untyped_storage() for tensor in tensors.values()]
+    stored = {storage.data_ptr(): storage.nbytes() for storage in storages}
     if sum(x.nbytes for x in tensors.values()) > 2 * sum(stored.values()):
         raise ValueError("its tensors claim more numbers than it holds")
 
@@ -172,8 +159,16 @@ def check_version(version: object, newest: int) -> None:
         )
 
 
-def damaged(path: Path, cause: str) -> UserError:
-    return UserError(
-        f"{path}: the file is truncated, damaged or not asrkit's ({cause}). "
-        "Copy it again from where it was made, or give another model."
-    )
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Raise whatever a damaged file causes as a `UserError` that names the file."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    except DAMAGE as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        raise UserError(
+            f"{path}: the file is truncated, damaged or not asrkit's ({cause}). "
+            "Copy it again from where it was made, or give another model."
+        ) from error

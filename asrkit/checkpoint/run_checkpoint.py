@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from asrkit.checkpoint.hub import Repository
-from asrkit.checkpoint.model_file import ModelBundle, check_version, damaged
+from asrkit.checkpoint.model_file import ModelBundle, check_version, reading
 from asrkit.checkpoint.tensor_file import SMALLEST_MAPPED, torch_save
-from asrkit.errors import UserError, first_line
+from asrkit.errors import UserError
 from asrkit.files import atomic_write
 from asrkit.nn.lora import adapters, merged
 
@@ -58,11 +58,12 @@ def load(path: Path, *, trust_code: bool) -> ModelBundle:
 
 def read_run_checkpoint(path: Path, *, trust_code: bool, to_resume: bool = False) -> RunCheckpoint:
     """`to_resume` leaves LoRA's adapters unmerged, since merging cannot be undone exactly."""
-    # A resumed run replaces this file, and on NFS that would end the other nodes' maps of it.
-    content = read_content(path, mapped=not to_resume and path.stat().st_size >= SMALLEST_MAPPED)
-    try:
-        version, tensors, training = content[VERSION_KEY], content["tensors"], content["training"]
-        lora, step = training.get("lora", {}), training.get("step")
+    with reading(path):
+        # A resumed run replaces this file, and on NFS that would end the other nodes' maps of it.
+        content = read_content(path, not to_resume and path.stat().st_size >= SMALLEST_MAPPED)
+        check_version(version := content[VERSION_KEY], FORMAT_VERSION)
+        tensors, training = content["tensors"], content["training"]
+        lora = training.get("lora", {})
         if version == 1 and to_resume:
             for name, layer in lora.items():
                 tensors[f"{name}.weight"] = layer.pop("weight")
@@ -71,30 +72,17 @@ def read_run_checkpoint(path: Path, *, trust_code: bool, to_resume: bool = False
             for name, adapter in lora.items():
                 weight = bundle.model.get_parameter(f"{name}.weight").detach()
                 weight.copy_(merged(weight, **adapter))
-    except KeyError as error:
-        raise damaged(path, f"it has no {error}") from error
-    except (TypeError, AttributeError, RuntimeError) as error:
-        raise damaged(path, first_line(error)) from error
-    return RunCheckpoint(replace(bundle, step=step), training)
+        return RunCheckpoint(replace(bundle, step=training.get("step")), training)
 
 
-def read_content(path: Path, *, mapped: bool) -> dict[str, Any]:
+def read_content(path: Path, is_mapped: bool) -> dict[str, Any]:
     if not zipfile.is_zipfile(path):
-        raise damaged(path, "it is not a whole zip archive")
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-        is_ours = isinstance(content, dict) and VERSION_KEY in content
-        if is_ours:
-            check_version(content[VERSION_KEY], FORMAT_VERSION)
-    except pickle.UnpicklingError:
-        is_ours = False
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
-    except (RuntimeError, EOFError, ValueError) as error:
-        raise damaged(path, first_line(error)) from error
-    if not is_ours:
-        raise UserError(
-            f"{path}: this checkpoint was not written by asrkit. Give one that `asrkit train` "
-            "made, such as RUN_DIR/last.ckpt."
-        )
-    return content
+        raise ValueError("it is not a whole zip archive")
+    with suppress(pickle.UnpicklingError):
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
+        if isinstance(content, dict) and VERSION_KEY in content:
+            return content
+    raise UserError(
+        "this checkpoint was not written by asrkit. Give one that `asrkit train` made, such as "
+        "RUN_DIR/last.ckpt."
+    )
