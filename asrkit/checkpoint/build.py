@@ -89,12 +89,10 @@ def model_with_weights(
 class _NoInitialisation(TorchFunctionMode):
     """Drawing numbers on the meta device imports torch's compiler, which takes two seconds."""
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if getattr(function, "__module__", None) == "torch.nn.init":
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
             return args[0] if args else kwargs["tensor"]
-        return function(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
 
 
 def find_class(section: Any, name: str, trust_code: bool) -> Any:
@@ -125,9 +123,7 @@ def find_class(section: Any, name: str, trust_code: bool) -> Any:
 
 
 def names_foreign_class(config: Mapping[str, Any]) -> bool:
-    return any(
-        key.endswith(TARGET) and value not in OWN_CLASSES for key, value in flatten(config).items()
-    )
+    return any(key.endswith(TARGET) and x not in OWN_CLASSES for key, x in flatten(config).items())
 
 
 def with_defaults(config: Any) -> Any:

@@ -10,7 +10,7 @@ from asrkit.checkpoint.hub import TESTED_MODELS
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle
 from asrkit.heads import heads_of
 
-CARD = "README.md"
+CARD, TASK = "README.md", "automatic-speech-recognition"
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _METADATA = re.compile(r"\A\s*---\s*\n(.*?)\n---", re.DOTALL)
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
@@ -42,11 +42,7 @@ def base_in_folder(folder: Path) -> BaseModel | None:
 
 def model_card(bundle: ModelBundle, library: str, usage: str) -> str:
     """An export's README.md, with Hugging Face's metadata. `usage` is Python that runs it."""
-    metadata: dict[str, object] = {
-        "library_name": library,
-        "pipeline_tag": "automatic-speech-recognition",
-        "tags": ["asrkit"],
-    }
+    metadata = {"library_name": library, "pipeline_tag": TASK, "tags": ["asrkit"]}
     model, base = bundle.model, bundle.base
     heads = [head.title for head in heads_of(model).values()]
     size = sum(parameter.numel() for parameter in model.parameters())
@@ -56,16 +52,14 @@ def model_card(bundle: ModelBundle, library: str, usage: str) -> str:
         f"channel of audio at {model.sample_rate} Hz. asrkit {__version__} exported it.",
     ]
     if base is not None:
-        metadata["base_model"] = base.name
+        metadata |= {"base_model": base.name} | ({"license": base.license} if base.license else {})
         change = "fine-tuned" if bundle.step else "derived"
         paragraphs.append(f"It was {change} from {as_code(base.name)}.")
         if base.license is None:
             paragraphs.append("That model's licence was not recorded. Look it up before sharing.")
         elif base.license == "other":  # Hugging Face's word for any that it does not list
-            metadata["license"] = base.license
             paragraphs.append("That model has a licence of its own. Read its card before sharing.")
         else:
-            metadata["license"] = base.license
             paragraphs.append(f"That model's licence is {as_code(base.license)}.")
     paragraphs.append(f"In this folder:\n\n```python\n{usage.strip()}\n```")
     return f"---\n{yaml.safe_dump(metadata)}---\n\n" + "\n\n".join(paragraphs) + "\n"

@@ -31,12 +31,10 @@ def run_charts(metrics: Path) -> dict[str, str]:
         for row in csv.DictReader(file):
             for name, text in row.items():
                 with suppress(TypeError, ValueError, KeyError):  # most cells are empty
-                    if math.isfinite(value := float(text)):
+                    if math.isfinite(value := float(text) * (100 if name.endswith("wer") else 1)):
                         curves.setdefault(name, []).append((float(row["step"]), value))
     losses = {name: x for name, x in curves.items() if name.endswith("loss")}
-    rates = {
-        name: [(s, 100 * y) for s, y in x] for name, x in curves.items() if name.endswith("wer")
-    }
+    rates = {name: x for name, x in curves.items() if name.endswith("wer")}
     groups = {"Loss by step": losses, "WER in percent by step": rates}
     return {title: chart(group) for title, group in groups.items() if group}
 

@@ -1,14 +1,13 @@
 """One HTML page of a model's errors, which needs no other file and holds no script."""
 
 import base64
-import bisect
 import io
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
 
 import soundfile
 
@@ -18,8 +17,6 @@ from asrkit.evaluation.curves import metrics_beside, run_charts
 from asrkit.evaluation.evaluate import Evaluation, figures
 from asrkit.metrics.analysis import Comparison, Edit
 from asrkit.metrics.error_counts import Score
-
-Key = TypeVar("Key")
 
 MAX_UTTERANCES, MAX_PLAYABLE, MAX_ROWS = 200, 50, 15
 PLAYED_SECONDS, PLAYED_RATE = 30, 16000
@@ -88,8 +85,8 @@ def overview(evaluation: Evaluation) -> str:
 def by_duration(utterances: list[Utterance], comparison: Comparison) -> str:
     bounds = [0, *DURATION_BOUNDS]
     names = [*(f"{a} to {b} s" for a, b in pairwise(bounds)), f"over {bounds[-1]} s"]
-    groups = summed([bisect.bisect(DURATION_BOUNDS, u.duration) for u in utterances], comparison)
-    return score_table("duration", [(names[key], score) for key, score in sorted(groups.items())])
+    groups = summed([names[bisect(DURATION_BOUNDS, u.duration)] for u in utterances], comparison)
+    return score_table("duration", [(name, groups[name]) for name in names if name in groups])
 
 
 def by_speaker(utterances: list[Utterance], comparison: Comparison) -> str:
@@ -98,8 +95,8 @@ def by_speaker(utterances: list[Utterance], comparison: Comparison) -> str:
     return score_table("speaker", worst[:MAX_ROWS])
 
 
-def summed(keys: Sequence[Key], comparison: Comparison) -> dict[Key, Score]:
-    groups: dict[Key, Score] = defaultdict(Score)
+def summed(keys: list[str], comparison: Comparison) -> dict[str, Score]:
+    groups: dict[str, Score] = defaultdict(Score)
     for key, score in zip(keys, comparison.scores, strict=True):
         groups[key] += score
     return groups

@@ -27,16 +27,22 @@ def export(bundle: ModelBundle, path: Path, runtimes: list[str], *, int8: bool =
     """Write the folder `path`, for a model in which `Onnx.obstacles` finds none."""
     model, pieces = bundle.model.eval(), [*bundle.tokenizer.pieces, BLANK]
     suffix = ".int8.onnx" if int8 else ".onnx"
+    for_sherpa: dict[str, object] = {
+        "subsampling_factor": model.encoder.subsampling,
+        "normalize_type": "per_feature" if model.features.normalize is True else "",
+        "feat_dim": model.features.output_dim,
+    }
     with atomic_folder(path) as folder:
         log.info("Exporting the encoder, which takes a few seconds for each of its blocks")
         encoder = Exported(Encoder(model), int8)
         if model.ctc is not None:
-            about = metadata(bundle, "EncDecCTCModelBPE")
+            about = for_sherpa | {"model_type": "EncDecCTCModelBPE"}
             about |= {"vocab_size": len(pieces), "subsampling_factor": 1}
             encoder.write(folder / f"model{suffix}", CTC_OUTPUTS, about)
         if (transducer := model.transducer) is not None:
             decoder = Decoder(transducer)
-            about = metadata(bundle, "EncDecRNNTBPEModel") | {
+            about = for_sherpa | {
+                "model_type": "EncDecRNNTBPEModel",
                 "vocab_size": len(pieces) - 1,
                 "pred_rnn_layers": decoder.layers,
                 "pred_hidden": decoder.width,
@@ -48,8 +54,8 @@ def export(bundle: ModelBundle, path: Path, runtimes: list[str], *, int8: bool =
                 shutil.copyfile(first, other)  # a large model's two share one file of weights
             log.info("Exporting the predictor and the joint")
             if ONNX_ASR in runtimes:
-                both = DecoderJoint(transducer)
-                Exported(both, int8).write(folder / f"decoder_joint-model{suffix}")
+                both = Exported(DecoderJoint(transducer), int8)
+                both.write(folder / f"decoder_joint-model{suffix}")
             if SHERPA_ONNX in runtimes:
                 Exported(decoder, int8).write(folder / f"decoder{suffix}")
                 Exported(Joiner(transducer), int8).write(folder / f"joiner{suffix}")
@@ -75,17 +81,6 @@ def usage(bundle: ModelBundle, runtime: str, suffix: str) -> str:
         parts = ", ".join(f'"{part}{suffix}"' for part in ("encoder", "decoder", "joiner"))
         load = f'from_transducer(\n    {parts}, {common}, model_type="nemo_transducer"\n)'
     return f"import sherpa_onnx\n\nmodel = sherpa_onnx.OfflineRecognizer.{load}"
-
-
-def metadata(bundle: ModelBundle, kind: str) -> dict[str, object]:
-    """What sherpa-onnx reads."""
-    features = bundle.model.features
-    return {
-        "model_type": kind,
-        "subsampling_factor": bundle.model.encoder.subsampling,
-        "normalize_type": "per_feature" if features.normalize is True else "",
-        "feat_dim": features.output_dim,
-    }
 
 
 def onnx_asr_config(bundle: ModelBundle) -> dict[str, object]:

@@ -13,7 +13,7 @@ from asrkit.decoding.search import encode
 from asrkit.errors import UserError
 from asrkit.heads import heads_of
 from asrkit.inference.recognizer import Recognizer
-from asrkit.inference.transcript import Outcome
+from asrkit.inference.transcript import Outcome, Transcript
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
 from asrkit.text.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @torch.no_grad()
 def align_corpus(recognizer: Recognizer, corpus: Corpus) -> list[Outcome]:
-    model, tokenizer = recognizer.model, recognizer.bundle.tokenizer
+    model, bundle, tokenizer = recognizer.model, recognizer.bundle, recognizer.bundle.tokenizer
     heads = heads_of(model)
     default = max(heads, key=lambda name: heads[name].alignment_priority)
     head = heads[recognizer.decoding.head or default]
@@ -51,8 +51,8 @@ def align_corpus(recognizer: Recognizer, corpus: Corpus) -> list[Outcome]:
                     "Check that the two belong together."
                 )
             else:
-                transcript = recognizer.transcript(utterance.id, path, samples, words)
-                outcomes[row] = replace(transcript, text=utterance.text)
+                timed = Transcript.from_hypothesis("", path, samples, bundle, spelling=words)
+                outcomes[row] = replace(timed, id=utterance.id, text=utterance.text)
     outcomes = recognizer.ranks.merge(outcomes)
     unknown = sum(recognizer.ranks.gather(unknown), Counter())
     if unknown and recognizer.ranks.is_rank_zero:

@@ -15,9 +15,8 @@ from asrkit.inference.transcript import Outcome, Transcript, Word
 LINE_LENGTH, LINES, LONGEST_CUE, LONGEST_PAUSE = 42, 2, 6.0, 0.8
 LINGER = 0.5  # seconds. A word's last token comes before the word has ended
 WIDE_STOPS = "\u3002\uff1f\uff01"  # full stop, question and exclamation mark
-CLAUSE = re.compile(
-    f".{{1,{LINE_LENGTH // 2}}}?(?:[{WIDE_STOPS}\uff0c]|$)|.{{{LINE_LENGTH // 2}}}", re.DOTALL
-)
+WIDE_LINE = LINE_LENGTH // 2  # CJK characters
+CLAUSE = re.compile(f".{{1,{WIDE_LINE}}}?(?:[{WIDE_STOPS}\uff0c]|$)|.{{{WIDE_LINE}}}", re.DOTALL)
 WORD_JOINER = "\N{WORD JOINER}"
 SUBTITLES = ("srt", "vtt")
 

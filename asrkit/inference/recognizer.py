@@ -30,7 +30,7 @@ from asrkit.inference.precision import InferencePrecision, convert_weights, dtyp
 from asrkit.inference.stream import Stream, transcribe_in_blocks
 from asrkit.inference.transcript import Outcome, Transcript
 from asrkit.settings import check_value
-from asrkit.types import Batch, Hypothesis, Padded
+from asrkit.types import Batch, Padded
 
 Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor
 Result = TypeVar("Result")
@@ -146,7 +146,7 @@ class Recognizer:
         whole = SpeechDataset(corpora, sample_rate=self.model.sample_rate)
         if self.decoding.stream:
             work = partial(transcribe_in_blocks, self.bundle, self.head)
-            return [*self.for_each(whole, range(len(whole)), work, "Streaming").values()]
+            return [*self.for_each(whole, [*range(len(whole))], work, "Streaming").values()]
         is_long = whole.durations > self.longest_uncut
         vad = partial(chunks_of, window=self.window)
         cut = self.for_each(whole, np.flatnonzero(is_long).tolist(), vad, "Finding speech (VAD)")
@@ -166,16 +166,12 @@ class Recognizer:
         return [outcomes[row] for row in range(len(whole))]
 
     def for_each(
-        self,
-        dataset: SpeechDataset,
-        rows: Sequence[int],
-        work: Callable[[Utterance], Result],
-        title: str,
+        self, data: SpeechDataset, rows: list[int], work: Callable[[Utterance], Result], title: str
     ) -> dict[int, Result | UserError]:
         """Shard `rows` across the ranks, and return the results of all of them in row order."""
         results: dict[int, Result | UserError] = {}
         for row in self.bar(rows[self.ranks.shard], desc=title, unit=" files"):
-            utterance = dataset.utterance(row)
+            utterance = data.utterance(row)
             try:
                 results[row] = work(utterance)
             except RowError as error:
@@ -227,24 +223,8 @@ class Recognizer:
 
     def decode(self, audio: Padded, ids: Sequence[str]) -> list[Transcript]:
         found = search(self.model, audio, [self.head], self.precision, self.method)[self.head]
-        return [*map(self.transcript, ids, found, audio.lengths.tolist())]
-
-    def transcript(
-        self,
-        utterance_id: str,
-        hypothesis: Hypothesis,
-        samples: int,
-        spelling: list[tuple[str, slice]] | None = None,
-    ) -> Transcript:
-        return Transcript.from_hypothesis(
-            utterance_id,
-            hypothesis,
-            self.bundle.tokenizer,
-            frame_seconds=self.model.frame_seconds,
-            duration=samples / self.model.sample_rate,
-            nbest=self.decoding.nbest,
-            spelling=spelling,
-        )
+        spell = partial(Transcript.from_hypothesis, bundle=self.bundle, nbest=self.decoding.nbest)
+        return [*map(spell, ids, found, audio.lengths.tolist())]
 
 
 def joined(utterance: Utterance, chunks: list[Utterance], outcomes: Iterator[Outcome]) -> Outcome:

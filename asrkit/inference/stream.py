@@ -33,7 +33,7 @@ class Stream:
                 f"This model cannot stream: {', '.join(obstacles)}. Transcribe whole utterances "
                 "with it, or train one with encoder=streaming."
             )
-        self.model, self.tokenizer = model, bundle.tokenizer
+        self.bundle, self.model, self.tokenizer = bundle, model, bundle.tokenizer
         self.features = FeatureStream(model.features)
         self.encoder = EncoderStream(model.encoder)  # type: ignore[arg-type]
         self.search = choose_head(model, head).stream()
@@ -83,13 +83,8 @@ class Stream:
             The whole transcript, with word timestamps.
         """
         self.take_in(np.zeros(0, np.float32), is_last=True)
-        return Transcript.from_hypothesis(
-            utterance_id,
-            self.search.found,
-            self.tokenizer,
-            frame_seconds=self.model.frame_seconds,
-            duration=self.features.received / self.model.sample_rate,
-        )
+        found, samples = self.search.found, self.features.received
+        return Transcript.from_hypothesis(utterance_id, found, samples, self.bundle)
 
     def followed_by(self, tokens: list[int]) -> str:
         return self.gap.join(filter(None, [self.settled_text, self.tokenizer.decode(tokens)]))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.errors import UserError
-from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Hypothesis
 
 
@@ -58,15 +58,14 @@ class Transcript:
         cls,
         utterance_id: str,
         hypothesis: Hypothesis,
-        tokenizer: Tokenizer,
-        *,
-        frame_seconds: float,
-        duration: float,
+        samples: int,
+        bundle: ModelBundle,
         nbest: int = 1,
         spelling: list[tuple[str, slice]] | None = None,
     ) -> Self:
-        """Time the words of `hypothesis`, or those that `spelling` gives for its tokens."""
-        words = []
+        """Time the words of `hypothesis`, or those of `spelling`, in audio of `samples`."""
+        tokenizer, frame_seconds = bundle.tokenizer, bundle.model.frame_seconds
+        duration, words = samples / bundle.model.sample_rate, []
         for word, span in spelling or tokenizer.words(hypothesis.tokens):
             frames = hypothesis.frames[span]
             if len(frames) > 1 and tokenizer.is_space(hypothesis.tokens[span.start]):

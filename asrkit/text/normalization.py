@@ -85,9 +85,8 @@ class Normalizer:
             for old, new in self.substitutions.items()
             if len(old) == 1 and CJK.match(old[0]) and CJK.match(old[0][-1])
         }
-        self.cjk_pattern = re.compile(
-            "|".join(map(re.escape, sorted(self.within_cjk, key=len)[::-1])) or "(?!)"
-        )
+        longest_first = sorted(self.within_cjk, key=len, reverse=True)
+        self.cjk_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def words(self, text: str) -> list[str]:
         for name in self.names:

@@ -153,23 +153,19 @@ class SentencePieceTokenizer:
         return " ".join(word for word, _ in self.words(tokens))
 
     def words(self, tokens: list[int]) -> list[tuple[str, slice]]:
-        return [
-            (word, span) for span in self.word_spans(tokens) for word in self.spell(tokens[span])
-        ]
-
-    def spell(self, tokens: list[int]) -> list[str]:
-        """One word, unless <unk> is in it, which SentencePiece sets apart."""
-        words = self.processor.decode(tokens).split()
-        return ["".join(words)] if words and self.unknown_id not in tokens else words
-
-    def word_spans(self, tokens: list[int]) -> list[slice]:
         pieces = self.processor.id_to_piece(tokens)
         starts = [
             place
             for place, piece in enumerate(pieces)
             if place == 0 or (piece.startswith(WORD_START) and not self.attaches(pieces, place))
         ]
-        return [*map(slice, starts, [*starts[1:], len(tokens)])]
+        spans = map(slice, starts, [*starts[1:], len(tokens)])
+        return [(word, span) for span in spans for word in self.spell(tokens[span])]
+
+    def spell(self, tokens: list[int]) -> list[str]:
+        """One word, unless <unk> is in it, which SentencePiece sets apart."""
+        words = self.processor.decode(tokens).split()
+        return ["".join(words)] if words and self.unknown_id not in tokens else words
 
     def attaches(self, pieces: list[str], place: int) -> bool:
         following = "".join(pieces[place : place + 2])[1:2] if self.attaches_punctuation else ""

@@ -18,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asrkit
+from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.audio.vad import HOP, find_chunks
 from asrkit.data.index import open_corpus
@@ -26,7 +27,7 @@ from asrkit.inference.formats import lines_of, subtitles
 from asrkit.inference.transcript import Transcript, Word
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Hypothesis
-from tests.helpers import assert_refused, read_rows, write_rows
+from tests.helpers import assert_refused, micro_model, read_rows, write_rows
 
 NASTY = "<script>alert(1)</script> a-->b {\\an8} x\n\n00:00:09,000 --> &amp;"
 
@@ -98,7 +99,8 @@ def test_any_tokens_give_a_time_and_a_confidence_for_each_word(tokens):
     ).attaching_punctuation()
     tokens = [token % len(tokenizer) for token in tokens]
     hypothesis = Hypothesis(tokens, [n // 2 for n in range(len(tokens))], [-0.5] * len(tokens), 0)
-    found = Transcript.from_hypothesis("", hypothesis, tokenizer, frame_seconds=0.08, duration=0.4)
+    bundle = ModelBundle(micro_model(), tokenizer, {})  # with frames of 0.08 s
+    found = Transcript.from_hypothesis("", hypothesis, 6400, bundle)
     assert (
         [word.word for word in found.words]
         == found.text.split()

@@ -15,7 +15,7 @@ from asrkit.checkpoint.build import with_defaults
 from asrkit.checkpoint.card import CARD, model_card
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.nemo.archive import CONFIG, IN_A_FOLDER, WEIGHTS
-from asrkit.checkpoint.nemo.export_config import MODELS, TOKENIZER_FILES, nemo_config
+from asrkit.checkpoint.nemo.export_config import MODELS, SCORES, TOKENIZER, VOCABULARY, nemo_config
 from asrkit.checkpoint.nemo.weights import nemo_name, stored_weights
 from asrkit.checkpoint.obstacles import uncommon_classes
 from asrkit.checkpoint.tensor_file import torch_save
@@ -97,7 +97,11 @@ def write_archive(bundle: ModelBundle, card: str, file: BinaryIO) -> None:
     weights = stored_weights(merged_weights(bundle.model), with_defaults(bundle.config), nemo_name)
     write_weights(weights, file)
     config = yaml.safe_dump(nemo_config(bundle), sort_keys=False, allow_unicode=True)
-    members = {CONFIG: config.encode(), CARD: card.encode(), **tokenizer_files(bundle)}
+    pieces = as_sentencepiece(bundle.tokenizer).proto().pieces
+    members = {CONFIG: config.encode(), CARD: card.encode(), TOKENIZER: bundle.tokenizer.serialized}
+    # NeMo takes the ids from the tokenizer, and only requires these two lists to exist.
+    members[VOCABULARY] = "".join(f"{x.piece}\n" for x in pieces).encode()
+    members[SCORES] = "".join(f"{x.piece}\t{x.score:g}\n" for x in pieces).encode()
     with tarfile.open(fileobj=file, mode="w") as tar:
         for name, content in members.items():
             tar.addfile(header(name, len(content)), io.BytesIO(content))
@@ -118,14 +122,3 @@ def header(name: str, size: int) -> tarfile.TarInfo:
     member = tarfile.TarInfo(f"./{name}")
     member.size = size
     return member
-
-
-def tokenizer_files(bundle: ModelBundle) -> dict[str, bytes]:
-    """NeMo takes the ids from the model, and only requires the two lists to exist."""
-    pieces = as_sentencepiece(bundle.tokenizer).proto().pieces
-    contents = {
-        "model_path": bundle.tokenizer.serialized,
-        "vocab_path": "".join(f"{piece.piece}\n" for piece in pieces).encode(),
-        "spe_tokenizer_vocab": "".join(f"{x.piece}\t{x.score:g}\n" for x in pieces).encode(),
-    }
-    return {TOKENIZER_FILES[key]: content for key, content in contents.items()}

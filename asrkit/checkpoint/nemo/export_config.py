@@ -17,11 +17,7 @@ MODELS: dict[tuple[str, ...], str] = {
     ("transducer",): "rnnt_bpe_models.EncDecRNNTBPEModel",
     ("ctc",): "ctc_bpe_models.EncDecCTCModelBPE",
 }
-TOKENIZER_FILES = {
-    "model_path": "tokenizer.model",
-    "vocab_path": "vocab.txt",
-    "spe_tokenizer_vocab": "tokenizer.vocab",
-}
+TOKENIZER, VOCABULARY, SCORES = "tokenizer.model", "vocab.txt", "tokenizer.vocab"
 # A file's version is all that tells whether its model was trained on mirrored edges.
 VERSION, LAST_WITH_MIRRORED_EDGES = "3.0.0", "2.4.1"
 
@@ -29,7 +25,7 @@ VERSION, LAST_WITH_MIRRORED_EDGES = "3.0.0", "2.4.1"
 def nemo_config(bundle: ModelBundle) -> Config:
     """No list is in it twice, since YAML would write an alias."""
     model, own, pieces = bundle.model, with_defaults(bundle.config), bundle.tokenizer.pieces
-    files = {key: f"nemo:{name}" for key, name in TOKENIZER_FILES.items()}
+    files = {"model_path": TOKENIZER, "vocab_path": VOCABULARY, "spe_tokenizer_vocab": SCORES}
     config = {
         "target": f"nemo.collections.asr.models.{MODELS[tuple(model.heads)]}",
         "nemo_version": LAST_WITH_MIRRORED_EDGES if model.features.reflect else VERSION,
@@ -38,7 +34,7 @@ def nemo_config(bundle: ModelBundle) -> Config:
             "base": bundle.base and asdict(bundle.base),
         },
         "sample_rate": model.sample_rate,
-        "tokenizer": {"dir": ".", "type": "bpe", **files},
+        "tokenizer": {"dir": ".", "type": "bpe"} | {key: f"nemo:{x}" for key, x in files.items()},
         "preprocessor": preprocessor(model.features),
         "encoder": encoder(own["encoder"], model.features.output_dim),
         **training(bundle, own),
@@ -165,10 +161,8 @@ def transducer(own: Config, width: int, pieces: list[str]) -> Config:
     }
     if durations:
         options = {key: OWN_LOSS_OPTIONS[key] for key in ("sigma", "omega")}
-        config["model_defaults"] |= {
-            "tdt_durations": [*durations],
-            "num_tdt_durations": len(durations),
-        }
+        defaults = config["model_defaults"]
+        defaults["tdt_durations"], defaults["num_tdt_durations"] = [*durations], len(durations)
         config["decoding"] |= {"model_type": "tdt", "durations": [*durations]}
         config["loss"] = {"loss_name": "tdt", "tdt_kwargs": {"durations": [*durations], **options}}
     return config

@@ -125,7 +125,6 @@ def phrase_automaton(phrases: Sequence[Sequence[int]], vocabulary_size: int) -> 
     ]
     symbols = range(vocabulary_size + 1)
     arcs = [(ROOT, symbol, 0.0, ROOT) for symbol in symbols if symbol not in children[ROOT]]
-    arcs += [
-        (state, t, 1.0, child) for state, own in enumerate(children) for t, child in own.items()
-    ]
+    for state, own in enumerate(children):
+        arcs += [(state, token, 1.0, child) for token, child in own.items()]
     return Automaton.of(tuple(zip(*arcs, strict=True)), (refunds, fallback), symbols)  # type: ignore[arg-type]
