@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from lhotse import CutSet, SupervisionSegment
@@ -18,6 +18,8 @@ from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Batch
 
 OVERHANG_TOLERANCE = 0.05  # seconds; it covers rounded times, and is too short to hold a word
+MERGED_CHANNEL = -1  # lhotse's mark of a supervision merged from several tracks
+_USAGE = "Give the DataLoader a lhotse sampler as sampler=, and batch_size=None."
 
 
 class CutDataset(Dataset[Batch]):
@@ -61,13 +63,10 @@ class CutDataset(Dataset[Batch]):
             position to the reason.
 
         Raises:
-            UserError: A cut has no recording, or `cuts` is not a set of cuts.
+            UserError: A cut has no recording or needs torchaudio, or `cuts` is not a `CutSet`.
         """
         if not isinstance(cuts, CutSet):
-            raise UserError(
-                f"CutDataset takes a CutSet, and got {type(cuts).__name__}. Give the DataLoader "
-                "a lhotse sampler as sampler=, and batch_size=None."
-            )
+            raise UserError(f"CutDataset takes one CutSet, and got {type(cuts).__name__}. {_USAGE}")
         for transform in self.cut_transforms:
             cuts = transform(cuts)
         examples, unreadable = [], {}
@@ -78,10 +77,14 @@ class CutDataset(Dataset[Batch]):
                 unreadable[row] = f"cut {cut.id}: {error}"
         return collate(examples, unreadable)
 
+    def __getitems__(self, _: object) -> NoReturn:
+        """A DataLoader calls this only if it batches by itself, as it does by default."""
+        raise UserError(f"CutDataset makes whole batches, which cannot be batched again. {_USAGE}")
+
     def _example(self, cut: Cut, row: int) -> Example:
         samples = self._load(cut)
         tracks = list(_speech_tracks(cut))
-        supervisions = [s.with_offset(start) for start, track in tracks for s in _inside(track)]
+        supervisions = [s for start, track in tracks for s in _inside(track, start, cut.duration)]
         supervisions.sort(key=lambda supervision: supervision.start)
         texts, tokens = [], []
         for language, run in groupby(supervisions, lambda supervision: supervision.language):
@@ -103,6 +106,8 @@ class CutDataset(Dataset[Batch]):
         try:
             samples = cut.load_audio()
         except Exception as error:  # lhotse asserts, and each audio backend has its own errors
+            if "torchaudio-free" in str(error):  # skipping would lose every transformed cut
+                raise UserError(f"cut {cut.id}: {first_line(error)}.") from error
             raise RowError(
                 f"lhotse cannot load its audio ({first_line(error)}). Fix or remove the cut."
             ) from error
@@ -131,11 +136,18 @@ def _overlap(a: Any, b: Any) -> bool:
     return end - max(a.offset, b.offset) > OVERHANG_TOLERANCE
 
 
-def _inside(cut: Cut) -> Iterator[SupervisionSegment]:
-    """The supervisions that transcribe `cut`. One that is cut through raises `RowError`."""
-    for supervision in cut.supervisions:
-        inside = min(supervision.end, cut.duration) - max(supervision.start, 0)
-        overhang = max(-supervision.start, supervision.end - cut.duration)
+def _inside(track: Cut, offset: float, total: float) -> Iterator[SupervisionSegment]:
+    """The transcribed supervisions of a track that starts `offset` seconds into a cut of `total`.
+
+    Their times count from the cut's start. One that is cut through raises `RowError`.
+    """
+    for supervision in (s.with_offset(offset) for s in track.supervisions):
+        # merge_supervisions and fill_supervision put a whole mix's supervision on one track.
+        fills = abs(supervision.start) + abs(supervision.end - total) < 1e-3
+        is_of_mix = fills or supervision.channel == MERGED_CHANNEL
+        start, end = (0, total) if is_of_mix else (offset, offset + track.duration)
+        inside = min(supervision.end, end) - max(supervision.start, start)
+        overhang = max(start - supervision.start, supervision.end - end)
         if not supervision.text or supervision.text.isspace():
             continue
         if overhang <= OVERHANG_TOLERANCE:

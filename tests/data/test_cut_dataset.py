@@ -8,7 +8,7 @@ import pytest
 import soundfile
 from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.cut import PaddingCut
-from lhotse.dataset import CutConcatenate, CutMix, DynamicBucketingSampler
+from lhotse.dataset import CutConcatenate, CutMix, DynamicBucketingSampler, SimpleCutSampler
 from lhotse.utils import fastcopy
 from torch.utils.data import DataLoader
 
@@ -57,6 +57,8 @@ def test_every_kind_of_cut_gives_lhotses_audio_and_its_own_text(cut):
         (a.pad(2.0, direction="both"), "one"),
         (b.append(a), "two one"),
         (b.append(a, snr=5), "two one"),
+        (a.append(b).merge_supervisions(), "one two"),
+        (a.pad(2.0, direction="both").fill_supervision(), "one"),
         (a.perturb_speed(1.1), "one"),
         (a.perturb_volume(0.5), "one"),
         (a.append(b).perturb_speed(0.9), "one two"),
@@ -129,6 +131,22 @@ def test_misuse_is_explained(cut):
         load(fastcopy(cut("a", "one"), recording=None))
     with pytest.raises(UserError, match="batch_size=None"):
         CutDataset(Letters())[0]
+    sampler = SimpleCutSampler(CutSet([cut("a", "one")]), max_cuts=1)
+    with pytest.raises(UserError, match="batch_size=None"):
+        next(iter(DataLoader(CutDataset(Letters()), sampler=sampler)))
+
+
+def test_padding_does_not_hide_that_a_supervision_was_cut_through(cut):
+    a, b = cut("a", "one"), cut("b", "two")
+    merged = a.append(b).merge_supervisions()
+    batch = load(a.truncate(duration=0.5).pad(2.0), merged.truncate(duration=1.5))
+    assert ["reaches 0.50 s beyond" in reason for reason in batch.unreadable.values()] == [True] * 2
+
+
+def test_a_transform_that_needs_torchaudio_is_an_error_and_not_a_skipped_cut(cut, monkeypatch):
+    monkeypatch.setattr("lhotse.augmentation.torchaudio.is_torchaudio_available", lambda: False)
+    with pytest.raises(UserError, match="install torchaudio"):
+        load(cut("a", "one").perturb_tempo(1.1))
 
 
 @pytest.mark.parametrize("storage", ["lazy", "shar"])
