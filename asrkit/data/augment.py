@@ -1,4 +1,4 @@
-"""Changes to training audio. Each is a function of the seed, the epoch and the row alone."""
+"""Speed perturbation, concatenation, RIRs, noise and gain, drawn from seed, epoch and row."""
 
 import functools
 import logging
@@ -32,7 +32,7 @@ Decibels = Annotated[
 ]
 SPEED_STREAM, EFFECT_STREAM, JOIN_STREAM = 1, 2, 3  # keep these draws apart from the batch plan's
 ALONE = -1
-LONGEST_ROOM_RESPONSE = 2.0  # seconds
+MAX_RIR_SECONDS = 2.0  # seconds
 NEEDS = {"noise_share": "noise", "noise_snr_db": "noise", "reverb_share": "reverb"}
 
 
@@ -52,7 +52,7 @@ class Augmentation:
     join_share: Fraction = 0.0
 
     def __post_init__(self) -> None:
-        self.noises, self.rooms = (self._open(path) for path in (self.noise, self.reverb))
+        self.noises, self.rirs = (self._open(path) for path in (self.noise, self.reverb))
 
     def refuse_idle_keys(self) -> None:
         default = Augmentation(seed=0)
@@ -61,7 +61,7 @@ class Augmentation:
                 raise UserError(f"data.augment.{key} has no effect without data.augment.{needed}.")
 
     def draw_speeds(self, epoch: int, rows: int) -> np.ndarray:
-        """(rows,), all at once, since the batch plan needs the epoch's durations."""
+        """Each row's speed factor. All are drawn at once, since the plan needs their durations."""
         return np.random.default_rng([self.seed, epoch, SPEED_STREAM]).choice(self.speeds, rows)
 
     def draw_partners(
@@ -81,36 +81,37 @@ class Augmentation:
 
     def apply(self, samples: np.ndarray, rate: int, epoch: int, row: int) -> np.ndarray:
         """Reverberation, noise and gain, none of which changes the length."""
-        if not len(samples) or not (self.rooms or self.noises or any(self.gain_db)):
+        if not len(samples) or not (self.rirs or self.noises or any(self.gain_db)):
             return samples
         random = np.random.default_rng([self.seed, epoch, EFFECT_STREAM, row])
-        if self.rooms and random.random() < self.reverb_share:
-            room = self.rooms[random.integers(len(self.rooms))]
+        if self.rirs and random.random() < self.reverb_share:
+            room = self.rirs[random.integers(len(self.rirs))]
             # Averaging a microphone array's responses would make a room that does not exist.
             room = room._replace(channels=room.channels or (0,))
-            samples = reverberate(samples, _load_part(room, 0, LONGEST_ROOM_RESPONSE, rate))
+            samples = reverberate(samples, _load_part(room, 0, MAX_RIR_SECONDS, rate))
         if self.noises and random.random() < self.noise_share:
             noise, seconds = self.noises[random.integers(len(self.noises))], len(samples) / rate
             start = random.uniform(0, max(0, noise.duration - seconds))
-            stretch = np.resize(_load_part(noise, start, seconds, rate), len(samples))  # it loops
-            samples = samples + _at_level(stretch, samples, -_between(self.noise_snr_db, random))
+            looped = np.resize(_load_part(noise, start, seconds, rate), len(samples))
+            samples = samples + _at_level(looped, samples, -_between(self.noise_snr_db, random))
         return (samples * 10 ** (_between(self.gain_db, random) / 20)).astype(np.float32)
 
     def _open(self, path: str | None) -> Corpus | None:
         if path is None:
             return None
         corpus = open_input(path, allow_commands=self.allow_commands)
-        for row in np.flatnonzero(corpus.durations == 0)[:1]:
+        if corpus.durations.min() == 0:  # as for an unreadable file, which loading will explain
+            empty = corpus[corpus.durations.argmin()]
             try:
-                load_audio(corpus[row], 16000)
+                load_audio(empty, 16000)
             except RowError as error:
-                raise UserError(f"{corpus[row].origin}: {error}") from error
-            raise UserError(f"{corpus[row].origin}: the audio is empty. Remove it.")
+                raise UserError(f"{empty.origin}: {error}") from error
+            raise UserError(f"{empty.origin}: the audio is empty. Remove it.")
         return corpus
 
 
 def reverberate(samples: np.ndarray, response: np.ndarray) -> np.ndarray:
-    """At the same level, and with the direct sound where the dry sound was."""
+    """Convolve with a room impulse response (RIR), keeping the level and the alignment."""
     from scipy.signal import fftconvolve  # slow to import
 
     if not response.any():

@@ -40,7 +40,7 @@ class Corpus:
     path: str  # as the user gave it
     columns: np.ndarray  # (N,) of COLUMNS: what planning and checking need of every row
     blob: Blob  # each utterance as a marshalled tuple; a large corpus's stays on disk
-    fingerprint: str  # of the durations and texts, wherever the audio lives
+    fingerprint: str  # of the durations and texts alone; stored runs are resumed by it
     alphabet_rows: list[int]  # a few rows that hold every character between them
 
     def __len__(self) -> int:
@@ -85,7 +85,7 @@ class Corpus:
 
 
 class Block:
-    """A stretch of a corpus, packed on its own so that processes can share the work."""
+    """Consecutive rows of a corpus, packed on their own so that processes can share the work."""
 
     def __init__(self, items: Iterable[Utterance | Problem]) -> None:
         self.blob, self.columns, self.content = bytearray(), bytearray(), bytearray()

@@ -31,7 +31,7 @@ class Example(NamedTuple):
 
 
 class SpeechDataset(Dataset[Batch]):
-    """Several corpora as one, their rows numbered on. It is indexed by a whole batch of rows."""
+    """Concatenated corpora. It is indexed by a whole batch of rows, and returns a `Batch`."""
 
     def __init__(
         self,
@@ -56,19 +56,20 @@ class SpeechDataset(Dataset[Batch]):
         usable: Sequence[np.ndarray] = (),
         longest: float = 0,
     ) -> Self:
-        """The same rows as that epoch hears them. `durations` follows their speeds and partners.
+        """A copy with the epoch's augmentation, whose `durations` are of the augmented audio.
 
-        Rows are joined only within each group of `usable` ones, and up to `longest` seconds.
+        Rows are concatenated only within each group of `usable` rows, and up to `longest` seconds.
         """
-        heard = copy.copy(self)
-        heard._speeds = augmentation.draw_speeds(epoch, len(self))
-        alone = self.durations / heard._speeds
-        heard._partners = augmentation.draw_partners(epoch, alone, [*usable], longest)
-        heard.durations = heard.with_partners(alone)
-        heard._effects = partial(augmentation.apply, rate=self.sample_rate, epoch=epoch)
-        return heard
+        augmented = copy.copy(self)
+        augmented._speeds = augmentation.draw_speeds(epoch, len(self))
+        alone = self.durations / augmented._speeds
+        augmented._partners = augmentation.draw_partners(epoch, alone, [*usable], longest)
+        augmented.durations = augmented.with_partners(alone)
+        augmented._effects = partial(augmentation.apply, rate=self.sample_rate, epoch=epoch)
+        return augmented
 
     def with_partners(self, amounts: np.ndarray) -> np.ndarray:
+        """Add to each row's amount, such as its seconds, that of the row appended to it."""
         is_joined = self._partners != ALONE
         return amounts + amounts[self._partners] * is_joined if is_joined.any() else amounts
 
@@ -105,7 +106,7 @@ class SpeechDataset(Dataset[Batch]):
 
     def joined(self, samples: np.ndarray, text: str, partner: int) -> tuple[np.ndarray, str]:
         if partner != ALONE:
-            with suppress(RowError):  # it is named when its own turn comes
+            with suppress(RowError):  # the partner is reported when it is loaded for itself
                 other = self.utterance(partner)
                 more = load_audio(other, self.sample_rate, self._speeds[partner])
                 return np.concatenate([samples, more]), f"{text} {other.text}"
@@ -116,14 +117,10 @@ class SpeechDataset(Dataset[Batch]):
 
 
 def batch_loader(
-    dataset: SpeechDataset,
-    batches: Iterable[np.ndarray],
-    *,
-    num_workers: int,
-    pin_memory: bool = False,
+    dataset: SpeechDataset, batches: Iterable[np.ndarray], **options: Any
 ) -> DataLoader[Batch]:
-    """Load `batches` in their order. The loader's length is theirs."""
-    return loader(dataset, sampler=batches, num_workers=num_workers, pin_memory=pin_memory)
+    """Load `batches` in order, with the DataLoader's `options`. The loader's length is theirs."""
+    return loader(dataset, sampler=batches, **options)
 
 
 def collate(

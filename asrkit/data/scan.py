@@ -2,9 +2,10 @@
 
 import math
 import os.path
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,15 +17,18 @@ from asrkit.data.readers.json_rows import is_document, parse_json_lines
 from asrkit.data.readers.lines import Line, read_lines
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.readers.nemo import nemo_locator, read_nemo, read_nemo_rows
-from asrkit.data.readers.patterns import expand_braces
 from asrkit.data.readers.tarred import read_nemo_tars
 from asrkit.data.records import Items, Problem, RowError
 from asrkit.data.workers import map_on_cores
+from asrkit.errors import UserError
 
 Lines = Iterable[Line | Problem]
 Result = TypeVar("Result")
 
 ROWS_PER_BLOCK, CHARACTERS_PER_BLOCK = 10_000, 4_000_000
+MAX_PATHS = 100_000
+# NeMo also writes the braces as _OP_ and _CL_, which no shell expands.
+_GROUP = re.compile(r"(?:\{|_OP_)(\d{1,12}\.\.\d{1,12}|[^{},]*(?:,[^{},]*)+)(?:\}|_CL_)")
 _COMMAND = (
     "the audio comes from a command. If you trust this corpus to run commands, pass "
     "data.allow_commands=true. Or name the file itself: WAV, FLAC, MP3, Opus and SPHERE are read "
@@ -78,8 +82,24 @@ def _complete(items: Items, strict: bool, allow_commands: bool, measure: bool) -
 
 
 def expand(path: str) -> list[str]:
-    """The paths that DATA, as the user gave it, stands for."""
-    return expand_braces(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for "~x.wav")
+    """The paths that DATA stands for: itself if it exists, or else a pattern's, as `{08..10}`."""
+    path = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for "~x.wav")
+    if os.path.lexists(path):
+        return [path]
+    parts = _GROUP.split(path)  # literal text and groups, in turn
+    choices = [_choices(part) if n % 2 else [part] for n, part in enumerate(parts)]
+    if math.prod(map(len, choices)) > MAX_PATHS:
+        raise UserError(f"{path}: the pattern names over {MAX_PATHS:,} files. Narrow it.")
+    return ["".join(chosen) for chosen in product(*choices)]
+
+
+def _choices(group: str) -> list[str]:
+    if "," in group:
+        return group.split(",")
+    first, last = group.split("..")
+    low, high = sorted((int(first), int(last)))
+    width = len(first) if first.startswith("0") else 0
+    return [str(number).zfill(width) for number in range(low, high + 1)[: MAX_PATHS + 1]]
 
 
 def source_files(path: str) -> list[Path]:

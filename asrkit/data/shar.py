@@ -29,7 +29,7 @@ def write_shar(corpus: Corpus, folder: Path, shard_size: int) -> Iterator[Proble
 
 
 def _cut(utterance: Utterance, name: str) -> MonoCut:
-    """`name` becomes a tar member's, which the corpus's own id may not be fit for."""
+    """`name` names the tar member, since the corpus's own id may not be a valid file name."""
     rate = native_rate(utterance)
     if rate > HIGHEST_ANY_RATE and (rate % 10 or rate > 10 * HIGHEST_ANY_RATE):
         rate = 48_000

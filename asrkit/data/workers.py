@@ -48,7 +48,7 @@ def loader(dataset: Any, **options: Any) -> DataLoader:
     """A loader of whole items, whose workers leave a signal to stop to their parent."""
     # It draws a seed at each start. From the global generator, that would change dropout.
     options["generator"] = torch.Generator()
-    return _Loader(dataset, batch_size=None, worker_init_fn=_obey_only_parent, **options)
+    return _Loader(dataset, batch_size=None, worker_init_fn=_stop_only_with_parent, **options)
 
 
 class _Loader(DataLoader):
@@ -59,7 +59,7 @@ class _Loader(DataLoader):
             return super().__iter__()
 
 
-def _obey_only_parent(_: int) -> None:
+def _stop_only_with_parent(_: int) -> None:
     parent = os.getppid()
 
     def end_with_parent() -> None:

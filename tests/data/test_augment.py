@@ -45,8 +45,8 @@ def test_reverberation_keeps_length_level_and_time_for_its_share(tmp_path):
     response[[100, 500]], click[1000] = (0.8, 0.6), 1
     soundfile.write(tmp_path / "room.wav", response, 16000, "FLOAT")
     augmentation = Augmentation(seed=0, reverb=str(tmp_path), reverb_share=0.25)
-    heard = np.stack([augmentation.apply(click, 16000, 0, row) for row in range(200)])
-    wet = heard[(heard != click).any(1)]
+    augmented = np.stack([augmentation.apply(click, 16000, 0, row) for row in range(200)])
+    wet = augmented[(augmented != click).any(1)]
     assert len(wet) == pytest.approx(50, abs=20)
     np.testing.assert_allclose(wet[0], np.pad(response, (900, 2300)), atol=1e-6)
 

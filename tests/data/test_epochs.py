@@ -11,7 +11,7 @@ from asrkit.data.index import open_corpus
 from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.mix import mixed_rows, passes_per_epoch
 from asrkit.data.sampling.plan import SHARDS_OPEN_AT_ONCE, plan_epoch
-from asrkit.data.sampling.planner import FEWEST_ROWS_TO_KEEP, PlanAhead, PlanRequest
+from asrkit.data.sampling.planner import MIN_ROWS_TO_CACHE, PlanAhead, PlanRequest
 from tests.data.files import row, write_audio, write_rows
 
 
@@ -87,7 +87,7 @@ def test_tars_are_read_a_few_at_a_time_and_plain_rows_are_spread_among_them():
 
 def test_the_next_plan_is_made_by_another_process(tmp_path, monkeypatch):
     monkeypatch.setenv("ASRKIT_CACHE", str(tmp_path))
-    rows = np.arange(FEWEST_ROWS_TO_KEEP)
+    rows = np.arange(MIN_ROWS_TO_CACHE)
     options = {"batch_duration": 500, "buckets": 3, "seed": 0, "epoch": 1}
     request, ahead = PlanRequest(rows, 1 + rows % 7.0, np.full_like(rows, -1), options), PlanAhead()
     ahead.start(request)

@@ -64,7 +64,7 @@ def test_a_field_never_replaces_a_key_that_asrkit_reads(cli, tmp_path):
 
 def test_fields_keep_their_json_types_and_leave_the_fingerprint_alone(tmp_path):
     write_audio(tmp_path / "a.wav")
-    more = {"weight": 0.5, "pnc": False, "prompt": {"turns": ["é", 1]}}
+    more = {"weight": 0.5, "pnc": False, "prompt": {"keys": ["é", 1]}}
     plain = open_corpus(write_rows(tmp_path / "plain", row(), row()))
     manifest = write_rows(tmp_path / "more", row(**more), row())
     assert fields_of(manifest) == [more, {}]

@@ -7,7 +7,7 @@ from lhotse import CutSet
 
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus, open_input
-from asrkit.data.readers.patterns import expand_braces
+from asrkit.data.scan import expand
 from asrkit.errors import UserError
 from tests.data.files import problems, row, write_audio, write_rows
 from tests.data.formats import write_every_format
@@ -135,13 +135,13 @@ def test_a_command_that_fails_is_quoted(tmp_path):
 
 
 def test_brace_patterns(tmp_path):
-    assert expand_braces("{a,b}_{08..10}") == [f"{x}_{n}" for x in "ab" for n in ("08", "09", "10")]
-    assert expand_braces("a{b}{1..}") == ["a{b}{1..}"]
+    assert expand("{a,b}_{08..10}") == [f"{x}_{n}" for x in "ab" for n in ("08", "09", "10")]
+    assert expand("a{b}{1..}") == ["a{b}{1..}"]
     (literal := tmp_path / "{0..1}").touch()
-    assert expand_braces(str(literal)) == [str(literal)]
+    assert expand(str(literal)) == [str(literal)]
     for pattern in ("{0..999999999999}", "{0..999}" * 3):
         with pytest.raises(UserError, match="over 100,000"):
-            expand_braces(pattern)
+            expand(pattern)
 
 
 def test_a_pattern_that_the_shell_has_expanded_trains_on_every_shard(train, formats):

@@ -118,7 +118,7 @@ def test_where_the_cache_goes(manifest, cache, tmp_path, monkeypatch, caplog):
 def test_kept_and_background_plans_give_the_same_run(train, speech, tmp_path, cache, monkeypatch):
     overrides = ["trainer.max_epochs=3", "data.augment.speeds=[0.9,1.1]"]
     assert train(*overrides).returncode == 0
-    monkeypatch.setattr(planner, "FEWEST_ROWS_TO_KEEP", len(read_rows(speech)))
+    monkeypatch.setattr(planner, "MIN_ROWS_TO_CACHE", len(read_rows(speech)))
     monkeypatch.setattr("asrkit.training.datamodule.ROWS_PLANNED_TO_COUNT_STEPS", 60)
     for name in ("cold", "warm"):
         train(*overrides, f"run_dir={tmp_path / name}")

@@ -19,8 +19,8 @@ DURATION_TOLERANCE = 0.25
 _ROUNDING = 0.005  # seconds; manifests often give times in hundredths
 _BLOCK_SECONDS = 60
 _MAX_CHANNELS = 64
-_LOUDEST = 2.0**31  # floats on the scale of 32-bit PCM; more would overflow the features
-_MP3_RUN_UP = 1  # seconds; a frame keeps part of its data in the frames before it
+_MAX_AMPLITUDE = 2.0**31  # floats on the scale of 32-bit PCM; more would overflow the features
+_MP3_PREROLL = 1  # seconds; a frame keeps part of its data in the frames before it
 
 
 def as_samples(audio: Any, name: str) -> np.ndarray:
@@ -33,7 +33,7 @@ def as_samples(audio: Any, name: str) -> np.ndarray:
         samples = _to_float(np.asarray(audio))
     except ValueError as error:
         raise UserError(f"{name} is not a path or an array. Give the samples alone.") from error
-    if not np.abs(samples).max(initial=0) <= _LOUDEST:
+    if not np.abs(samples).max(initial=0) <= _MAX_AMPLITUDE:
         raise UserError(f"{name} has NaN or infinite or huge samples. Check the code that made it.")
     return samples
 
@@ -151,7 +151,7 @@ def _read(file: soundfile.SoundFile, start: int, stop: int) -> np.ndarray:
     """Frames `start` to `stop`, as (samples, channels)."""
     first = start if file.seekable() else 0
     if file.format == "MP3":
-        first = max(0, first - _MP3_RUN_UP * file.samplerate)
+        first = max(0, first - _MP3_PREROLL * file.samplerate)
     if first:
         file.seek(first)
     return file.read(stop - first, dtype="float32", always_2d=True)[start - first :]
@@ -190,7 +190,7 @@ def _to_float(samples: np.ndarray) -> np.ndarray:
 
 def to_mono(samples: np.ndarray, from_rate: float, to_rate: int, name: str) -> np.ndarray:
     """Downmix and resample (samples, channels) to float32 (samples,). `name` is for the error."""
-    if not np.abs(samples).max(initial=0) <= _LOUDEST:
+    if not np.abs(samples).max(initial=0) <= _MAX_AMPLITUDE:
         raise RowError(f"{name} has NaN or absurdly large samples. Replace it or leave it out.")
     mono = samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)
     mono = np.require(mono, np.float32, ["C", "W"])  # as torch.from_numpy needs

@@ -1,4 +1,4 @@
-"""Cut long audio into pieces at its pauses, and leave its silences out."""
+"""Energy-based voice activity detection (VAD): cut long audio into chunks at its pauses."""
 
 from collections.abc import Iterator
 
@@ -11,14 +11,14 @@ HOP = 0.01  # seconds, of each level
 RATE = 8000  # at which levels are measured
 QUIETEST = -90.0  # dB of full scale; 16 bits hold next to nothing below it
 SILENT_BELOW_LOUDEST = 60.0  # dB
-# So is a steady noise, within so many dB of the recording's floor and so far below its loudest.
-ABOVE_FLOOR, NOISE_BELOW_LOUDEST, FLOOR_SHARE = 6.0, 20.0, 0.2
+# Steady noise is silence too, if it is this near the noise floor and this far below the peak (dB).
+ABOVE_FLOOR, NOISE_BELOW_LOUDEST, FLOOR_QUANTILE = 6.0, 20.0, 0.2
 SHORTEST_SILENCE, MARGIN = 100, 20  # hops: of a silence that is left out, and kept at its ends
 PAUSES = (11, 41)  # hops. A cut must be quiet over both: so it prefers a long pause to a stop
 
 
 def chunks_of(utterance: Utterance, window: float) -> list[Utterance]:
-    """Each lasts at most `window` seconds. Faults raise `RowError`."""
+    """The utterance's chunks, each of at most `window` seconds. Bad audio raises `RowError`."""
     rate = native_rate(utterance)
     rate = rate if rate % 100 == 0 and utterance.speed == 1 else RATE
     levels = np.concatenate([levels_of(block, rate) for block in load_blocks(utterance, rate)])
@@ -26,7 +26,7 @@ def chunks_of(utterance: Utterance, window: float) -> list[Utterance]:
 
 
 def levels_of(samples: np.ndarray, rate: int) -> np.ndarray:
-    """In dB, about each hop's own mean, so that an offset from zero is not taken for sound."""
+    """Each hop's energy in dB, about its own mean so that a DC offset is not taken for sound."""
     starts = (np.arange(round(len(samples) / rate / HOP)) * (rate * HOP)).round().astype(np.int64)
     if not len(starts):
         return np.zeros(0)
@@ -37,30 +37,29 @@ def levels_of(samples: np.ndarray, rate: int) -> np.ndarray:
 
 
 def find_chunks(levels: np.ndarray, window: float) -> list[tuple[float, float]]:
-    """Starts and ends, in seconds."""
+    """Each chunk's start and end, in seconds."""
     if not len(levels):
         return []
     longest = int(window / HOP + 1e-6)
-    loudness = sum(_smoothed(levels, hops) for hops in PAUSES)
-    assert isinstance(loudness, np.ndarray)
-    pieces = []
-    for start, end in _sounding(levels):
+    loudness = np.add(*(_smoothed(levels, hops) for hops in PAUSES))
+    chunks = []
+    for start, end in _speech_regions(levels):
         while end - start > longest:
-            # Neither this piece nor the last is left with less than a third of the window.
+            # Neither this chunk nor the last is left with less than a third of the window.
             first, last = start + longest // 3, min(start + longest, end - longest // 3)
             cut = last - int(loudness[first : last + 1][::-1].argmin())
-            pieces.append((start * HOP, cut * HOP))
+            chunks.append((start * HOP, cut * HOP))
             start = cut
-        pieces.append((start * HOP, end * HOP))
-    return pieces
+        chunks.append((start * HOP, end * HOP))
+    return chunks
 
 
-def _sounding(levels: np.ndarray) -> Iterator[tuple[int, int]]:
-    """A model that normalises its features would hear a piece of silence as loud noise."""
+def _speech_regions(levels: np.ndarray) -> Iterator[tuple[int, int]]:
+    """In hops. Silence is left out, since feature normalisation would turn it into loud noise."""
     smooth = _smoothed(levels, PAUSES[0])
     is_loud = levels > max(QUIETEST, smooth.max() - SILENT_BELOW_LOUDEST) + 1e-6
     if is_loud.any():
-        floor = np.quantile(levels[is_loud], FLOOR_SHARE)
+        floor = np.quantile(levels[is_loud], FLOOR_QUANTILE)
         is_loud &= np.maximum(smooth, levels - ABOVE_FLOOR) > min(
             floor + ABOVE_FLOOR, smooth.max() - NOISE_BELOW_LOUDEST
         )

@@ -12,7 +12,7 @@ from asrkit.errors import UserError
 
 URL = "https://dldata-public.s3.us-east-2.amazonaws.com"
 ARCHIVE = "an4_sphere.tar.gz"
-SPEAKERS_FOR_EACH_IN_DEV = 10  # AN4 has no dev part, so it comes out of train
+DEV_SPEAKER_STRIDE = 10  # AN4 has no dev part, so it comes out of train
 _LINE = re.compile(r"(?:<s>)?(?P<text>.*?)(?:</s>)?\s*\((?P<id>[\w-]+)\)")
 
 
@@ -30,7 +30,7 @@ def prepare(
     audio = {f.stem: f for kind in ("sph", "wav") for f in root.absolute().glob(f"wav/**/*.{kind}")}
     train, test = (list(_read(root, part, audio)) for part in ("train", "test"))
     speakers = sorted({str(utterance.speaker) for utterance in train})
-    held_out = speakers[SPEAKERS_FOR_EACH_IN_DEV - 1 :: SPEAKERS_FOR_EACH_IN_DEV] or speakers[-1:]
+    held_out = speakers[DEV_SPEAKER_STRIDE - 1 :: DEV_SPEAKER_STRIDE] or speakers[-1:]
     yield "train", [utterance for utterance in train if utterance.speaker not in held_out]
     yield "dev", [utterance for utterance in train if utterance.speaker in held_out]
     yield "test", test

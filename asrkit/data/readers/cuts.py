@@ -12,8 +12,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from asrkit.data.audio.sources import list_members, missing_member
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import list_members, missing_member
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator
@@ -21,7 +21,7 @@ from asrkit.data.records import Items, Member, Problem, RowError, Utterance
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _SAME_TIME = 1e-3  # seconds
-_SUPERVISIONS_REMEMBERED = 100_000
+_SUPERVISIONS_CACHED = 100_000
 _SHAR_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl")
 # From a source, and the id of its cut, to the fields of an utterance that say where its audio is.
 Locate = Callable[[Json, str], Json]
@@ -50,8 +50,8 @@ def read_cut_rows(
         same = utterance._replace(line=0, offset=round(utterance.offset, 3), fields=None)
         if recent.setdefault(same, cut.get("id")) == cut.get("id"):
             yield utterance
-        if len(recent) > _SUPERVISIONS_REMEMBERED:
-            recent = dict(islice(recent.items(), _SUPERVISIONS_REMEMBERED // 2, None))
+        if len(recent) > _SUPERVISIONS_CACHED:
+            recent = dict(islice(recent.items(), _SUPERVISIONS_CACHED // 2, None))
 
     return parse_rows(path, cuts, parse_cut, id_of)
 

@@ -11,7 +11,7 @@ from typing import Any
 from asrkit.data.readers.lines import is_unicode
 from asrkit.data.records import RowError
 
-LONGEST_TRANSCRIPT = 10_000  # characters: over 30 a second for the longest utterance
+MAX_TRANSCRIPT_LENGTH = 10_000  # characters: over 30 a second for the longest utterance
 _SHAR_BOOKKEEPING = ("shard_origin", "shar_epoch")
 _SPEEDS = (0.1, 10.0)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
@@ -37,10 +37,10 @@ def transcript(row: Mapping[str, Any], *, strict: bool) -> str:
 
 def clean_text(text: str) -> str:
     """Compose accents and collapse runs of white space. Case and punctuation stay."""
-    if len(text) > LONGEST_TRANSCRIPT:
+    if len(text) > MAX_TRANSCRIPT_LENGTH:
         raise RowError(
             f"the transcript has {len(text):,} characters, and the limit is "
-            f"{LONGEST_TRANSCRIPT:,}. Cut the recording into utterances."
+            f"{MAX_TRANSCRIPT_LENGTH:,}. Cut the recording into utterances."
         )
     if text.isascii() and text.isprintable() and "  " not in text:  # most are, and it is quicker
         return text.strip()
@@ -89,27 +89,21 @@ def speed(value: object) -> float:
 def whole_number(value: object, name: str) -> int:
     digits = str(value).removesuffix(".0")
     if not digits.isdecimal() or len(digits) > 12:
-        raise invalid(name, value, "a whole number")
+        raise invalid(name, value, "a whole number, counted from 0")
     return int(digits)
 
 
 def channel_numbers(value: object, name: str) -> tuple[int, ...]:
-    items = value if isinstance(value, list) else [value]
-    numbers = [str(item).removesuffix(".0") for item in items]
-    if not numbers or not all(number.isdecimal() and len(number) < 5 for number in numbers):
-        raise invalid(name, value, "a channel number, counted from 0")
-    return tuple(map(int, numbers))
+    items = value if isinstance(value, list) and value else [value]
+    return tuple(whole_number(item, name) for item in items)
 
 
 def lhotse_fields(item: Mapping[str, Any]) -> dict[str, Any]:
     """A cut's or supervision's language, gender and custom values, without attached manifests."""
     custom = item["custom"] if isinstance(item.get("custom"), dict) else {}
     given = custom | {key: item[key] for key in ("language", "gender") if item.get(key)}
-    return {
-        key: value
-        for key, value in given.items()
-        if isinstance(value, str | int | float | list) and key not in _SHAR_BOOKKEEPING
-    }
+    plain = (key for key in given if isinstance(given[key], str | int | float | list))
+    return {key: given[key] for key in plain if key not in _SHAR_BOOKKEEPING}
 
 
 def invalid(name: str, value: object, expected: str) -> RowError:

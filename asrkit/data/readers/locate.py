@@ -20,10 +20,7 @@ class AudioLocator:
 
     The base is the first of `folders`, then the working directory, that holds any of the first
     `PATHS_SAMPLED` relative paths. So a missing file is not replaced by a namesake elsewhere.
-
-    Args:
-        list_paths: Reads the manifest's audio paths in order. Called only if one is relative.
-        strict: Whether a missing file raises `RowError`.
+    `list_paths` reads the manifest's audio paths. With `strict`, a missing file raises `RowError`.
     """
 
     def __init__(
@@ -36,10 +33,8 @@ class AudioLocator:
     def base(self) -> str:
         relative = (p for p in self.list_paths() if isinstance(p, str) and p[:1] not in "/~")
         paths = list(islice(relative, PATHS_SAMPLED))
-        for folder in self.folders:
-            if any(_existing(folder, path) for path in paths):
-                return folder
-        return self.folders[0]
+        holding = (base for base in self.folders if any(_existing(base, path) for path in paths))
+        return next(holding, self.folders[0])
 
     def __call__(self, written: str) -> str:
         path = os.path.expanduser(written) if written.startswith("~") else written  # as NeMo does

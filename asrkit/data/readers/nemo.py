@@ -6,8 +6,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from asrkit.data.audio.sources import ARCHIVES_CACHED, list_members, missing_member
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import ARCHIVES_CACHED, list_members, missing_member
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator

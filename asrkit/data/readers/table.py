@@ -54,7 +54,7 @@ class Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
-    quotes_are_text: bool  # as in Common Voice's tab-separated tables
+    has_quotes: bool
 
 
 def find_header(path: str) -> Header | None:
@@ -62,18 +62,15 @@ def find_header(path: str) -> Header | None:
     found = None
     for entry in islice(read_lines(path, strip=False), _MAX_TITLE_LINES):
         if not isinstance(entry, Problem):
-            splits = (_parse_header(*entry, delimiter) for delimiter in DELIMITERS)
-            header = max(splits, key=lambda split: sum(map(bool, split.names)))
+            line, text = entry
+            splits = {delimiter: _parse_csv([text], delimiter)[0] for delimiter in DELIMITERS}
+            delimiter = max(splits, key=lambda delimiter: sum(map(bool, splits[delimiter])))
+            header = Header(line, delimiter, splits[delimiter], has_quotes='"' in text)
             if _columns(header.names, "audio"):
                 if _columns(header.names, "text"):
                     return header
                 found = found or header
     return found
-
-
-def _parse_header(line: int, text: str, delimiter: str) -> Header:
-    names, _ = _parse_csv([text], delimiter)
-    return Header(line, delimiter, names, quotes_are_text=delimiter == "\t" and '"' not in text)
 
 
 def read_table(path: str, *, strict: bool) -> Items:
@@ -142,7 +139,8 @@ def _split(line: str, ahead: peekable, header: Header, audio: int) -> list[str]:
     if '"' not in line:
         return cells
     is_open = cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
-    if header.quotes_are_text and len(cells) == len(header.names) and not is_open:
+    quotes_are_text = header.delimiter == "\t" and not header.has_quotes  # as in Common Voice
+    if quotes_are_text and len(cells) == len(header.names) and not is_open:
         # Spreadsheets and pandas quote a cell that holds quotes, even under an unquoted header.
         return [_unquote(cell) if '""' in cell else cell for cell in cells]
 

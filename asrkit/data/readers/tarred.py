@@ -4,8 +4,8 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
+from asrkit.data.audio.sources import ARCHIVES_CACHED, list_members, missing_member
 from asrkit.data.readers import fields
-from asrkit.data.readers.archives import ARCHIVES_CACHED, list_members, missing_member
 from asrkit.data.readers.json_rows import Json, read_json_rows
 from asrkit.data.readers.nemo import read_rows
 from asrkit.data.records import Items, Member, Problem

@@ -13,13 +13,13 @@ from lhotse.dataset.sampling.base import SamplingConstraint
 def bucket(
     order: np.ndarray, *, durations: np.ndarray, batch_duration: float, buckets: int
 ) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
-    """Of the rows in `order`: those in full batches with the batches' bounds, and those left."""
+    """Batch the rows in `order`. Returns the full batches' rows and bounds, and the other rows."""
     # An overlong utterance is a batch of its own either way; capped, it draws no warning.
     capped = np.minimum(durations[order], batch_duration)
     # A bucket that cannot fill a batch would give its rows the same neighbours in every epoch.
     buckets = min(buckets, int(capped.sum() / batch_duration))
     sampler = DynamicBucketingSampler(
-        _StandIns(order, capped),
+        _CutProxies(order, capped),
         constraint=PaddedSeconds(batch_duration),
         num_buckets=buckets,
         duration_bins=None if buckets > 1 else [],  # it cannot estimate a single bucket
@@ -42,7 +42,7 @@ def bucket(
 
 
 @dataclass(slots=True)
-class _StandIn:
+class _CutProxy:
     """All that lhotse's sampler touches of a cut."""
 
     id: int
@@ -51,14 +51,14 @@ class _StandIn:
 
 
 @dataclass(frozen=True)
-class _StandIns(Iterable[_StandIn]):
-    """Made as they are needed, and anew each time: the sampler goes over its input twice."""
+class _CutProxies(Iterable[_CutProxy]):
+    """A lazy iterable and not an iterator, since the sampler goes over its input twice."""
 
     rows: np.ndarray
     durations: np.ndarray
 
-    def __iter__(self) -> Iterator[_StandIn]:
-        return map(_StandIn, map(int, self.rows), map(float, self.durations))
+    def __iter__(self) -> Iterator[_CutProxy]:
+        return map(_CutProxy, map(int, self.rows), map(float, self.durations))
 
 
 @dataclass(slots=True)
@@ -69,7 +69,7 @@ class PaddedSeconds(SamplingConstraint):
     count: int = 0
     longest: float = 0.0
 
-    def add(self, example: _StandIn) -> None:
+    def add(self, example: _CutProxy) -> None:
         self.count += 1
         if example.duration > self.longest:
             self.longest = example.duration
@@ -83,10 +83,10 @@ class PaddedSeconds(SamplingConstraint):
     def reset(self) -> None:
         self.count, self.longest = 0, 0.0
 
-    def measure_length(self, example: _StandIn) -> float:
+    def measure_length(self, example: _CutProxy) -> float:
         return example.duration
 
-    def select_bucket(self, buckets: list[float], example: _StandIn) -> int:
+    def select_bucket(self, buckets: list[float], example: _CutProxy) -> int:
         return bisect_left(buckets, example.duration)
 
     def copy(self) -> Self:

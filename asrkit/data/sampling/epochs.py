@@ -1,4 +1,4 @@
-"""What each training epoch holds: its rows, how it hears them, and its batches."""
+"""What each training epoch holds: its rows, their augmentation, and its batches."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,7 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.data.sampling.mix import mixed_rows
 from asrkit.data.sampling.planner import PlanRequest
 
-MOST_ROWS_TOKENIZED = 20_000  # of each corpus
+MAX_ROWS_TOKENIZED = 20_000  # of each corpus
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,21 +39,20 @@ class Epochs:
         if rows is None:
             rows = mixed_rows(self.usable, self.passes, self.seed, epoch)
         # An utterance dense in tokens counts as longer, so that one bound holds both limits.
-        heard = self.augmented(epoch)
-        by_tokens = heard.with_partners(self.tokens)[rows] * (
-            self.batch_duration / self.batch_tokens
-        )
-        costs = np.maximum(heard.durations[rows], by_tokens)
+        augmented = self.augmented(epoch)
+        tokens = augmented.with_partners(self.tokens)[rows]
+        seconds_per_token = self.batch_duration / self.batch_tokens
+        costs = np.maximum(augmented.durations[rows], tokens * seconds_per_token)
         options = {"batch_duration": self.batch_duration, "buckets": self.buckets}
         options |= {"seed": self.seed, "epoch": epoch}
         return PlanRequest(rows, costs, self.shards[rows], options)
 
     @cached_property
     def tokens(self) -> np.ndarray:
-        """Each row's count. In a large corpus, most are estimated from their characters."""
+        """Each row's token count. In a large corpus, most are estimated from their characters."""
         counts = self.dataset.column("characters").astype(np.float32)
         for rows in self.usable:
-            sample = rows[:: -(-len(rows) // MOST_ROWS_TOKENIZED)]
+            sample = rows[:: -(-len(rows) // MAX_ROWS_TOKENIZED)]
             exact = [len(self.dataset.tokens(self.dataset.utterance(row).text)) for row in sample]
             counts[rows] *= sum(exact) / counts[sample].sum()
             counts[sample] = exact
@@ -61,7 +60,7 @@ class Epochs:
 
     @cached_property
     def shards(self) -> np.ndarray:
-        """Each row's tar, numbered on across the corpora."""
+        """Each row's tar, numbered consecutively across the corpora."""
         numbered, first = [], 0
         for corpus in self.dataset.corpora:
             own = corpus.columns["shard"]

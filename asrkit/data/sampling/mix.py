@@ -1,4 +1,4 @@
-"""Several corpora in one epoch, each with the share of its audio that the user chose."""
+"""Several corpora in one epoch, each with the fraction of its audio that the user chose."""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ def passes_per_epoch(
     sizes = np.array(seconds)
     if weights is None and temperature == 1:
         return np.ones(len(sizes))
-    shares = (sizes / sizes.max()) ** (1 / temperature) if weights is None else np.array(weights)
-    return shares / shares.sum() * sizes.sum() / sizes
+    parts = (sizes / sizes.max()) ** (1 / temperature) if weights is None else np.array(weights)
+    return parts / parts.sum() * sizes.sum() / sizes
 
 
 def mixed_rows(
@@ -24,7 +24,7 @@ def mixed_rows(
 ) -> np.ndarray:
     """An epoch's rows, in ascending order, from each corpus's usable rows.
 
-    A corpus is an endless run of shuffled passes, of which each epoch takes the next stretch. So no
+    A corpus is an endless run of shuffled passes, of which each epoch takes the next slice. So no
     utterance comes again before all the others of its corpus have come.
     """
     chosen = [np.zeros(0, np.int64)]

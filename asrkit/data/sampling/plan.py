@@ -11,8 +11,8 @@ import numpy as np
 from asrkit.data.corpus import NO_SHARD
 from asrkit.data.workers import map_on_cores
 
-ROWS_A_STRETCH = 100_000  # of the shuffled epoch, which one process buckets
-STEPS_DEALT_AT_ONCE = 64
+ROWS_PER_BLOCK = 100_000  # of the shuffled epoch, which one process buckets
+SORT_WINDOW_STEPS = 64
 SHARDS_OPEN_AT_ONCE = 16  # few enough for the page cache, and enough to mix speakers
 
 
@@ -80,27 +80,27 @@ def plan_epoch(
 
     durations = np.asarray(durations, np.float64)
     rng = np.random.default_rng([seed % 2**64, epoch])
-    turns = _draw_turns(rng, np.full(len(durations), NO_SHARD) if shards is None else shards)
-    order = np.argsort(turns)
-    stretches = np.array_split(order, max(1, len(order) // ROWS_A_STRETCH))
+    keys = _shuffle_keys(rng, np.full(len(durations), NO_SHARD) if shards is None else shards)
+    order = np.argsort(keys)
+    blocks = np.array_split(order, max(1, len(order) // ROWS_PER_BLOCK))
     work = partial(bucket, durations=durations, batch_duration=batch_duration, buckets=buckets)
-    batches, leftovers = zip(*map_on_cores(work, stretches), strict=True)
+    batches, leftovers = zip(*map_on_cores(work, blocks), strict=True)
     rest = np.concatenate(leftovers)
     packed = plan_in_length_order(durations[rest], batch_duration=batch_duration)
     plan = Plan.join([*starmap(Plan, batches), Plan(rest[packed.rows], packed.bounds)])
     # lhotse visits the buckets in the same order whatever the seed and the epoch.
-    return plan.take(np.argsort(turns[plan.rows[plan.bounds[:-1]]], kind="stable"))
+    return plan.take(np.argsort(keys[plan.rows[plan.bounds[:-1]]], kind="stable"))
 
 
-def _draw_turns(rng: np.random.Generator, shards: np.ndarray) -> np.ndarray:
-    """When each row comes, from 0 to 1: at random, or for a tar's rows, within that tar's time."""
-    turns = rng.random(len(shards))
+def _shuffle_keys(rng: np.random.Generator, shards: np.ndarray) -> np.ndarray:
+    """Each row's random sort key, from 0 to 1. The keys of one tar's rows lie in one window."""
+    keys = rng.random(len(shards))
     if count := int(shards.max(initial=NO_SHARD)) + 1:
         tarred, open_at_once = shards != NO_SHARD, min(count, SHARDS_OPEN_AT_ONCE)
-        # The time of the last tars wraps around, so that the mix is even from end to end.
+        # The windows of the last tars wrap around, so that the mix is even from end to end.
         opens = rng.permutation(count)[shards[tarred]]
-        turns[tarred] = (opens + open_at_once * turns[tarred]) / count % 1
-    return turns
+        keys[tarred] = (opens + open_at_once * keys[tarred]) / count % 1
+    return keys
 
 
 def shard_across_ranks(plan: Plan, durations: np.ndarray, ranks: int) -> Plan:
@@ -114,8 +114,8 @@ def shard_across_ranks(plan: Plan, durations: np.ndarray, ranks: int) -> Plan:
     longest = np.maximum.reduceat(durations[plan.rows], plan.bounds[:-1])
     numbers, spare = np.arange(len(plan)), len(plan) % ranks
     whole = numbers[: len(plan) - spare]
-    # Only among neighbours, which read the same few tars.
-    rounds = np.lexsort((longest[whole], whole // (ranks * STEPS_DEALT_AT_ONCE))).reshape(-1, ranks)
+    # Batches are sorted only among neighbours, which read the same few tars.
+    rounds = np.lexsort((longest[whole], whole // (ranks * SORT_WINDOW_STEPS))).reshape(-1, ranks)
     # A round goes where its earliest batch stood, which keeps the rounds shuffled.
     order = np.concatenate([rounds[np.argsort(rounds.min(axis=1))].ravel(), numbers[len(whole) :]])
     return Plan.join([plan.take(order), Plan.of([plan.rows[:0]] * (-spare % ranks))])

@@ -1,4 +1,4 @@
-"""Plans for large corpora, which take a while: kept on disk, and made ahead in the background."""
+"""Plans for large corpora, which are slow to make: cached on disk, and made in the background."""
 
 import hashlib
 import multiprocessing
@@ -18,7 +18,7 @@ from asrkit.data.sampling.plan import Plan, plan_epoch
 from asrkit.distributed.signals import STOP_SIGNALS
 from asrkit.files import atomic_write
 
-FEWEST_ROWS_TO_KEEP = 50_000  # about a second of planning
+MIN_ROWS_TO_CACHE = 50_000  # about a second of planning
 DAYS_KEPT = 7
 
 
@@ -33,7 +33,7 @@ class PlanRequest:
 
     @property
     def is_large(self) -> bool:
-        return len(self.rows) >= FEWEST_ROWS_TO_KEEP
+        return len(self.rows) >= MIN_ROWS_TO_CACHE
 
     def plan(self) -> Plan:
         if not self.is_large:
@@ -44,10 +44,10 @@ class PlanRequest:
         file = cache_file(".plan", digest.hexdigest(), self.options, __version__, version("lhotse"))
         if file is None:
             return self._make()
-        with file_lock(file):  # which also waits for a plan that is being made ahead
-            with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(file) as kept:
+        with file_lock(file):  # this also waits for a plan that `PlanAhead` is making
+            with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(file) as npz:
                 file.touch()
-                return Plan(kept["rows"], kept["bounds"])
+                return Plan(npz["rows"], npz["bounds"])
             plan = self._make()
             with atomic_write(file) as out:
                 np.savez(out, rows=plan.rows, bounds=plan.bounds)
@@ -60,7 +60,7 @@ class PlanRequest:
 
 
 class PlanAhead:
-    """A process, since a thread would hold the interpreter's lock against the training step."""
+    """Plans the next epoch in a process, since a thread would hold the GIL against training."""
 
     def __init__(self) -> None:
         self.process: BaseProcess | None = None
