@@ -19,7 +19,7 @@ Parsed = TypeVar("Parsed")
 # This fits a cut of many hours with its alignments, and stops one line from filling the memory.
 MAX_LINE_LENGTH = 16_000_000
 READ_ERRORS = (OSError, EOFError, zlib.error, UnicodeError)
-_NOT_TEXT = "this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
+_NOT_TEXT = "this is not UTF-8 or UTF-16 text, or holds a NUL. Save it as plain UTF-8 text."
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def row_values(rows: Iterable[tuple[int, Value] | Problem]) -> Iterator[Value]:
 
 
 def is_unicode(text: str) -> bool:
-    """False if `text` has lone surrogates, which stand for bytes that could not be decoded."""
+    """False if `text` has lone surrogates, which stand for undecodable bytes, or a NUL."""
     try:
         text.encode()
     except UnicodeEncodeError:
