@@ -5,7 +5,7 @@
 start-up  seconds and peak memory until `asrkit train` has taken a step, cold and warm
 resume    seconds to the first step late in an epoch, beside a warm start, and the audio then read
 loader    audio seconds a CPU second, from 16 kHz FLAC with speed perturbation
-padding   the share of an epoch's batches that is padding, with 30 buckets
+padding   the fraction of an epoch's batches that is padding, with 30 buckets
 cycles    memory, processes and open files over 20 epochs, each with a validation
 """
 
@@ -173,22 +173,22 @@ class Workshop:
         dataset = SpeechDataset([open_corpus(self.manifest(FILES))], sample_rate=RATE)
         rates = []
         for speeds in ([1.0], SPEEDS):
-            heard = dataset.augmented(Augmentation(seed=0, speeds=speeds), 0)
+            augmented = dataset.augmented(Augmentation(seed=0, speeds=speeds), 0)
             started = time.process_time()
             samples = sum(
-                heard[rows].audio.lengths.sum() for rows in np.split(np.arange(FILES), 25)
+                augmented[rows].audio.lengths.sum() for rows in np.split(np.arange(FILES), 25)
             )
             rates.append(samples / RATE / (time.process_time() - started))
         return f"audio seconds a CPU second: {rates[0]:,.0f} plain, {rates[1]:,.0f} at {SPEEDS}"
 
     def padding(self) -> str:
-        shares = []
+        padding = []
         for speeds in ([1.0], SPEEDS):
             durations = librispeech_like(281_241)  # as many as LibriSpeech trains on
             durations /= Augmentation(seed=0, speeds=speeds).draw_speeds(0, len(durations))
             plan = plan_epoch(durations, batch_duration=600, buckets=30, seed=0, epoch=0)
-            shares.append(1 - durations.sum() / sum(len(r) * durations[r].max() for r in plan))
-        return f"padding: {shares[0]:.1%} plain, {shares[1]:.1%} at {SPEEDS}"
+            padding.append(1 - durations.sum() / sum(len(r) * durations[r].max() for r in plan))
+        return f"padding: {padding[0]:.1%} plain, {padding[1]:.1%} at {SPEEDS}"
 
     def cycles(self) -> str:
         keys = [f"trainer.max_epochs={CYCLES}", "data.num_workers=2", "data.batch_duration=60"]

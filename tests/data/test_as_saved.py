@@ -75,11 +75,18 @@ def test_whatever_pythons_json_writes_as_an_array(file, texts, indent):
 @pytest.mark.parametrize("delimiter", ["\t", ","])
 @pytest.mark.parametrize("layout", ["@|{}", "@|{}|1", "{}|@"])
 def test_an_unpaired_quote_swallows_nothing(file, delimiter, layout):
-    said = ['"so he began', "and went on", 'to the end"', '"Stop!" she said', 'a 5" nail', '"']
+    transcripts = [
+        '"so he began',
+        "and went on",
+        'to the end"',
+        '"Stop!" she transcripts',
+        'a 5" nail',
+        '"',
+    ]
     header = layout.replace("@", "path").format("text")
-    content = "\n".join([header, *map(layout.format, said)]).replace("|", delimiter)
+    content = "\n".join([header, *map(layout.format, transcripts)]).replace("|", delimiter)
     utterances = read(file, content)
-    assert [(u.line, u.text) for u in utterances] == list(enumerate(said, start=2))
+    assert [(u.line, u.text) for u in utterances] == list(enumerate(transcripts, start=2))
 
 
 def test_quotes_around_a_whole_common_voice_sentence_are_its_own(file):

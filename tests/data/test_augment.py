@@ -40,7 +40,7 @@ def test_noise_has_its_level_and_follows_seed_epoch_and_row(tmp_path, seconds):
         assert (version - clean)[-100:].any()
 
 
-def test_reverberation_keeps_length_level_and_time_for_its_share(tmp_path):
+def test_reverberation_has_its_probability_and_keeps_length_level_and_time(tmp_path):
     response, click = np.zeros(800), np.zeros(4000, np.float32)
     response[[100, 500]], click[1000] = (0.8, 0.6), 1
     soundfile.write(tmp_path / "room.wav", response, 16000, "FLOAT")

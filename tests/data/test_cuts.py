@@ -56,10 +56,10 @@ def test_each_supervision_becomes_one_utterance(tmp_path, cut, arrange):
 
 
 def test_supervisions_that_share_only_an_id_are_both_kept(tmp_path, cut):
-    pieces = [cut.truncate(offset=offset, duration=0.9) for offset in (0.0, 2.0)]
-    for piece in pieces:
-        piece.supervisions = [SupervisionSegment("same", cut.recording_id, 0, 1.0, text="x")]
-    assert [utterance.offset for utterance in open_corpus(save(tmp_path, *pieces))] == [0.0, 2.0]
+    parts = [cut.truncate(offset=offset, duration=0.9) for offset in (0.0, 2.0)]
+    for part in parts:
+        part.supervisions = [SupervisionSegment("same", cut.recording_id, 0, 1.0, text="x")]
+    assert [utterance.offset for utterance in open_corpus(save(tmp_path, *parts))] == [0.0, 2.0]
 
 
 @pytest.mark.parametrize("factor", [0.9, 1.1])
@@ -67,8 +67,8 @@ def test_speed_perturbed_cuts_sound_as_they_do_in_lhotse(tmp_path, factor):
     soundfile.write(tmp_path / "a.wav", tone(4.0), 16000)
     cut = make_cut(tmp_path / "a.wav").perturb_speed(factor)
     corpus = open_corpus(save(tmp_path, cut))
-    for utterance, piece in zip(corpus, cut.trim_to_supervisions(), strict=True):
-        ours, theirs = load_audio(utterance, 16000), piece.load_audio()[0]
+    for utterance, part in zip(corpus, cut.trim_to_supervisions(), strict=True):
+        ours, theirs = load_audio(utterance, 16000), part.load_audio()[0]
         assert abs(len(ours) - len(theirs)) <= 1
         np.testing.assert_allclose(ours[100:7000], theirs[100:7000], atol=0.06)
 

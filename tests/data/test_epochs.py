@@ -49,7 +49,7 @@ def test_each_usable_row_comes_once_within_both_limits(manifest, rows, buckets, 
 
 
 @pytest.mark.parametrize(
-    ("weights", "temperature", "shares"),
+    ("weights", "temperature", "fractions"),
     [
         (None, 1, [0.9, 0.1]),
         (None, 2, [0.75, 0.25]),
@@ -57,9 +57,9 @@ def test_each_usable_row_comes_once_within_both_limits(manifest, rows, buckets, 
         ([0, 2], 1, [0, 1]),
     ],
 )
-def test_corpora_get_their_shares_of_the_audio(weights, temperature, shares):
+def test_corpora_get_their_fractions_of_the_audio(weights, temperature, fractions):
     passes = passes_per_epoch([900, 100], weights, temperature)
-    assert passes * [900, 100] / 1000 == pytest.approx(shares)
+    assert passes * [900, 100] / 1000 == pytest.approx(fractions)
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0, 4)), min_size=1, max_size=3))

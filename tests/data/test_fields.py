@@ -69,3 +69,10 @@ def test_fields_keep_their_json_types_and_leave_the_fingerprint_alone(tmp_path):
     manifest = write_rows(tmp_path / "more", row(**more), row())
     assert fields_of(manifest) == [more, {}]
     assert open_corpus(manifest).fingerprint == plain.fingerprint
+
+
+def test_the_fingerprint_is_the_one_that_stored_runs_resume_by(tmp_path):
+    write_audio(tmp_path / "a.wav")
+    rows = row(text="cafe\u0301  One", duration=1.005, language="fr"), row(text="two", duration=2)
+    released = "ca273791d5e0c3f8c5fedb09f3e7aebdccf55698dce88eae65af235a47444832"
+    assert open_corpus(write_rows(tmp_path / "m", *rows)).fingerprint == released

@@ -146,4 +146,4 @@ def test_brace_patterns(tmp_path):
 
 def test_a_pattern_that_the_shell_has_expanded_trains_on_every_shard(train, formats):
     words = [f"data.train={formats['tarred folder']}/audio_{n}.tar" for n in (0, 1)]
-    assert "kept in 10 utterances" in train(*words).stderr
+    assert "kept in 10 utterances" in train(*words, "trainer.max_steps=0").stderr

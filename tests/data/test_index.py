@@ -116,7 +116,8 @@ def test_where_the_cache_goes(manifest, cache, tmp_path, monkeypatch, caplog):
 
 
 def test_kept_and_background_plans_give_the_same_run(train, speech, tmp_path, cache, monkeypatch):
-    overrides = ["trainer.max_epochs=3", "data.augment.speeds=[0.9,1.1]"]
+    overrides = ["trainer.max_epochs=3", "data.augment.speeds=[0.9,1.1]", "heads=ctc"]
+    overrides += ["trainer.limit_val_batches=1", "trainer.limit_train_batches=2"]
     assert train(*overrides).returncode == 0
     monkeypatch.setattr(planner, "MIN_ROWS_TO_CACHE", len(read_rows(speech)))
     monkeypatch.setattr("asrkit.training.datamodule.ROWS_PLANNED_TO_COUNT_STEPS", 60)

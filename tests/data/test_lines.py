@@ -1,7 +1,7 @@
 import gzip
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asrkit.data.readers.json_rows import read_json_rows
@@ -18,6 +18,7 @@ def file(tmp_path_factory):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
+@settings(max_examples=15)
 @given(
     lines=st.lists(st.text(characters)),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),

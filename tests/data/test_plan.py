@@ -104,7 +104,7 @@ def test_our_constraint_gives_the_batches_that_lhotses_does(monkeypatch):
     assert [*map(list, ours)] == [*map(list, plan_epoch(durations, **options))]
 
 
-def test_stretches_planned_by_several_processes_give_the_same_plan(monkeypatch):
+def test_blocks_planned_by_several_processes_give_the_same_plan(monkeypatch):
     durations = np.random.default_rng(0).uniform(0.5, 25, 3001)
     options = {"batch_duration": 90, "buckets": 12, "seed": 0, "epoch": 0}
     monkeypatch.setattr("asrkit.data.sampling.plan.ROWS_PER_BLOCK", 500)
