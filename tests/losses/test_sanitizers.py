@@ -54,7 +54,7 @@ def replay(launches, sanitizer, folder, **options):
     command = ["g++", f"-print-file-name={RUNTIMES[sanitizer]}"]
     if not subprocess.check_output(command).startswith(b"/"):
         pytest.skip(f"it needs GCC's {RUNTIMES[sanitizer]}")
-    program = build("replay.cpp", folder / "replay", f"-fsanitize={sanitizer}", **options)
+    program = build("replay.cpp", folder / "replay", f"-fsanitize={sanitizer}", "-O0", **options)
     # The sanitizers cannot map their memory where addresses are randomised widely.
     result = subprocess.run(
         ["setarch", "-R", program],
