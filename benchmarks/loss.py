@@ -3,7 +3,7 @@
     python -m benchmarks.loss [--model MODEL --data DATA] [--prune 5]
 
 The floor is the time that the four matrix products would take at the device's best rate:
-2 x cells x H x V x (1 + 3 x the share of cells kept). Memory is the peak beyond the inputs and
+2 x cells x H x V x (1 + 3 x the fraction of cells kept). Memory is the peak beyond the inputs and
 their gradients. The peer's joint is a plain linear layer, not padded as the CUDA back end pads its
 own. If torchaudio does not import, this installs it in an environment of its own.
 """
@@ -91,7 +91,7 @@ def import_torchaudio() -> PeerLoss | None:
 def compare(name: str, case: Case, peer: PeerLoss | None, size: int) -> list[str]:
     print(f"Measuring {name}", file=sys.stderr)
     exact = replace(case, options=case.options | {"prune": None})
-    weight, kept = case.inputs[2], exact.kept_share()
+    weight, kept = case.inputs[2], exact.kept_fraction()
     device, jobs = weight.device, [case.step]
     if peer and not case.options.get("durations"):
         with suppress(torch.OutOfMemoryError):  # the peer needs many GB on a GPU

@@ -42,7 +42,7 @@ class Case:
     def gradient_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.inputs)
 
-    def kept_share(self) -> float:
+    def kept_fraction(self) -> float:
         """Of the cells, those that the backward pass visits."""
         losses = self.losses()
         return len(losses.grad_fn.saved_tensors[-1]) / self.cells
@@ -58,8 +58,8 @@ def random_case(shape: Shape, device: torch.device, dtype: torch.dtype, **option
     torch.manual_seed(0)
     layer = torch.nn.Linear(shape.width, shape.classes + len(options.get("durations", ())))
     sides = [torch.randn(shape.batch, n, shape.width) for n in (shape.frames, shape.labels + 1)]
-    shares = torch.linspace(1, 0.72, shape.batch)
-    lengths = [(shares * longest).round().long() for longest in (shape.frames, shape.labels)]
+    fractions = torch.linspace(1, 0.72, shape.batch)
+    lengths = [(fractions * longest).round().long() for longest in (shape.frames, shape.labels)]
     targets = torch.randint(shape.classes - 1, (shape.batch, shape.labels), device=device)
     inputs = [x.detach().to(device, dtype) for x in (*sides, layer.weight, layer.bias)]
     return Case(inputs, [targets, *lengths], options)
@@ -70,7 +70,7 @@ def peaked_case(random: Case) -> Case:
     low, high = 0.0, 64.0
     for _ in range(8):
         middle = (low + high) / 2
-        is_enough = 1 - _steered(random, middle).kept_share() >= SKIPPED_WHEN_PEAKED
+        is_enough = 1 - _steered(random, middle).kept_fraction() >= SKIPPED_WHEN_PEAKED
         low, high = (low, middle) if is_enough else (middle, high)
     return _steered(random, high)
 

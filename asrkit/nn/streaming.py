@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from asrkit.nn.attention import Cache, Frames, relative_sinusoids
-from asrkit.nn.conformer import ConformerEncoder
+from asrkit.nn.conformer import Cache, ConformerEncoder, Frames, relative_sinusoids
 from asrkit.nn.features import LogMel
 from asrkit.nn.model import SpeechModel
 from asrkit.nn.subsampling import Subsampling
@@ -61,7 +60,7 @@ class FeatureStream:
             mirrored = positions.minimum(2 * (self.received - 1) - positions).clamp(min=0)
             samples = samples[(mirrored - first).clamp(0, size - 1)]
         self.samples, self.emitted = self.samples[count * hop :], self.emitted + count
-        return self.features.scaled(self.features.levels(samples[None]))[0, :count]
+        return self.features.scaled(self.features.log_mels(samples[None]))[0, :count]
 
 
 class SubsamplingStream:

@@ -185,9 +185,9 @@ def pruned_reference(case, width):
         frames, states, targets = encoded[b, :count], predicted[b, : labels + 1], targets[:labels]
         means = frames.mean(0, True), states.mean(0, True)
         additive = joint(frames, means[1]) + joint(means[0], states) - joint(*means)
-        guide = log_likelihood(*(guides := arcs(additive, targets)))
+        simple = log_likelihood(*(simple_arcs := arcs(additive, targets)))
         blanks, tokens = torch.autograd.grad(
-            guide, guides, retain_graph=True, materialize_grads=True
+            simple, simple_arcs, retain_graph=True, materialize_grads=True
         )
         occupancy = blanks + torch.nn.functional.pad(tokens, (0, 1))
         own = min(max(width, -(-int(labels) // int(count)) + 1), int(labels) + 1)
@@ -196,6 +196,6 @@ def pruned_reference(case, width):
         outside = 1e6 * ((above < 0) | (above >= own))
         blank, label = arcs(joint(frames, states), targets)
         in_band = log_likelihood(blank - outside, label - outside[:, :-1])
-        losses.append(-in_band - 0.5 * (guide - guide.detach()))
+        losses.append(-in_band - 0.5 * (simple - simple.detach()))
     losses = torch.stack(losses)
     return losses.detach(), *torch.autograd.grad(losses, inputs, case.grad_losses.double())

@@ -26,10 +26,10 @@ def test_a_path_runs_through_any_band(frames, labels, width, seed):
     sizes = torch.tensor([frames, labels + 1, width]).view(3, 1, 1)
     starts = band_starts(occupancy, *sizes)[0, :frames]
     assert (starts[0], starts[-1] + width) == (0, labels + 1)
-    assert all(0 <= climb < width for climb in starts.diff())
+    assert all(0 <= rise < width for rise in starts.diff())
 
 
-def test_the_band_holds_the_guides_path():
+def test_the_band_holds_the_simple_joints_path():
     path = torch.tensor([0, 0, 0, 1, 2, 3, 3, 3, 3, 4, 5, 6])
     occupancy = torch.nn.functional.one_hot(path).float()[None]
     [starts] = band_starts(occupancy, *torch.tensor([12, 7, 3]).view(3, 1, 1))
