@@ -18,6 +18,9 @@ class Preempted(Exception):
     """A signal stopped the run after it had saved. The same call or command resumes it.
 
     The command line exits with `CODE`, 75, on which a Slurm script requeues the job.
+
+    Args:
+        message: What the command line prints.
     """
 
     CODE = 75

@@ -14,14 +14,18 @@ class Padded:
     """Sequences of unequal length: audio, features, encoder states or tokens.
 
     `lengths` stays on the host wherever `values` goes, so reading it never waits for a GPU.
+
+    Args:
+        values: (B, T, ...), each sequence followed by its padding.
+        lengths: (B,) int64, on the CPU.
     """
 
-    values: Tensor  # (B, T, ...)
-    lengths: Tensor  # (B,) int64
+    values: Tensor
+    lengths: Tensor
 
     @classmethod
     def stack(cls, sequences: Sequence[Tensor]) -> Self:
-        """Pad one or more sequences with zeros to the longest."""
+        """Pad one or more `sequences`, each (T, ...), with zeros to the longest."""
         lengths = torch.tensor([len(sequence) for sequence in sequences])
         return cls(pad_sequence(list(sequences), batch_first=True), lengths)
 
@@ -35,34 +39,49 @@ class Padded:
         return positions < self.lengths.to(device, non_blocking=True)[:, None]
 
     def unbind(self) -> list[Tensor]:
-        """Each sequence without its padding."""
+        """Each sequence without its padding, (length, ...)."""
         return [row[:n] for row, n in zip(self.values, self.lengths.tolist(), strict=True)]
 
     def twice(self) -> Self:
+        """The batch followed by a copy of itself, as CR-CTC's two views."""
         return type(self)(torch.cat([self.values] * 2), self.lengths.repeat(2))
 
     def with_values(self, values: Tensor) -> Self:
+        """Other `values` (B, T, ...) with the same lengths."""
         return replace(self, values=values)
 
     def to(self, device: torch.device) -> Self:
+        """Move the values, and not the lengths, to `device`."""
         return self.with_values(self.values.to(device, non_blocking=device.type == "cuda"))
 
     def pin_memory(self) -> Self:
+        """Pin the values, as a `DataLoader` does for a faster copy to a GPU."""
         return self.with_values(self.values.pin_memory())
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Utterances ready for the model. It is empty if none of its audio could be read."""
+    """Utterances ready for the model. It is empty if none of its audio could be read.
 
-    audio: Padded  # (B, samples) float32
-    tokens: Padded  # (B, U) int64; U is 0 where no tokenizer was given
-    texts: list[str]  # the manifest's own, which scoring uses
+    Args:
+        audio: (B, samples) float32.
+        tokens: (B, U) int64. U is 0 where no tokenizer was given.
+        texts: The manifest's own transcripts, which scoring uses.
+        ids: Each utterance's id.
+        rows: Their positions in the dataset, to restore input order.
+        unreadable: The reason for each row that was skipped, by its position.
+        clamped: The rows that ran just past their file's end.
+        fields: Each row's other fields, such as `language`.
+    """
+
+    audio: Padded
+    tokens: Padded
+    texts: list[str]
     ids: list[str]
-    rows: list[int]  # positions in the dataset, to restore input order
-    unreadable: dict[int, str] = field(default_factory=dict)  # row left out -> why
-    clamped: list[int] = field(default_factory=list)  # rows that ran just past their file's end
-    fields: list[dict[str, Any]] = field(default_factory=list)  # each row's others, as `language`
+    rows: list[int]
+    unreadable: dict[int, str] = field(default_factory=dict)
+    clamped: list[int] = field(default_factory=list)
+    fields: list[dict[str, Any]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -73,9 +92,11 @@ class Batch:
         return int(self.tokens.lengths.sum()) + len(self)
 
     def to(self, device: torch.device) -> Self:
+        """Move the audio and the tokens to `device`. Their lengths stay on the CPU."""
         return replace(self, audio=self.audio.to(device), tokens=self.tokens.to(device))
 
     def pin_memory(self) -> Self:
+        """Pin the audio and the tokens, as a `DataLoader` does for a faster copy to a GPU."""
         return replace(self, audio=self.audio.pin_memory(), tokens=self.tokens.pin_memory())
 
 
