@@ -3,6 +3,8 @@
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -27,3 +29,19 @@ def log_to_stderr() -> None:
     logger.propagate = False
     if not any(isinstance(handler, StderrHandler) for handler in logger.handlers):
         logger.addHandler(StderrHandler(logging.INFO))
+
+
+@contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    """As `log_to_stderr`, for one call from Python. A level that the caller has set is heeded."""
+    logger = logging.getLogger("asrkit")
+    level, propagate, handlers = logger.level, logger.propagate, list(logger.handlers)
+    if not handlers:
+        logger.addHandler(StderrHandler(max(level, logging.INFO)))
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.propagate, logger.handlers[:] = propagate, handlers

@@ -91,6 +91,12 @@ class Batch:
         """What its loss is a mean over: tokens, plus one an utterance for its end."""
         return int(self.tokens.lengths.sum()) + len(self)
 
+    def twice(self) -> Self:
+        lists: dict[str, Any] = {
+            x: 2 * getattr(self, x) for x in ("texts", "ids", "rows", "fields")
+        }
+        return replace(self, audio=self.audio.twice(), tokens=self.tokens.twice(), **lists)
+
     def to(self, device: torch.device) -> Self:
         """Move the audio and the tokens to `device`. Their lengths stay on the CPU."""
         return replace(self, audio=self.audio.to(device), tokens=self.tokens.to(device))
@@ -98,15 +104,6 @@ class Batch:
     def pin_memory(self) -> Self:
         """Pin the audio and the tokens, as a `DataLoader` does for a faster copy to a GPU."""
         return replace(self, audio=self.audio.pin_memory(), tokens=self.tokens.pin_memory())
-
-
-@dataclass(frozen=True)
-class Losses:
-    """Negative log-likelihoods summed over a batch; divide by the batch's `count` for a mean."""
-
-    total: Tensor  # the weighted sum of the parts
-    parts: dict[str, Tensor]  # by head, unweighted
-    too_short: Tensor | None = None  # (B,) bool: utterances that the CTC part leaves out
 
 
 @dataclass(frozen=True)

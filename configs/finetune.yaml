@@ -3,6 +3,7 @@ defaults:
   - run
   - optim: adamw
   - schedule: cosine
+  - logger: null
   - _self_
 
 vocabulary: keep  # extend adds pieces; replace makes a new one, as `tokenizer` says

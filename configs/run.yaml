@@ -5,8 +5,8 @@ seed: 0
 data:
   train: ???  # one DATA, or several as [a,b]
   val: ???
-  weights: null  # each training corpus's share of an epoch's audio, as [3,1]; null goes by size
-  temperature: 1.0  # without weights, shares go by size^(1/temperature)
+  weights: null  # each training corpus's fraction of an epoch's audio, as [3,1]; null goes by size
+  temperature: 1.0  # without weights, fractions go by size^(1/temperature)
   allow_commands: false  # run the Kaldi pipes and lhotse commands that the data names
   normalize: []  # for the training targets: any of [unicode,english,case,punctuation]
   batch_duration: 120  # padded seconds of audio in a batch; auto finds the largest that fits
@@ -41,10 +41,10 @@ scoring:  # for both sides of the WER in validation, by which the best model is 
 checkpoint:
   every_n_steps: 1000  # last.ckpt is also written after each validation
   keep_best: 3  # models in top/
-  accept_changed_data: false  # continue a run although its manifests have been edited
+  accept_changed_data: false  # resume a run although its manifests have been edited
 
 ema:
-  decay: null  # such as 0.999: a moving average of the weights is what is validated and saved
+  decay: null  # such as 0.999: an EMA of the weights is what is validated and saved
 
 speed:
   compile: false  # torch.compile for the encoder's blocks; it needs a C++ compiler
@@ -68,7 +68,7 @@ trainer:  # Lightning's names
   gradient_clip_val: 1.0
   gradient_clip_algorithm: norm
   check_val_every_n_epoch: 1
-  val_check_interval: null  # a share of an epoch, or batches counted across epochs
+  val_check_interval: null  # a fraction of an epoch, or batches counted across epochs
   limit_train_batches: null
   limit_val_batches: null
   num_sanity_val_steps: 0
@@ -77,6 +77,12 @@ trainer:  # Lightning's names
   deterministic: null
   benchmark: null
   detect_anomaly: false
+  fast_dev_run: false  # true or a count: train and validate on so many batches, and keep nothing
+  overfit_batches: 0  # a count or a fraction: every epoch is the same first batches
+  profiler: null  # simple, advanced or pytorch; its report goes to run_dir
+  # Lightning's or your own, as [{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val/wer}]
+  callbacks: null
+  logger: null  # in the same form; logger=wandb and logger=mlflow are short for two of them
 
 hydra:
   job:

@@ -8,6 +8,7 @@ defaults:
   - heads: hybrid
   - optim: muon
   - schedule: cosine
+  - logger: null
   - experiment: null
 
 model:

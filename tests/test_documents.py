@@ -69,7 +69,7 @@ def test_every_recipe_is_a_whole_config(recipe):
     places = "data.train=a", "data.val=b", "run_dir=c"
     config = RunConfig.parse(resolve(compose("train", [f"experiment={recipe}", *places])))
     model = build_meta_model(config.model, config.tokenizer.size)
-    assert Objective.for_model(config.loss, model).ctc_weight == 0.3
+    assert sum(Objective(config.loss, model).weights.values()) == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

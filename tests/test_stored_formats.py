@@ -9,7 +9,7 @@ import torch
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.types import Padded
-from tests.training.test_train import metrics
+from tests.helpers import metrics
 
 STORED = Path(__file__).with_name("stored")
 # Each was stopped at step 3 of 6. `resumed` in its outputs is of the same run, unbroken.
@@ -40,7 +40,7 @@ def test_a_run_continues_under_the_settings_that_started_it(folder, train, speec
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("/corpus", str(speech.parent)))
     result = train("optim=adamw", "model.augment.time_masks=10", "trainer.max_steps=6")
-    assert "Continuing from step 3." in result.stderr, result.stderr
+    assert "Resuming from step 3." in result.stderr, result.stderr
     assert [row["step"] for row in metrics(run)] == ["1", "3", "4", "6"]
 
 
@@ -58,5 +58,5 @@ def test_a_lora_run_opens_and_resumes_to_the_same_end(folder, cli, speech, tmp_p
         *("trainer.accelerator=cpu", "trainer.max_steps=6", "trainer.val_check_interval=3"),
         *("trainer.log_every_n_steps=1", "finetune.lora_rank=2", "ema.decay=0.5"),
     )
-    assert "Continuing from step 3." in result.stderr, result.stderr
+    assert "Resuming from step 3." in result.stderr, result.stderr
     assert outputs(run / "last.safetensors") == pytest.approx(expected["resumed"], abs=1e-3)

@@ -1,10 +1,10 @@
-"""The keys in which a command may differ from the run that it continues."""
+"""The keys in which a command may differ from the run that it resumes."""
 
 from typing import Any
 
 LENGTH_KEYS = {"trainer.max_epochs", "trainer.max_steps", "trainer.max_time"}
 BATCH_SIZE_KEYS = {"data.batch_duration", "data.batch_tokens", "trainer.accumulate_grad_batches"}
-CONTINUABLE_KEYS = {
+CHANGEABLE_KEYS = {
     *LENGTH_KEYS,
     *BATCH_SIZE_KEYS,
     "trainer.accelerator",
@@ -24,17 +24,25 @@ CONTINUABLE_KEYS = {
     "speed.compile",
     "speed.activation_checkpointing",
     "finetune.interpolate",
+    "trainer.profiler",
+    "trainer.logger",
+    "logger",
 }
 # Keys that a stored config may lack, each with the value that its absence means.
 LATER_KEYS: dict[str, Any] = {
     "monitor": {"stall_seconds": 600, "max_bad_steps": 20, "train_wer_every_n_steps": 100},
-    "trainer": {"sync_batchnorm": False},
+    "trainer": {"sync_batchnorm": False, "fast_dev_run": False, "overfit_batches": 0}
+    | dict.fromkeys(["profiler", "callbacks", "logger"]),
     "speed": {"compile": False, "activation_checkpointing": False},
     "ema": {"decay": None},
     "data": {"normalize": [], "augment": {"join_share": 0.0}},
     "scoring": {"normalize": "auto", "substitutions": None},
     "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0},
 }
+
+
+def may_change(key: str) -> bool:
+    return any(key == known or key.startswith(f"{known}.") for known in CHANGEABLE_KEYS)
 
 
 def comparable(config: Any) -> Any:

@@ -7,7 +7,7 @@ from hydra.core.override_parser.types import Sweep
 
 from asrkit.config.composition import parse
 from asrkit.config.overrides import PATH_KEYS, override_key
-from asrkit.config.resume import CONTINUABLE_KEYS
+from asrkit.config.resume import may_change
 from asrkit.errors import UserError
 
 LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
@@ -19,7 +19,7 @@ def unnamed_keys(overrides: list[str]) -> set[str]:
     if isinstance(given.get("run_dir"), Sweep):
         raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
     fixed = {key for key, value in given.items() if not isinstance(value, Sweep)}
-    return fixed & (PATH_KEYS | CONTINUABLE_KEYS)
+    return {key for key in fixed if key in PATH_KEYS or may_change(key)}
 
 
 def job_folder(overrides: Iterable[str], unnamed: Collection[str]) -> str:

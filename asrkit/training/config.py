@@ -1,15 +1,19 @@
 """The training config as typed values. `configs/` says what each key means."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
+
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from asrkit.distributed.device import Accelerator, Precision
 from asrkit.distributed.environment import Devices, Nodes
-from asrkit.errors import UserError
+from asrkit.errors import UserError, first_line
 from asrkit.evaluation.scoring import ScoringConfig
+from asrkit.heads import HeadName
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.settings import (
+    TARGET,
     BelowOne,
     Count,
     CountOrZero,
@@ -21,6 +25,7 @@ from asrkit.settings import (
     check_value,
     construct,
     flatten,
+    import_target,
 )
 from asrkit.text.normalization import Name
 from asrkit.text.sentencepiece import Kind
@@ -29,7 +34,7 @@ Seed = Annotated[int, Range("a whole number from 0 to 2^32 - 1", lambda n: 0 <= 
 Limit = Annotated[
     int, Range("a whole number, 0 or more", lambda n: n >= -1)
 ]  # -1: Lightning's none
-Portion = Annotated[float, Range("a share above 0, up to 1.0", lambda x: 0 < x <= 1)]
+Portion = Annotated[float, Range("a fraction above 0, up to 1.0", lambda x: 0 < x <= 1)]
 Weight = Annotated[float, Range("a number above 0 and below 1", lambda x: 0 < x < 1)]
 Utterable = Annotated[
     float,
@@ -38,6 +43,7 @@ Utterable = Annotated[
         lambda seconds: 0 < seconds <= LONGEST_UTTERANCE_SECONDS,
     ),
 ]
+ProfilerName = Literal["simple", "advanced", "pytorch"]
 Duration = Annotated[
     str, Range("a time as DD:HH:MM:SS", lambda text: bool(re.fullmatch(r"\d+(:\d+){3}", text)))
 ]
@@ -61,8 +67,8 @@ class DataConfig:
     augment: dict[str, Any]  # checked by what it builds
 
     def __post_init__(self) -> None:
-        if not self.train or not self.val:
-            raise ValueError("train and val must each name at least one corpus")
+        if not self.train:
+            raise ValueError("train must name at least one corpus")
         count = len(as_list(self.train))
         if self.weights is not None and (len(self.weights) != count or not any(self.weights)):
             raise ValueError(f"weights needs {count} numbers, one for each of train, not all zero")
@@ -72,6 +78,44 @@ class DataConfig:
 
 def as_list(paths: str | list[str]) -> list[str]:
     return [paths] if isinstance(paths, str) else paths
+
+
+def count_first(batches: int, limit: float | None) -> int:
+    """A limit is a count or a fraction, as in Lightning, but a fraction is never no batch."""
+    if limit is None:
+        return batches
+    return max(1, int(limit * batches)) if isinstance(limit, float) else limit
+
+
+def sections_in(value: Any, key: str) -> list[tuple[str, dict[str, Any]]]:
+    """With their keys: one section that has a `_target_`, or several in a list or by name."""
+    if isinstance(value, dict) and TARGET in value:
+        return [(key, value)]
+    if value and not isinstance(value, dict | list):
+        raise UserError(f"{key} cannot be {value!r}. Write {key}='[{{{TARGET}:CLASS,KEY:VALUE}}]'.")
+    parts = value.items() if isinstance(value, dict) else enumerate(value or [])
+    return [found for name, part in parts for found in sections_in(part, f"{key}.{name}")]
+
+
+def instantiate(section: Any, key: str, kind: type) -> Any:
+    """Call a section's `_target_` with its other keys, which may have a `_target_` in turn."""
+    if not (isinstance(section, dict) and TARGET in section):
+        raise UserError(f"{key} cannot be {section!r}. Name a class in {key}.{TARGET}.")
+    options = {
+        name: instantiate(x, f"{key}.{name}", object) if isinstance(x, dict) and TARGET in x else x
+        for name, x in section.items()
+        if name != TARGET
+    }
+    try:
+        built = construct(import_target(section[TARGET], key), options, key)
+    except MisconfigurationException as error:
+        raise UserError(f"{key}: {first_line(error)}.") from error
+    if not isinstance(built, kind):
+        raise UserError(
+            f"{key}: {section[TARGET]} is not a pytorch_lightning {kind.__name__}. Name one, and "
+            "take it from pytorch_lightning, not from lightning."
+        )
+    return built
 
 
 @dataclass(frozen=True)
@@ -132,8 +176,17 @@ class TrainerConfig:
     deterministic: bool | Literal["warn"] | None
     benchmark: bool | None
     detect_anomaly: bool
+    fast_dev_run: bool | CountOrZero
+    overfit_batches: CountOrZero | Fraction
+    profiler: Any  # these three are checked by what they build
+    callbacks: Any
+    logger: Any
 
     def __post_init__(self) -> None:
+        if not isinstance(self.profiler, dict):
+            check_value("trainer.profiler", self.profiler, ProfilerName | None)
+        if self.overfit_batches and (self.limit_train_batches or self.limit_val_batches):
+            raise ValueError("overfit_batches limits the batches itself. Leave limit_*_batches out")
         if self.sync_batchnorm:
             raise ValueError(
                 "sync_batchnorm is not offered, since torch's would count padded frames. Leave it "
@@ -150,6 +203,28 @@ class TrainerConfig:
                 "Set that to null"
             )
 
+    def for_fast_dev_run(self) -> Self:
+        """The limits that Lightning sets for it, so that the schedule and the loaders agree."""
+        batches = int(self.fast_dev_run)
+        return replace(
+            self,
+            max_epochs=1,
+            max_steps=None,
+            limit_train_batches=batches,
+            limit_val_batches=batches,
+            overfit_batches=0,
+            val_check_interval=None,
+            check_val_every_n_epoch=1,
+        )
+
+    @property
+    def train_batch_limit(self) -> float | None:
+        return self.overfit_batches or self.limit_train_batches
+
+    @property
+    def val_batch_limit(self) -> float | None:
+        return self.overfit_batches or self.limit_val_batches
+
     @property
     def epoch_limit(self) -> int | None:
         return None if self.max_epochs == -1 else self.max_epochs
@@ -165,7 +240,7 @@ class FinetuneConfig:
     trust_code: bool
     max_unknown_share: Fraction
     new_pieces: Annotated[int, Range("a whole number up to 10000", lambda n: 0 <= n <= 10_000)]
-    add_head: Literal["ctc", "transducer"] | None
+    add_head: HeadName | None
     reset: str | list[str]
     freeze: str | list[str]
     unfreeze_at_step: Count | None
@@ -202,6 +277,7 @@ class RunConfig:
     loss: dict[str, Any]
     optim: dict[str, Any]
     schedule: dict[str, Any]
+    logger: Any = None  # the group `logger`
     # Only `asrkit finetune` has these two.
     finetune: FinetuneConfig | None = None
     vocabulary: Vocabulary | None = None
@@ -213,7 +289,11 @@ class RunConfig:
         if not config["run_dir"]:
             raise UserError("run_dir is empty. Set it to the folder in which the run is to live.")
         config = with_checkpointing_settled(config)
-        sections = {name: construct(kind, config[name], name) for name, kind in SECTIONS.items()}
+        sections: dict[str, Any] = {
+            name: construct(kind, config[name], name) for name, kind in SECTIONS.items()
+        }
+        if sections["trainer"].fast_dev_run:
+            sections["trainer"] = sections["trainer"].for_fast_dev_run()
         if "finetune" in config:
             check_value("vocabulary", config.get("vocabulary"), Vocabulary)
             sections["finetune"] = construct(FinetuneConfig, config["finetune"], "finetune")

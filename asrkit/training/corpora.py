@@ -14,8 +14,9 @@ from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.text.normalization import as_names
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.style import Style
-from asrkit.training.config import DataConfig, as_list
+from asrkit.training.config import DataConfig, TokenizerConfig, as_list
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Corpora:
         if not kept.any():
             raise UserError(
                 f"{corpus.path} has no usable utterance: {describe_counts(own)}. "
-                "Mend the data, or change those limits."
+                "Fix the data, or change those limits."
             )
         return np.flatnonzero(kept)
 
@@ -68,6 +69,13 @@ class Corpora:
                 rows = np.union1d(rows[::stride], corpus.alphabet_rows)
             texts += [corpus[row].text for row in rows.tolist()]
         return texts
+
+    def new_tokenizer(self, config: TokenizerConfig) -> SentencePieceTokenizer:
+        if config.path is not None:
+            return SentencePieceTokenizer.from_file(Path(config.path))
+        return SentencePieceTokenizer.train(
+            self.sample_texts(), kind=config.kind, size=config.size, pieces=config.pieces
+        )
 
     def target_style(self) -> Style:
         """Of an epoch's text, in which each corpus has its weight."""
@@ -120,7 +128,7 @@ def describe_counts(counts: dict[str, int]) -> str:
 def short_names(paths: list[str]) -> list[str]:
     """Names for logs and metrics: the fewest last parts of the paths that tell them apart."""
     parts = [(*Path(path).parts[:-1], Path(path).name.split(".")[0]) for path in paths]
-    for depth in range(1, max(map(len, parts))):
+    for depth in range(1, max(map(len, parts), default=0)):
         names = ["-".join(path[-depth:]) for path in parts]
         if len(set(names)) == len(names):
             return names

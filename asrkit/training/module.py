@@ -1,103 +1,225 @@
 """The LightningModule: one training step and one validation step."""
 
-import sys
-from typing import Any
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule
+from pytorch_lightning.trainer.states import TrainerFn
+from torch import Tensor, nn
 from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
-from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.checkpoint.model_file import ModelBundle, write_model_file
+from asrkit.distributed.collectives import Ranks
+from asrkit.distributed.device import autocast_type
+from asrkit.errors import UserError
+from asrkit.files import make_folder
+from asrkit.heads.base import WeightedTerms
 from asrkit.nn import SpecAugment
-from asrkit.training.bad_steps import BadSteps, running_statistics
-from asrkit.training.data_wait import DataWait
-from asrkit.training.datamodule import TrainingData
+from asrkit.nn.lora import lora_layers
+from asrkit.text.normalization import as_names
+from asrkit.text.tokenizer import Tokenizer
+from asrkit.training.config import RunConfig
+from asrkit.training.datamodule import SpeechDataModule, loader_names, ranks_of
+from asrkit.training.finetune.freezing import Freezing, cast_frozen_weights, changing_names
+from asrkit.training.loggers.trackers import log_transcripts
+from asrkit.training.memory.heap import return_freed_tensors
 from asrkit.training.objective import Objective
-from asrkit.training.optim.schedules import Schedule
-from asrkit.training.scorer import Scorer
-from asrkit.training.tally import Tally
+from asrkit.training.optim.ema import Ema
+from asrkit.training.optim.optimizers import build_optimizer
+from asrkit.training.optim.schedules import Schedule, build_schedule
+from asrkit.training.planned_epochs import PlannedEpochs
+from asrkit.training.reports.skipped import NonFiniteSteps, SkippedUtterances, running_statistics
+from asrkit.training.reports.steps import StepMetrics
+from asrkit.training.speed import speed_up
+from asrkit.training.validation.report import ValidationReport, validation_metrics
+from asrkit.training.validation.scorer import Scorer
+from asrkit.training.validation.scoring import ValidationScoring
 from asrkit.types import Batch
 
 
-class SpeechTraining(LightningModule):
+class BatchStats(NamedTuple):
+    """Sums over the current batches of all ranks."""
+
+    count: int = 0  # type: ignore[assignment]  # what the loss is a mean over
+    samples: int = 0
+    reads: int = 0  # utterances, readable or not
+    load_errors: int = 0
+    stop_signals: int = 0
+
+
+class SpeechModule(LightningModule):
+    """Trains a speech model on `Batch`es, under `asrkit.train` or any `Trainer`.
+
+    It sets the learning rate itself from the step, and logs the metrics of `metrics.csv`.
+
+    Attributes:
+        model: The `SpeechModel` in training, with `features`, `encoder` and its heads.
+        tokenizer: Its tokenizer, for `asrkit.data.CutDataset`.
+    """
+
+    optimizer: Optimizer
+    schedule: Schedule
+
     def __init__(
         self,
         bundle: ModelBundle,
-        data: TrainingData,
-        objective: Objective,
-        optimizer: Optimizer,
-        schedule: Schedule,
-        bad_steps: BadSteps,
-        kept: ModelBundle,
+        config: RunConfig,
+        scoring: ValidationScoring,
+        loss_terms: WeightedTerms | None = None,
+        *,
+        ranks: Ranks | None = None,  # of `asrkit.train`, which also sets `optimizer` and `schedule`
+        device: torch.device | None = None,
+        adapters: dict[str, Any] | None = None,  # LoRA's, from a checkpoint
     ) -> None:
         super().__init__()
-        self.bundle = bundle
-        self.kept = kept  # what is validated and saved: the same, or its moving average
-        self.model = bundle.model.train()
-        self.data = data
-        self.objective = objective
-        self.optimizer = optimizer
-        self.schedule = schedule
-        self.peak_lr: float = optimizer.defaults["lr"]
-        self.bad_steps = bad_steps
-        self.ranks = data.ranks
-        self.tally, self.data_wait = Tally(self.ranks), DataWait(data)
+        self.bundle, self.config, self.scoring = bundle, config, scoring
+        self.in_run, self.ranks = ranks is not None, ranks or Ranks()
+        self.model = model = bundle.model.train()
+        self.objective = Objective(config.loss, model, loss_terms)
+        self.loss_modules = nn.ModuleList(self.objective.modules.values())
+        self.freezing = Freezing(model, config.finetune, config.seed) if config.finetune else None
+        for name, layer in lora_layers(model).items() if adapters else ():
+            layer.load_state_dict({k: adapters[name][k] for k in ("up", "down")}, strict=False)  # type: ignore[index]
+        if config.finetune:  # before the move, so that the float32 values stay on the host
+            cast_frozen_weights(model, autocast_type(config.trainer.precision))
+        self.to(device or "cpu")
+        self.changing = changing_names(model)
+        # The EMA copies the model now, with LoRA's layers but without `speed`'s wrappers.
+        self.ema = Ema(bundle, config.ema.decay) if config.ema.decay else None
+        speed_up(model.encoder, config.speed)
+        if config.speed.activation_checkpointing and self.device.type == "cpu":
+            return_freed_tensors(model.width)
+        self.validation_report, self.non_finite = ValidationReport(), NonFiniteSteps(self)
         self.scorers: dict[str, Scorer] = {}  # by validation set
+        self.latest_batch: Batch | None = None
+        self.is_accumulating = False  # gradients that no optimiser step has used yet
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.bundle.tokenizer
+
+    @property
+    def eval_bundle(self) -> ModelBundle:
+        """What is validated and saved: the EMA model if there is one."""
+        return self.ema.bundle if self.ema else self.bundle
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a model file, with LoRA merged and the EMA's weights. Only rank 0 writes.
+
+        Args:
+            path: A `.safetensors` file, which `asrkit.load` and every command read.
+        """
+        if self.global_rank == 0:
+            make_folder((file := Path(path).expanduser()).parent)
+            write_model_file(replace(self.eval_bundle, step=self.global_step), file)
+
+    def setup(self, stage: str) -> None:
+        if not self.in_run:
+            self.ranks = ranks_of(self.trainer)
+            if self.freezing:
+                self.freezing.reset()
+
+    def teardown(self, stage: str) -> None:
+        if not self.in_run:
+            self.ranks = Ranks()
+
+    def new_optimizer(
+        self, *, fused: bool, lr: float | None = None, may_be_gentle: bool = True
+    ) -> Optimizer:
+        finetune = self.config.finetune
+        return build_optimizer(
+            self.config.optim | {"lr": lr} if lr else self.config.optim,
+            self.model,
+            self.loss_modules,
+            fused=fused,
+            encoder_lr_factor=finetune.encoder_lr_factor if finetune else 1.0,
+            gentle=may_be_gentle and self.config.only_adjusts_weights,
+        )
+
+    def configure_optimizers(self) -> Optimizer:
+        if not self.in_run:
+            steps = self.trainer.estimated_stepping_batches
+            if not 0 < steps < float("inf"):
+                raise UserError(
+                    "The schedule needs the run's length, and this loader has none. Give the "
+                    "Trainer max_steps."
+                )
+            self.optimizer = self.new_optimizer(fused=self.scaler is None)
+            self.schedule = build_schedule(self.config.schedule, self.optimizer, int(steps))
+        return self.optimizer
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
+
+    def on_train_start(self) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        source = data.source if isinstance(data, SpeechDataModule) else None
+        self.planned_epochs = source if isinstance(source, PlannedEpochs) else None
+        self.log_interval: int = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        self.started_batch, self.is_accumulating = -1, False
+        self.skipped, self.step_metrics = SkippedUtterances(self), StepMetrics(self)
+        self.non_finite.start()
+        if self.ema:
+            self.ema.follow(self.model)
+
+    def receive(self, batch: Batch) -> None:
+        if not isinstance(batch, Batch):
+            raise UserError(
+                f"The loader yields a {type(batch).__name__}, and asrkit takes a Batch. Load cuts "
+                "with DataLoader(asrkit.data.CutDataset(module.tokenizer), sampler=..., "
+                "batch_size=None)."
+            )
+        self.latest_batch, self.batch_arrived = batch, time.perf_counter()
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        """Derive all that varies from the run's position, so that a resumed run is the same run."""
-        step = self.global_step + 1
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.peak_lr * self.schedule(step) * group.get("lr_factor", 1)
+        """Derive all that varies from the position, so that a resumed run is the same run.
+
+        `asrkit.train` calls it ahead of the user's callbacks too. It acts once for each batch.
+        """
+        if (position := self.trainer.fit_loop.total_batch_idx) == self.started_batch:
+            return
+        self.receive(batch)
+        self.started_batch, step = position, self.global_step + 1
+        self.ranks.progress(f"step {step}")
+        sums = self.ranks.sum(
+            batch.count,
+            int(batch.audio.lengths.sum()),
+            len(batch) + len(batch.unreadable),
+            len(batch.unreadable) + len(batch.clamped),
+            len(self.ranks.stop.received),
+        )
+        self.batch_stats = BatchStats(*map(int, sums))
+        if self.freezing:
+            self.freezing.update(step)
+        self.schedule.set_lr(self.optimizer, step)
         if isinstance(self.model.augment, SpecAugment):
             # A model that meets full masking before it has found any alignment can stay all blank.
             self.model.augment.strength = self.schedule.warmed_up(step)
-        entropy = np.random.SeedSequence(
-            [self.data.seed, self.data.batches_done, self.ranks.world.rank]
-        )
+        entropy = np.random.SeedSequence([self.config.seed, position, self.ranks.world.rank])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
 
-    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        losses = self.objective(self.model, batch) if len(batch) else None
-        # With no batch, or none that could be read, a rank must still take part in DDP's sum.
-        total = (
-            losses.total
-            if losses
-            else 0.0 * next(p for p in self.parameters() if p.requires_grad).sum()
-        )
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        self.is_accumulating = True
+        losses = self.objective(self.model, batch, self.global_step + 1) if len(batch) else None
+        self.step_metrics.add(batch, losses)
+        self.too_short = losses.too_short if losses else None
+        if losses:
+            total = losses.total
+        else:  # a rank with no readable utterance must still take part in DDP's all-reduce
+            total = 0.0 * next(p for p in self.parameters() if p.requires_grad).sum()
         # DDP takes the mean over ranks, and this makes it the mean over all their tokens.
-        loss = total / (max(1, self.tally.count) / len(self.ranks))
-        return {"loss": self.bad_steps.watch(batch, loss), "losses": losses}
+        loss = total / (max(1, self.batch_stats.count) / len(self.ranks))
+        return self.non_finite.watch(batch, loss)
 
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        share = self.trainer.val_check_interval
-        if isinstance(share, float):  # Lightning would take it of what a resume left of the epoch
-            self.trainer.val_check_batch = 1 if self.data.ends_share(share) else sys.maxsize
-        self.data.finish_batch()
-
-    def on_validation_epoch_start(self) -> None:
-        # Each rank's batch norms have met other batches. Rank 0's are those that are saved.
-        if len(self.ranks) > 1:
-            statistics = running_statistics(self.kept.model)
-            firsts = self.ranks.broadcast(lambda: [x.cpu() for x in statistics])
-            for statistic, first in zip(statistics, firsts, strict=True):
-                statistic.copy_(first)
-        heads, normalizer = self.model.heads, self.data.measure.normalizer
-        self.scorers = {name: Scorer(self.kept, heads, normalizer) for name in self.data.val}
-
-    def validation_step(
-        self, batch: Batch, batch_idx: int, dataloader_idx: int = 0
-    ) -> dict[str, list[str]]:
-        return list(self.scorers.values())[dataloader_idx].add(batch)
-
-    def on_validation_epoch_end(self) -> None:
-        for scorer in self.scorers.values():
-            scorer.join(self.ranks)
-
-    def configure_optimizers(self) -> Optimizer:
-        return self.optimizer
+    def on_after_backward(self) -> None:
+        self.non_finite.restore_batch_norms()
 
     def configure_gradient_clipping(
         self,
@@ -113,4 +235,86 @@ class SpeechTraining(LightningModule):
             clip_grad_value_(trained, gradient_clip_val, foreach)
         elif gradient_clip_val:
             clip_grads_with_norm_(trained, gradient_clip_val, norm, foreach)
-        self.bad_steps.judge(self.trainer, self.optimizer, norm)
+        self.step_metrics.add_gradient_norm(norm)
+        self.non_finite.skip_if_non_finite(self.optimizer, norm)
+
+    def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
+        """All that follows a step is done here, so that callbacks find it done."""
+        super().optimizer_step(*arguments, **keywords)
+        self.is_accumulating, step = False, self.global_step + 1
+        self.ranks.progress(f"the end of step {step}")
+        if self.ema:
+            self.ema.update(step)
+        assert self.latest_batch is not None
+        if metrics := self.step_metrics.finish_step(step, self.latest_batch):
+            self.log_metrics(metrics, step)
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        self.skipped.add(batch, batch_idx, self.too_short)
+        self.step_metrics.mark_idle()
+
+    def on_train_epoch_end(self) -> None:
+        self.non_finite.report_last_step()
+        self.skipped.report_totals()
+
+    def log_metrics(self, metrics: dict[str, float], step: int) -> None:
+        """As `log_dict`, for values that are already the same on every rank, at a given step."""
+        tensors = {name: torch.tensor(float(value)) for name, value in metrics.items()}
+        self.trainer.callback_metrics.update(tensors)
+        self.trainer.logged_metrics.update(tensors)
+        shown = metrics.keys() & {"train/loss", "val/wer"}
+        self.trainer.progress_bar_metrics.update({name: metrics[name] for name in sorted(shown)})
+        for logger in self.loggers:
+            logger.log_metrics(dict(metrics), step)
+
+    @property
+    def validates_in_training(self) -> bool:
+        return self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.sanity_checking
+
+    def on_validation_start(self) -> None:
+        self.validation_started = time.perf_counter()
+        if self.validates_in_training:
+            self.non_finite.report_last_step()
+        # Each rank's batch norms have met other batches. Rank 0's are those that are saved.
+        if len(self.ranks) > 1:
+            statistics = running_statistics(self.eval_bundle.model)
+            firsts = self.ranks.broadcast(lambda: [x.cpu() for x in statistics])
+            for statistic, first in zip(statistics, firsts, strict=True):
+                statistic.copy_(first)
+        loss = self.objective, as_names(self.config.data.normalize)
+        self.scorers = {
+            name: Scorer(self.eval_bundle, self.model.heads, self.scoring.normalizer, *loss)
+            for name in loader_names(self.trainer.val_dataloaders)
+        }
+
+    def validation_step(
+        self, batch: Batch, batch_idx: int, dataloader_idx: int = 0
+    ) -> dict[str, list[str]]:
+        """Return each head's hypotheses."""
+        self.receive(batch)
+        self.ranks.progress(f"the validation after step {self.global_step}")
+        return list(self.scorers.values())[dataloader_idx].add(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        for scorer in self.scorers.values():
+            scorer.all_reduce(self.ranks)
+        if self.trainer.sanity_checking:
+            return
+        self.log_validation(self.scorers, f"Step {self.global_step}", self.global_step)
+        if self.validates_in_training:
+            self.validation_report.warn_if_blank(self.scorers, self.global_step, self.schedule)
+        else:  # `Trainer.validate` returns only what went through `log`
+            self.log_dict(validation_metrics(self.scorers), logger=False)
+
+    def on_validation_end(self) -> None:
+        if self.validates_in_training:
+            self.step_metrics.started += time.perf_counter() - self.validation_started
+            self.step_metrics.mark_idle()
+
+    def log_validation(self, scorers: dict[str, Scorer], title: str, step: int | None) -> None:
+        """To the log and, given a step, to the loggers."""
+        self.validation_report.log(scorers, title, with_examples=bool(step))
+        if step is not None:
+            self.log_metrics(validation_metrics(scorers), step)
+            for logger in self.loggers if self.ranks.is_rank_zero else ():
+                log_transcripts(logger, scorers, step)

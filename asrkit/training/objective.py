@@ -1,124 +1,146 @@
-"""What training minimises: the transducer loss, the CTC loss, or their weighted sum."""
+"""What training minimises: a weighted sum of the heads' loss terms and the user's."""
 
-from dataclasses import asdict, dataclass
-from typing import Annotated, Any, Self
+import copy
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from asrkit.errors import UserError
-from asrkit.losses import transducer_loss
-from asrkit.losses.ctc import consistency_loss, ctc_loss, too_short
-from asrkit.nn.heads import Transducer
+from asrkit.errors import UserError, did_you_mean
+from asrkit.heads import HEADS, heads_of
+from asrkit.heads.base import Forward, HeadLoss, WeightedTerms
+from asrkit.losses.ctc import too_short
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import Fraction, NonNegative, Positive, Range, construct
-from asrkit.types import Batch, Losses, Padded
-
-Band = Annotated[int, Range("a whole number of states, 2 or more", lambda n: n >= 2)]
-USUAL_FOR_TDT = {"sigma": 0.02, "omega": 0.1}
+from asrkit.settings import construct
+from asrkit.types import Batch, Padded
 
 
 @dataclass(frozen=True)
+class Losses:
+    """Sums over a batch. Divide by the batch's `count` for a mean."""
+
+    total: Tensor  # the weighted sum of the terms
+    terms: dict[str, Tensor]  # unweighted
+    too_short: Tensor | None  # (B,) bool: utterances with fewer frames than a head needs
+
+
 class Objective:
-    ctc_weight: Fraction = 0.3  # in a hybrid; the transducer has the rest
-    fastemit: NonNegative = 0.0
-    clamp: Positive | None = None
-    sigma: NonNegative = 0.0
-    omega: Fraction = 0.0  # the chance that a TDT's step ignores its durations
-    backend: str = "auto"
-    prune: Band | None = None
-    intermediate_ctc: Fraction = 0.0
-    consistency: NonNegative = 0.0
+    """It holds no model, so it serves the trained one and its EMA alike."""
 
-    @classmethod
-    def for_model(cls, section: Any, model: SpeechModel) -> Self:
-        """A null sigma or omega is the usual one for this kind of model."""
-        is_tdt = model.transducer is not None and model.transducer.joint.durations
-        if isinstance(section, dict):
-            usual = {key: value if is_tdt else 0.0 for key, value in USUAL_FOR_TDT.items()}
-            section = section | {k: v for k, v in usual.items() if section.get(k, 0) is None}
-        objective = construct(cls, section, "loss")
-        objective.refuse_idle_keys(model)
-        return objective
+    def __init__(
+        self, section: Any, model: SpeechModel, user_terms: WeightedTerms | None = None
+    ) -> None:
+        options = head_options(section, model)
+        self.heads: dict[str, HeadLoss] = {
+            name: head.loss(options[name], model) for name, head in heads_of(model).items()
+        }
+        self.weights = head_weights(self.heads)
+        self.views = max(loss.views for loss in self.heads.values())
+        self.needs_states = any(loss.needs_states for loss in self.heads.values())
+        self.skips_short = any(HEADS[name].one_token_a_frame for name in self.heads)
+        self.names = [name for loss in self.heads.values() for name in loss.terms]
+        self.user_terms = checked_terms(user_terms or {}, self.names)
+        self.names += self.user_terms
 
-    def refuse_idle_keys(self, model: SpeechModel) -> None:
-        parts = set(model.heads)
-        if model.transducer is not None and model.transducer.joint.durations:
-            parts.add("tdt")
-        needs = {"ctc_weight": {"transducer", "ctc"}, "sigma": {"tdt"}, "omega": {"tdt"}}
-        needs |= {"intermediate_ctc": {"ctc"}, "consistency": {"ctc"}}
-        for key, value in asdict(self).items():
-            missing = needs.get(key, {"transducer"}) - parts
-            if missing and value != getattr(Objective, key):
-                raise UserError(
-                    f"loss.{key} has no effect without a {missing.pop()} head. Leave it out."
-                )
-        if self.prune and "tdt" in parts:
-            raise UserError("loss.prune is not offered for a TDT. Leave it out.")
-        if self.intermediate_ctc and not yields_its_states(model.encoder):
-            raise UserError(
-                "loss.intermediate_ctc needs an encoder whose method `states` yields each block's "
-                "output. Set it to 0."
-            )
-
-    def __call__(self, model: SpeechModel, batch: Batch) -> Losses:
-        features, tokens = model.features(batch.audio), batch.tokens
-        views = 2 if self.consistency else 1  # each under masks of its own
-        if self.consistency:
-            features, tokens = features.twice(), tokens.twice()
-        if self.intermediate_ctc:
+    def __call__(self, model: SpeechModel, batch: Batch, step: int) -> Losses:
+        features, size = model.features(batch.audio), len(batch)
+        if self.views > 1:  # SpecAugment then masks each copy differently
+            features, batch = features.twice(), batch.twice()
+        if model.has_block_states and (self.needs_states or self.user_terms):
             states = [*model.encoder.states(model.masked(features))]  # type: ignore[operator]
         else:
             states = [model.encoder(model.masked(features))]
-        encoded, parts, left_out = states[-1], {}, None
-        if model.transducer is not None:
-            parts["transducer"] = self.transducer_part(model.transducer, encoded, tokens).sum()
-        if model.ctc is not None:
-            parts["ctc"] = self.ctc_part(model.ctc, states, tokens)
-            left_out = too_short(encoded.lengths[: len(batch)], batch.tokens)
-        parts = {head: loss / views for head, loss in parts.items()}
-        if len(parts) == 2:
-            total = parts["transducer"].lerp(parts["ctc"], self.ctc_weight)
-        else:
-            [total] = parts.values()
-        return Losses(total, parts, left_out)
-
-    def ctc_part(self, head: nn.Module, states: list[Padded], tokens: Padded) -> Tensor:
-        loss = ctc_loss(log_probs := head(states[-1]), tokens).sum()
-        if self.intermediate_ctc:
-            halfway = head(states[(len(states) - 1) // 2])
-            loss = loss.lerp(ctc_loss(halfway, tokens).sum(), self.intermediate_ctc)
-        if self.consistency:
-            loss = loss + self.consistency * consistency_loss(log_probs).sum()
-        return loss
-
-    def transducer_part(self, transducer: Transducer, encoded: Padded, tokens: Padded) -> Tensor:
-        joint = transducer.joint
-        encoder_side, predictor_side = transducer(encoded.values, tokens.values)
-        durations = joint.durations
-        if self.omega and joint.training and torch.rand((), device="cpu") < self.omega:
-            durations = ()
-        outputs = joint.blank + 1 + len(durations)
-        return transducer_loss(
-            encoder_side,
-            predictor_side,
-            joint.output.weight[:outputs],
-            joint.output.bias[:outputs],
-            tokens.values,
-            encoded.lengths,
-            tokens.lengths,
-            activation=joint.activation,
-            dropout=joint.dropout if joint.training else 0.0,
-            fastemit=self.fastemit,
-            clamp=self.clamp,
-            durations=durations,
-            sigma=self.sigma if durations else 0.0,
-            prune=self.prune,
-            backend=self.backend,
+        forward = Forward(model, features, states[-1], states)
+        terms: dict[str, Tensor] = {}
+        total: Any = 0.0
+        for name, head in heads_of(model).items():
+            forward.outputs[name] = head.outputs(forward.encoded, batch.tokens)
+            own = self.weighted_sum(self.heads[name].terms, forward, batch, step, terms)
+            total = total + self.weights[name] * own
+        total = total + self.weighted_sum(self.user_terms, forward, batch, step, terms)
+        short = (
+            too_short(forward.encoded.lengths, batch.tokens)[:size] if self.skips_short else None
         )
+        return Losses(total, terms, short)
+
+    def weighted_sum(
+        self, terms: WeightedTerms, forward: Forward, batch: Batch, step: int, record: dict
+    ) -> Any:
+        """As a mean over the views. `record` gets each term's own value."""
+        total: Any = 0.0
+        for name, (weight, term) in terms.items():
+            value = term(forward, batch, step)
+            if not isinstance(value, Tensor) or value.ndim:
+                found = f"shape {[*value.shape]}" if isinstance(value, Tensor) else repr(value)
+                raise UserError(
+                    f"The loss term {name} returned {found}. Return one scalar tensor, summed "
+                    "over the batch."
+                )
+            total = total + weight * value
+            record[name] = value.detach() / self.views
+        return total / self.views
+
+    def validation_loss(self, model: SpeechModel, batch: Batch, encoded: Padded) -> Tensor:
+        """The weighted sum of each head's main term, without regularisers or the user's terms."""
+        forward = Forward(model, model.features(batch.audio), encoded, [encoded])
+        total: Any = 0.0
+        for name, head in heads_of(model).items():
+            forward.outputs[name] = head.outputs(encoded, batch.tokens)
+            _, term = self.heads[name].terms[name]
+            total = total + self.weights[name] * term(forward, batch, 0)
+        return total
+
+    def without_user_terms(self) -> "Objective":
+        other = copy.copy(self)
+        other.user_terms = {}
+        return other
+
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        """The user's terms that may have parameters."""
+        terms = self.user_terms.items()
+        return {name: term for name, (_, term) in terms if isinstance(term, nn.Module)}
 
 
-def yields_its_states(encoder: nn.Module) -> bool:
-    """Not if a subclass has its own `forward`, which its parent's `states` would go around."""
-    owner = next(kind for kind in type(encoder).__mro__ if {"forward", "states"} & {*vars(kind)})
-    return "states" in vars(owner)
+def head_options(section: Any, model: SpeechModel) -> dict[str, Any]:
+    """Split the section `loss` among the kinds of head, each of which has its own keys."""
+    if not isinstance(section, Mapping):
+        raise UserError(f"loss is a group of keys and cannot be {section!r}. Set loss.KEY.")
+    owners = {key.name: name for name, kind in HEADS.items() for key in fields(kind.Options)}
+    if unknown := [key for key in section if key not in owners]:
+        hint = did_you_mean(f"loss.{unknown[0]}", [f"loss.{key}" for key in owners])
+        raise UserError(f"There is no key loss.{unknown[0]}.{hint}")
+    options = {}
+    for name, kind in HEADS.items():
+        own = {key: value for key, value in section.items() if owners[key] == name}
+        options[name] = construct(kind.Options, own, "loss")
+        changed = [key for key, x in own.items() if x not in (None, getattr(kind.Options, key))]
+        if changed and name not in model.heads:
+            raise UserError(f"loss.{changed[0]} has no effect without a {name} head. Leave it out.")
+    return options
+
+
+def head_weights(heads: dict[str, HeadLoss]) -> dict[str, float]:
+    """The heads that name no weight split what the others leave of 1."""
+    named = {name: loss.weight for name, loss in heads.items() if loss.weight is not None}
+    rest = (1 - sum(named.values())) / max(1, len(heads) - len(named))
+    return {name: named.get(name, rest) for name in heads}
+
+
+def checked_terms(terms: Any, taken: list[str]) -> WeightedTerms:
+    form = 'Write loss_terms={"name": (weight, term)}, where term takes (forward, batch, step).'
+    if not isinstance(terms, Mapping):
+        raise UserError(f"loss_terms cannot be {terms!r}. {form}")
+    for name, entry in terms.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
+            raise UserError(f"loss_terms: {name!r} is no metric name. Use letters, digits and _.")
+        if name in taken:
+            raise UserError(f"loss_terms: the model has a term called {name}. Use another name.")
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 2 and callable(entry[1])
+        if not (is_pair and isinstance(entry[0], Real) and math.isfinite(entry[0])):
+            raise UserError(f"loss_terms: {name} cannot be {entry!r}. {form}")
+    return {name: (float(weight), term) for name, (weight, term) in terms.items()}

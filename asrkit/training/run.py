@@ -1,318 +1,287 @@
-"""A training run from its config to its last model."""
+"""A training run on one rank, from its config to its last model."""
 
 import logging
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.loggers.logger import DummyLogger
 
-from asrkit.checkpoint.build import names_foreign_class
-from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.checkpoint.run_checkpoint import RunCheckpoint, read_run_checkpoint
-from asrkit.config.resume import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later_keys
+from asrkit.config.resume import with_later_keys
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import autocast_type, device_of_rank
-from asrkit.errors import Preempted, UserError
-from asrkit.nn.lora import lora_layers
-from asrkit.settings import construct_named, flatten
-from asrkit.training import training_wer
-from asrkit.training.bad_steps import BadSteps
-from asrkit.training.callbacks.checkpoint import Saving, Validations, position_of
-from asrkit.training.callbacks.monitor import Progress, training_metric_names
-from asrkit.training.callbacks.skipped import LeftOut
-from asrkit.training.callbacks.validation_report import ValidationReport, validation_metric_names
-from asrkit.training.config import RunConfig
+from asrkit.errors import UserError
+from asrkit.training import lightning_compat, resume
+from asrkit.training.api import Extras, RunResult
+from asrkit.training.callbacks.best_models import BestModels
+from asrkit.training.callbacks.checkpoint import RunCheckpointer, position_of
+from asrkit.training.callbacks.states import CallbackStates, refuse_unloadable
+from asrkit.training.config import RunConfig, instantiate, sections_in
 from asrkit.training.corpora import Corpora
-from asrkit.training.datamodule import TrainingData, ranks_in
-from asrkit.training.finetune.freezing import Freezing, cast_frozen_weights, changing_names
+from asrkit.training.datamodule import SpeechDataModule
+from asrkit.training.finetune.adaptation import load_pretrained
 from asrkit.training.finetune.interpolation import try_interpolations
-from asrkit.training.initial_model import adapted_bundle, fresh_bundle
-from asrkit.training.log_file import capture_log
-from asrkit.training.logger import MetricsLog
-from asrkit.training.measure import Measure
+from asrkit.training.initial_model import initial_bundle
+from asrkit.training.loggers.files import RunFolderLogger
+from asrkit.training.loggers.log_file import capture_log
+from asrkit.training.loggers.trackers import Trackers, build_logger
 from asrkit.training.memory.batch_size import (
     lack_of_memory,
     settle_batch_size,
     try_costliest_batches,
 )
-from asrkit.training.memory.heap import return_freed_tensors
-from asrkit.training.memory.probe import Shape, Trials, is_out_of_memory
-from asrkit.training.module import SpeechTraining
-from asrkit.training.objective import Objective
-from asrkit.training.optim.ema import MovingAverage
-from asrkit.training.optim.optimizers import build_optimizer
-from asrkit.training.optim.schedules import SCHEDULES
+from asrkit.training.memory.probe import MemoryProbe, Shape, is_out_of_memory
+from asrkit.training.module import SpeechModule
+from asrkit.training.optim.schedules import build_schedule
+from asrkit.training.reports.steps import training_metric_names
+from asrkit.training.reports.summary import log_end, log_start
 from asrkit.training.run_folder import RunFolder
-from asrkit.training.scorer import Scorer
-from asrkit.training.speed import speed_up
-from asrkit.training.summary import log_end, log_start
-from asrkit.training.trainer import build_trainer, place_trainer
-from asrkit.training.validation import validate_and_choose_measure
+from asrkit.training.trainer import build_trainer, quiet_lightning, torch_state_restored
+from asrkit.training.validation.report import validation_metric_names
+from asrkit.training.validation.scorer import Scorer
+from asrkit.training.validation.scoring import ValidationScoring
+from asrkit.training.validation.standalone import validate_pretrained
 
 log = logging.getLogger(__name__)
 
 
-def train(raw_config: dict[str, Any], ranks: Ranks) -> None:
-    """Start the run, or continue it. All that can refuse it comes before the first write.
+def train(raw_config: dict[str, Any], extras: Extras, ranks: Ranks) -> RunResult:
+    """Start the run, or resume it. All that can refuse it comes before the first write.
 
     Every rank runs this, and rank 0 alone writes.
     """
     raw_config = with_later_keys(raw_config)
     config = RunConfig.parse(raw_config)
-    folder = RunFolder(Path(config.run_dir))
-    with capture_log() as log_file, folder.held() if ranks.is_rank_zero else nullcontext():
-        run = Run(config, raw_config, folder, ranks)
+    if not config.data.val:
+        raise UserError("data.val must name at least one corpus. Give it a DATA.")
+    with ExitStack() as stack:
+        stack.enter_context(quiet_lightning())
+        stack.enter_context(torch_state_restored())
+        log_file = stack.enter_context(capture_log())
+        path = config.run_dir
+        if config.trainer.fast_dev_run:
+            path = stack.enter_context(TemporaryDirectory(prefix="asrkit-"))
+        folder = RunFolder(Path(path))
+        if ranks.is_rank_zero:
+            stack.enter_context(folder.held())
+        run = Run(config, raw_config, extras, folder, ranks)
         ranks.barrier()
         if ranks.is_rank_zero:
             folder.claim(raw_config)
             log_file.start_writing(folder.log)
         ranks.stop.defer()
         with ranks.watchdog.allowing(config.monitor.stall_seconds):
-            run.fit()
+            run.fit(stack)
+        return ranks.broadcast(run.result)
 
 
 class Run:
     def __init__(
-        self, config: RunConfig, raw_config: dict[str, Any], folder: RunFolder, ranks: Ranks
+        self,
+        config: RunConfig,
+        raw: dict[str, Any],
+        extras: Extras,
+        folder: RunFolder,
+        ranks: Ranks,
     ) -> None:
-        self.config, self.folder, self.ranks = config, folder, ranks
-        changes = ranks.broadcast(lambda: folder.changes(raw_config))
+        self.config, self.raw_config, self.extras = config, raw, extras
+        self.folder, self.ranks = folder, ranks
+        changes = ranks.broadcast(lambda: folder.changes(raw))
         self.device = device_of_rank(
             config.trainer.accelerator, config.trainer.devices, ranks.world
         )
         self.is_new = not folder.checkpoint.exists()
-        # Before the data, since it fails faster.
-        self.untouched = self.load_untouched() if config.finetune and self.is_new else None
-        self.measure = Measure(config.scoring)
+        # These two come before the data, since they fail faster.
+        callbacks = self.users_callbacks()
+        self.pretrained = load_pretrained(config) if config.finetune and self.is_new else None
+        scoring = ValidationScoring(config.scoring)
         self.corpora = corpora = Corpora(config.data)
-        self.fingerprints = corpora.fingerprints | self.measure.fingerprints
-        refuse_other_views(ranks, {"run_dir": self.is_new, **self.fingerprints})
-        saved = None if self.is_new else self.read_checkpoint()
-        bundle = saved.bundle if saved else self.first_bundle(corpora)
-        model, precision = bundle.model, autocast_type(config.trainer.precision)
-        objective = Objective.for_model(config.loss, model)
-        self.prepare_model(bundle, saved, precision)
-        self.data = TrainingData(
-            corpora, bundle.tokenizer, config, model.sample_rate, ranks, self.measure
-        )
-        self.trainer: Trainer = build_trainer(config.trainer, self.device, ranks)
-        # A resumed run keeps its rate. One that recorded none began before `auto` could be gentle.
-        recorded_lr = saved.training.get("peak_lr") if saved else None
-        self.optimizer = build_optimizer(
-            config.optim | {"lr": recorded_lr} if recorded_lr else config.optim,
-            model,
-            fused=precision != torch.float16,  # or it would unscale too late for clipping
-            encoder_lr_factor=config.finetune.encoder_lr_factor if config.finetune else 1.0,
-            gentle=self.is_new and config.only_adjusts_weights,
-        )
-        on_node = ranks.world.size // ranks.world.nodes
-        self.trials = Trials(model, objective, self.optimizer, precision, on_node)
-        settle_batch_size(self.data, self.trials, saved)
-        self.validations = Validations()
-        self.saved_position = position_of(saved.training) if saved else None
-        total_steps = (
-            self.restore(saved, flatten(raw_config)) if saved else self.data.count_steps(0)
-        )
-        if total_steps > self.trainer.global_step:
-            try_costliest_batches(self.data, self.trials)
-        self.module = SpeechTraining(
+        fingerprints = corpora.fingerprints | scoring.fingerprints
+        refuse_other_views(ranks, {"run_dir": self.is_new, **fingerprints})
+        saved = None if self.is_new else resume.read_checkpoint(folder, config)
+        state = saved.training if saved else {}
+        bundle = saved.bundle if saved else initial_bundle(config, corpora, ranks, self.pretrained)
+        self.module = module = SpeechModule(
             bundle,
-            self.data,
-            objective,
-            self.optimizer,
-            construct_named(SCHEDULES, config.schedule, "schedule", total_steps=total_steps),
-            BadSteps(model, self.data, config.monitor.max_bad_steps),
-            self.average[0].bundle if self.average else bundle,
+            config,
+            scoring,
+            extras.loss_terms,
+            ranks=ranks,
+            device=self.device,
+            adapters=state.get("lora"),
         )
-        log_start(config, corpora, self.module, self.device)
+        self.data = SpeechDataModule(config, corpora, bundle, ranks)
+        self.best = BestModels(folder, config.checkpoint.keep_best, ranks)
+        planned, states = self.data.planned, CallbackStates(callbacks, state.get("callbacks", {}))
+        position = position_of(state) if saved else None
+        self.checkpointer = RunCheckpointer(
+            module, planned, self.best, states, fingerprints, position
+        )
+        callbacks = [self.checkpointer.first_callback, *callbacks, self.checkpointer]
+        self.trainer = build_trainer(config, self.device, ranks, callbacks)
+        module.trainer = self.data.trainer = self.trainer
+        self.prepare_optimizer(state)
+        settle_batch_size(planned, self.probe, saved)
         if saved:
-            self.log_continuing(saved, [*changes.values()], total_steps)
-
-    def read_checkpoint(self) -> RunCheckpoint:
-        finetune = self.config.finetune
-        # Outside fine-tuning, a foreign class is one that the user's own config names.
-        trusted = finetune.trust_code if finetune else names_foreign_class(self.config.model)
-        return read_run_checkpoint(self.folder.checkpoint, trust_code=trusted, to_resume=True)
-
-    def first_bundle(self, corpora: Corpora) -> ModelBundle:
-        if self.untouched:
-            return adapted_bundle(self.untouched, self.config, corpora, self.ranks)
-        return fresh_bundle(self.config, corpora, self.ranks)
-
-    def prepare_model(
-        self, bundle: ModelBundle, saved: RunCheckpoint | None, precision: torch.dtype
-    ) -> None:
-        """In this order, so that the moving average copies LoRA's weights but not `speed`.
-
-        Frozen weights are cast before the move, so that their float32 values stay on the host.
-        """
-        config, model = self.config, bundle.model
-        self.freezing = [Freezing(model, config.finetune, config.seed)] if config.finetune else []
-        if saved:
-            for name, layer in lora_layers(model).items():
-                adapter = saved.training["lora"][name]
-                layer.load_state_dict({key: adapter[key] for key in ("up", "down")}, strict=False)
-        if config.finetune:
-            cast_frozen_weights(model, precision)
-        model.to(self.device)
-        self.changing = changing_names(model)
-        self.average = [MovingAverage(bundle, decay)] if (decay := config.ema.decay) else []
-        speed_up(model.encoder, config.speed)
-        if config.speed.activation_checkpointing and self.device.type == "cpu":
-            return_freed_tensors(model.width)
-
-    def log_continuing(self, saved: RunCheckpoint, changes: list[str], total_steps: int) -> None:
-        if (before := ranks_in(saved.training["data"])) != len(self.ranks):
-            changes.append(f"the number of ranks was {before}, is now {len(self.ranks)}")
-        changed = f" Changed: {'; '.join(changes)}." if changes else ""
-        log.info(f"Continuing from step {self.trainer.global_step:,}.{changed}")
-        if total_steps < self.trainer.global_step:
-            log.warning("The run is already past the length asked for, and stays as it is.")
-
-    def restore(self, saved: RunCheckpoint, after: dict[str, Any]) -> int:
-        """Take up the saved state, and return the step on which the run is to end."""
-        state = saved.training
-        changed_data = [k for k, v in self.fingerprints.items() if state["fingerprints"][k] != v]
-        if changed_data and not self.config.checkpoint.accept_changed_data:
-            raise UserError(
-                f"{self.folder.path} holds a run on other data: the rows of "
-                f"{' and '.join(changed_data)} have changed. Give this run another run_dir, or "
-                "pass checkpoint.accept_changed_data=true to continue that one on the new rows."
+            total_steps = resume.restore(state, raw, fingerprints, module, planned, self.best)
+            self.trainer.precision_plugin.load_state_dict(state["precision"])
+            lightning_compat.set_progress(
+                self.trainer, step=state["step"], epoch=planned.epoch, batches=planned.batches_done
             )
-        if "data.train" in changed_data:
-            log.warning("data.train has changed, so the current epoch starts again.")
-            state["data"]["pending_rows"] = []
-        if rescored := [key for key in changed_data if key != "data.train"]:
-            log.warning(f"{rescored[0]} has changed, so earlier models no longer compete for best.")
+            self.trainer.should_stop = resume.was_stopped_early(
+                state, raw, sorted(states.callbacks)
+            )
         else:
-            self.validations = Validations(**state["validations"])
-        self.data.load_state_dict(state["data"])
-        if self.average:
-            trained = {name: state["unaveraged"][name] for name in self.changing}
-            saved.bundle.model.load_state_dict(trained, strict=False)
-        self.optimizer.load_state_dict(state["optimizer"])
-        self.trainer.precision_plugin.load_state_dict(state["precision"])
-        place_trainer(self.trainer, state["step"], self.data)
-        before = flatten(with_later_keys(state["config"]))
-        changed = {key for key in LENGTH_KEYS | BATCH_SIZE_KEYS if before[key] != after[key]}
-        if state["data"]["batch_limits"][0] != self.data.epochs.batch_duration:
-            changed.add("data.batch_duration")
-        if changed_data or changed or ranks_in(state["data"]) != len(self.ranks):
-            return self.data.count_steps(state["step"])
-        return state["total_steps"]
+            total_steps = planned.count_steps(0)
+        if total_steps > self.trainer.global_step:
+            try_costliest_batches(planned, self.probe)
+        module.schedule = build_schedule(config.schedule, module.optimizer, total_steps)
+        log_start(corpora, module, planned)
+        if saved:
+            resume.log_resuming(state, [*changes.values()], len(ranks), total_steps)
 
-    def fit(self) -> None:
-        trainer, module = self.trainer, self.module
-        saving = Saving(
-            module,
-            self.folder,
-            self.config.checkpoint,
-            self.fingerprints,
-            self.validations,
-            self.changing,
-            self.saved_position,
+    def users_callbacks(self) -> list[Callback]:
+        for name, kind in (("callbacks", Callback), ("loggers", Logger)):
+            if others := [x for x in getattr(self.extras, name) if not isinstance(x, kind)]:
+                raise UserError(
+                    f"{name}: {others[0]!r} is not a pytorch_lightning {kind.__name__}. Pass an "
+                    "instance, and import its class from pytorch_lightning, not from lightning."
+                )
+        sections = sections_in(self.config.trainer.callbacks, "trainer.callbacks")
+        return [*(instantiate(x, key, Callback) for key, x in sections), *self.extras.callbacks]
+
+    def prepare_optimizer(self, state: dict[str, Any]) -> None:
+        module, world = self.module, self.ranks.world
+        precision = autocast_type(self.config.trainer.precision)
+        module.optimizer = module.new_optimizer(
+            fused=precision != torch.float16,  # or it would unscale too late for clipping
+            lr=state.get("peak_lr"),  # a resumed run keeps its rate
+            may_be_gentle=self.is_new,  # a run that recorded none began at the full rate
         )
+        refuse_unloadable(module.optimizer.state_dict(), "The optimiser's state")
+        objective = module.objective.without_user_terms()  # they may need a real batch's fields
+        on_node = world.size // world.nodes
+        self.probe = MemoryProbe(module.model, objective, module.optimizer, precision, on_node)
+
+    def start_loggers(self, stack: ExitStack) -> None:
+        """Every rank has the user's loggers, as in Lightning. Only rank 0 has the config's."""
+        config, trainer, module = self.config, self.trainer, self.module
+        loggers = [] if config.trainer.fast_dev_run else list(self.extras.loggers)
+        if not self.ranks.is_rank_zero:
+            trainer.loggers = [*loggers, DummyLogger()]
+            return
+        sections = sections_in(config.trainer.logger, "trainer.logger")
+        for key, section in [*sections, *sections_in(config.logger, "logger")]:
+            if not config.trainer.fast_dev_run:
+                loggers.append(build_logger(section, key, self.folder))
+        stack.enter_context(Trackers(self.folder).started(loggers, self.raw_config))
+        normalized = bool(module.scoring.normalizer)
+        names = training_metric_names(module.objective)
+        names += validation_metric_names([*self.data.val], module.model.heads, normalized)
+        self.files = RunFolderLogger(self.folder, names, trainer.global_step)
+        self.files.log_hyperparams(self.raw_config)
+        trainer.loggers = [*loggers, self.files]
+
+    def fit(self, stack: ExitStack) -> None:
+        trainer, module, best = self.trainer, self.module, self.best
         first_step = trainer.global_step
         if self.is_new:
-            saving.save_checkpoint(trainer)  # so that a folder with results can always continue
-        scorers = self.choose_measure() if self.validations.last_step is None else None
-        reporters = self.reporters()
-        report = next((x for x in reporters if isinstance(x, ValidationReport)), None)
-        saving.load_interpolations()
+            self.checkpointer.save(trainer)  # so that a folder with results can always resume
+        scorers = self.choose_scoring() if best.validations.last_step is None else None
+        with self.ranks.taking_time():
+            self.start_loggers(stack)
+        best.load_interpolations()
         if scorers:
-            self.rank_untouched(scorers, saving, report)
-        self.untouched = scorers = None
-        trainer.callbacks += [  # type: ignore[attr-defined]
-            module.tally,
-            *self.freezing,
-            module.bad_steps,
-            *self.average,
-            LeftOut(self.data, module.tally),
-            *reporters,
-            saving,
-            module.data_wait,
-        ]
+            self.rank_pretrained(scorers)
+        self.pretrained = scorers = None
         if too_large := self.train_until_done_or_full():
-            module.model.to(self.device)  # which Lightning has undone
+            module.to(self.device)  # Lightning has moved it to the CPU
             with self.ranks.taking_time():
-                raise lack_of_memory(too_large, self.data, self.trials)
-        saving.save_checkpoint(trainer)
+                raise lack_of_memory(too_large, self.data.planned, self.probe)
+        self.checkpointer.save(trainer)
         step = trainer.global_step
-        saving.save_last_model(step, has_trained=step > first_step)
-        try_interpolations(step, self.config, saving, report, self.device)
-        log_end(step, saving, self.measure)
+        if self.checkpointer.stopped_by(trainer):
+            log.info(
+                f"A callback stopped the run at step {step:,}. It goes on only with another "
+                "trainer.max_epochs or trainer.max_steps."
+            )
+        best.save_last_model(module.eval_bundle, step, has_trained=step > first_step)
+        try_interpolations(module, self.data, best, self.device)
+        log_end(module, best)
 
     def train_until_done_or_full(self) -> Shape | None:
         """Return any batch for which memory ran out. An error would keep its tensors alive."""
         trainer, module = self.trainer, self.module
         try:
-            trainer.fit(module, self.data)
-            if self.validations.last_step != trainer.global_step:
+            if not trainer.should_stop:
+                trainer.fit(module, self.data)
+            is_validated = self.best.validations.last_step == trainer.global_step
+            if not is_validated and self.config.trainer.limit_val_batches != 0:
                 trainer.validate(module, self.data, verbose=False)
-        except SystemExit as stop:  # what Lightning makes of Ctrl-C
-            raise stop if isinstance(stop, Preempted) else KeyboardInterrupt from None
+        except SystemExit as stop:
+            if isinstance(stop.__context__, KeyboardInterrupt):  # what Lightning makes of Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or self.data.latest is None:
-                raise
-            return Shape.of(self.data.latest, module.model.sample_rate)
+            if is_out_of_memory(error) and module.latest_batch is not None:
+                return Shape.of(module.latest_batch, module.model.sample_rate)
+            refuse_unknown_monitor(trainer, error)
+            raise
         return None
 
-    def load_untouched(self) -> ModelBundle:
-        finetune = self.config.finetune
-        assert finetune is not None
-        return load_bundle(finetune.model, trust_code=finetune.trust_code)
-
-    def choose_measure(self) -> dict[str, Scorer] | None:
-        """A fine-tune validates the untouched model for this, and gets its scores back."""
+    def choose_scoring(self) -> dict[str, Scorer] | None:
+        """A fine-tuning run validates the pretrained model for this, and gets its scores back."""
         if self.config.trainer.limit_val_batches == 0:
             return None
-        targets = self.corpora.target_style()
+        targets, scoring = self.corpora.target_style(), self.module.scoring
         if not self.config.finetune:
-            self.measure.choose(targets, self.corpora.reference_styles(), {})
+            scoring.choose(targets, self.corpora.reference_styles(), {})
             return None
-        untouched = self.untouched or self.load_untouched()
+        pretrained: ModelBundle = self.pretrained or load_pretrained(self.config)
         if self.is_new and not self.config.finetune.reset:
             # No step has changed it yet, and a GPU would otherwise hold it twice.
-            untouched.model.encoder = self.module.model.encoder
-        scorers = validate_and_choose_measure(untouched, self.data, self.device, targets)
+            pretrained.model.encoder = self.module.model.encoder
+        scorers = validate_pretrained(pretrained, self.data, self.device, scoring, targets)
         self.module.model.train()
         return scorers
 
-    def rank_untouched(
-        self, scorers: dict[str, Scorer], saving: Saving, report: ValidationReport | None
-    ) -> None:
+    def rank_pretrained(self, scorers: dict[str, Scorer]) -> None:
         """As it came, with its own vocabulary and heads. It competes for best as step 0."""
-        step = self.trainer.global_step
-        if report:
-            report.report(scorers, "Untouched", None if step else 0)
-        saving.save_if_among_best(0, scorers)
-        self.validations.untouched_wer = self.validations.last_wer
+        step, validations = self.trainer.global_step, self.best.validations
+        self.module.log_validation(scorers, "Pretrained", None if step else 0)
+        self.best.save_if_among_best(0, scorers)
+        validations.untouched_wer = validations.last_wer
         if step:  # at step 0, scoring again after a crash costs less than a second checkpoint
-            saving.save_checkpoint(self.trainer)
+            self.checkpointer.save(self.trainer)
 
-    def reporters(self) -> list[Callback]:
-        module, heads = self.module, self.module.model.heads
-        if not self.ranks.is_rank_zero:
-            return [Progress(module, None, self.config.trainer)]
-        names = [*training_metric_names(heads), training_wer.METRIC]
-        names += validation_metric_names([*self.data.val], heads, bool(self.measure.normalizer))
-        metrics = MetricsLog(self.folder, names, self.trainer.global_step)
-        interval = self.config.monitor.train_wer_every_n_steps
-        return [
-            Progress(module, metrics, self.config.trainer),
-            training_wer.TrainingWer(module.bundle, self.measure, metrics, interval),
-            ValidationReport(module, metrics),
-        ]
+    def result(self) -> RunResult:
+        folder, step, metrics = self.folder, self.trainer.global_step, self.files.latest()
+        if self.config.trainer.fast_dev_run:
+            return RunResult(Path(self.config.run_dir), None, step, metrics)
+        best = folder.best_model if folder.best_model.exists() else folder.last_model
+        return RunResult(folder.path, best, step, metrics)
+
+
+def refuse_unknown_monitor(trainer: Any, error: Exception) -> None:
+    monitors = [x.monitor for x in trainer.callbacks if isinstance(x, EarlyStopping)]
+    if unknown := [name for name in monitors if f"metric `{name}` which is not" in str(error)]:
+        raise UserError(
+            f"EarlyStopping monitors {unknown[0]}, which was not logged. Choose one of "
+            f"{', '.join(sorted(trainer.callback_metrics))}."
+        ) from error
 
 
 def refuse_other_views(ranks: Ranks, seen: dict[str, object]) -> None:
     first, *others = ranks.gather(seen)
     for rank, other in enumerate(others, start=1):
-        for key in (key for key in first if first[key] != other[key]):
+        if differing := [key for key in first if first[key] != other[key]]:
             raise UserError(
-                f"Ranks 0 and {rank} find different files in {key}. Put it on a disk that all "
-                "nodes share."
+                f"Ranks 0 and {rank} find different files in {differing[0]}. Put it on a disk "
+                "that all nodes share."
             )

@@ -9,7 +9,7 @@ import filelock
 import yaml
 
 from asrkit.checkpoint.load import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL, TOP
-from asrkit.config.resume import CONTINUABLE_KEYS, comparable, with_later_keys
+from asrkit.config.resume import comparable, may_change, with_later_keys
 from asrkit.errors import UserError
 from asrkit.files import PARTIAL_SUFFIX, write_text
 from asrkit.settings import flatten
@@ -30,9 +30,10 @@ class RunFolder:
         self.last_model = path / LAST_MODEL
         self.top = path / TOP
         self.interpolations = path / "interpolations.json"
+        self.loggers = path / "loggers.json"
 
     def changes(self, config: Mapping[str, Any]) -> dict[str, str]:
-        """How `config` differs from the run that is here, if it may continue it. Writes nothing."""
+        """How `config` differs from the run that is here, if it may resume it. Writes nothing."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path}: this is a file, not a folder. {ELSEWHERE}")
         results = [self.best_model, self.last_model, self.top, self.metrics, self.interpolations]
@@ -45,14 +46,14 @@ class RunFolder:
             for key in {**before, **after}
             if before.get(key, UNSET) != after.get(key, UNSET) and key != "run_dir"
         }
-        if refused := [text for key, text in differences.items() if key not in CONTINUABLE_KEYS]:
+        if refused := [text for key, text in differences.items() if not may_change(key)]:
             more = f"; and {len(refused) - 5} more" if len(refused) > 5 else ""
             raise UserError(
                 f"{self.path} holds a different run: {'; '.join(refused[:5])}{more}. "
-                "Undo that to continue it, or give this run another run_dir."
+                "Undo that to resume it, or give this run another run_dir."
             )
         if not self.checkpoint.exists():
-            self.refuse_any(results, f"its run cannot continue without {self.checkpoint.name}")
+            self.refuse_any(results, f"its run cannot resume without {self.checkpoint.name}")
         return differences
 
     def refuse_any(self, paths: list[Path], reason: str) -> None:

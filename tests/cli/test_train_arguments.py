@@ -106,4 +106,4 @@ def test_each_job_of_a_sweep_has_a_folder_and_finds_it_again(cli, speech, tmp_pa
     assert cli(*sweep, "trainer.max_steps=0").returncode == 0
     jobs = sorted(path.parent.name for path in tmp_path.glob("*/last.safetensors"))
     assert jobs == ["heads=ctc,seed=1,size=tiny", "heads=ctc,seed=2,size=tiny"]
-    assert cli(*sweep, "trainer.max_steps=1").stderr.count("Continuing from step 0") == 2
+    assert cli(*sweep, "trainer.max_steps=1").stderr.count("Resuming from step 0") == 2

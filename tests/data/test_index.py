@@ -120,7 +120,7 @@ def test_kept_and_background_plans_give_the_same_run(train, speech, tmp_path, ca
     overrides += ["trainer.limit_val_batches=1", "trainer.limit_train_batches=2"]
     assert train(*overrides).returncode == 0
     monkeypatch.setattr(planner, "MIN_ROWS_TO_CACHE", len(read_rows(speech)))
-    monkeypatch.setattr("asrkit.training.datamodule.ROWS_PLANNED_TO_COUNT_STEPS", 60)
+    monkeypatch.setattr("asrkit.training.planned_epochs.ROWS_PLANNED_TO_COUNT_STEPS", 60)
     for name in ("cold", "warm"):
         train(*overrides, f"run_dir={tmp_path / name}")
         assert len(list(cache.glob("*.plan"))) == 3

@@ -18,13 +18,13 @@ from tests.helpers import (
     MICRO,
     MICRO_TRANSDUCER,
     assert_refused,
+    metrics,
     model_config,
     read_rows,
+    saved_state,
     write_rows,
 )
 from tests.processes import Launched
-from tests.training.test_continuing import saved_state
-from tests.training.test_train import metrics
 
 
 def changed(before, after):
@@ -37,12 +37,12 @@ def with_texts(speech, path, rewrite):
     return write_rows(path, [row | {"text": rewrite(row["text"])} for row in read_rows(speech)])
 
 
-def test_the_untouched_model_competes_and_a_worse_run_says_so(cli, arguments, test_data, tmp_path):
+def test_the_pretrained_model_competes_and_a_worse_run_says_so(cli, arguments, test_data, tmp_path):
     nemo, digits = test_data / "nemo/fastconformer_hybrid.nemo", test_data / "digits/dev"
     result = cli(
         *arguments(f"data.val={digits}", "optim.lr=0.05", "vocabulary=replace", model=nemo)
     )
-    assert "Untouched, dev: transducer WER 1.67%" in result.stderr
+    assert "Pretrained, dev: transducer WER 1.67%" in result.stderr
     assert "ended worse than it began: the WER went from 1.67% to" in result.stderr
     assert metrics(tmp_path / "run")[0]["step"] == "0"
     assert not changed(nemo, load_bundle(tmp_path / "run"))
@@ -131,8 +131,8 @@ def note_weights():
 
     fit = run.Run.fit
 
-    def fit_and_note(self):
-        fit(self)
+    def fit_and_note(self, stack):
+        fit(self, stack)
         weights = dict(self.module.model.named_parameters())
         torch.save(weights, self.folder.path / f"rank-{self.ranks.world.rank}")
 

@@ -2,8 +2,7 @@ import re
 
 import pytest
 
-from tests.helpers import assert_refused, run_process
-from tests.training.test_continuing import saved_state
+from tests.helpers import assert_refused, run_process, saved_state
 
 SMALL = "model.features._target_=tests.training.parts.SmallMemory"
 

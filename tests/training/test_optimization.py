@@ -5,10 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asrkit.training.objective import Objective
 from asrkit.training.optim.optimizers import NovoGrad, parameter_groups
 from asrkit.training.optim.schedules import Cosine, Noam, WarmupStableDecay
-from asrkit.types import Batch, Padded
 from tests.helpers import micro_model
 
 
@@ -20,11 +18,11 @@ def test_every_schedule_rises_to_exactly_the_peak_and_then_never_rises(total, wa
         Noam(**shared),
         WarmupStableDecay(**shared, decay_share=0.3, floor=0.0),
     ):
-        shares, peak = [schedule(step) for step in range(1, total + 1)], schedule.warmup_steps
-        assert shares[peak - 1] == max(shares) == 1
-        assert shares[:peak] == sorted(shares[:peak])
-        assert shares[peak - 1 :] == sorted(shares[peak - 1 :], reverse=True)
-        assert min(shares) > 0
+        rates, peak = [schedule(step) for step in range(1, total + 1)], schedule.warmup_steps
+        assert rates[peak - 1] == max(rates) == 1
+        assert rates[:peak] == sorted(rates[:peak])
+        assert rates[peak - 1 :] == sorted(rates[peak - 1 :], reverse=True)
+        assert min(rates) > 0
 
 
 def test_the_shapes_of_the_decays():
@@ -59,21 +57,3 @@ def test_biases_and_norms_are_not_decayed():
     names = {n for n, p in model.named_parameters() if any(p is q for q in decayed["params"])}
     assert "ctc.output.weight" in names
     assert not [name for name in names if "norm" in name or "bias" in name]
-
-
-def test_an_utterance_too_short_for_ctc_still_teaches_the_transducer():
-    model, objective = micro_model(), Objective(ctc_weight=0.25, backend="torch")
-    audio, tokens = [torch.randn(16000), torch.randn(2000)], [torch.arange(4), torch.arange(9)]
-
-    def losses(count):
-        names = ["utterance"] * count
-        padded = Padded.stack(audio[:count]), Padded.stack(tokens[:count])
-        return objective(model, Batch(*padded, names, names, list(range(count))))
-
-    first, both = losses(1), losses(2)
-    assert both.too_short.tolist() == [False, True]
-    torch.testing.assert_close(both.parts["ctc"], first.parts["ctc"])
-    assert first.parts["transducer"] < both.parts["transducer"] < math.inf
-    torch.testing.assert_close(
-        both.total, 0.75 * both.parts["transducer"] + 0.25 * both.parts["ctc"]
-    )

@@ -9,21 +9,16 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.data.augment import Augmentation
 from asrkit.data.dataset import SpeechDataset
 from asrkit.data.index import open_corpus
-from asrkit.losses.ctc import consistency_loss, ctc_loss
+from asrkit.losses.ctc import consistency_loss
 from asrkit.training.config import SpeedConfig
-from asrkit.training.memory.probe import Shape, made_up
-from asrkit.training.objective import Objective
 from asrkit.training.speed import speed_up
 from asrkit.types import Padded
-from tests.helpers import assert_refused, micro_model, run_process
-from tests.training.test_continuing import saved_state
-from tests.training.test_train import metrics
+from tests.helpers import assert_refused, metrics, micro_model, run_process, saved_state
 
+# The keys of `loss` have a test of their own, which needs no run.
+LOSS_OPTIONS = ["loss.prune=2", "loss.intermediate_ctc=0.3", "loss.consistency=0.2"]
 OPTIONS = [
     "ema.decay=0.9",
-    "loss.prune=2",
-    "loss.intermediate_ctc=0.3",
-    "loss.consistency=0.2",
     "model.encoder.stochastic_depth=0.5",
     "predictor=stateless",
     "optim=adamw",
@@ -49,15 +44,19 @@ def are_equal(first, second):
 
 
 def test_each_option_takes_effect(train, tmp_path):
-    plain = last_model(train, tmp_path / "plain")
-    for number, keys in enumerate([*([option] for option in OPTIONS), OPTIONS]):
-        assert not are_equal(last_model(train, tmp_path / f"{number}", *keys), plain), keys
+    plain = last_model(train, tmp_path / "plain", steps=[2])
+    for number, key in enumerate(OPTIONS):
+        assert not are_equal(last_model(train, tmp_path / f"{number}", key, steps=[2]), plain), key
 
 
 @pytest.mark.parametrize(
-    "keys", [OPTIONS, *(pytest.param([x], id=x, marks=pytest.mark.slow) for x in OPTIONS)]
+    "keys",
+    [
+        OPTIONS + LOSS_OPTIONS,
+        *(pytest.param([x], id=x, marks=pytest.mark.slow) for x in OPTIONS + LOSS_OPTIONS),
+    ],
 )
-def test_options_continue_exactly(train, tmp_path, keys):
+def test_options_resume_exactly(train, tmp_path, keys):
     whole = last_model(train, tmp_path / "whole", *keys)
     assert are_equal(whole, last_model(train, tmp_path / "resumed", *keys, steps=(3, 5)))
 
@@ -105,7 +104,7 @@ def test_compiling_without_a_compiler_is_one_message(train_arguments, tmp_path):
     assert_refused(result, "needs a C++ compiler")
 
 
-def test_the_average_is_what_is_validated_and_saved(train, tmp_path):
+def test_the_ema_is_what_is_validated_and_saved(train, tmp_path):
     name, expected = "ctc.output.weight", None
     for step in range(4):
         average = last_model(train, tmp_path, "ema.decay=0.1", steps=[step])[name]
@@ -118,20 +117,6 @@ def test_the_average_is_what_is_validated_and_saved(train, tmp_path):
             .equal(average)
         )
     assert not average.equal(trained)
-
-
-def test_the_ctc_part_follows_its_formula():
-    model = micro_model("model.encoder.layers=4", "model.transducer=null")
-    batch, halfway = made_up(Shape(2, 1.0, 3), 16000), []
-    model.encoder.blocks[1].register_forward_hook(lambda *call: halfway.append(call[2]))
-    encoded = model(batch.audio)
-    last, middle = (
-        ctc_loss(model.ctc(encoded.with_values(x)), batch.tokens).sum()
-        for x in (encoded.values, halfway[0])
-    )
-    # With no masks the two views are alike, and so cost nothing.
-    actual = Objective(intermediate_ctc=0.25, consistency=1.0)(model, batch).total
-    torch.testing.assert_close(actual, 0.75 * last + 0.25 * middle)
 
 
 def test_consistency_is_each_views_divergence_from_the_other_held_still():
@@ -148,11 +133,11 @@ def test_consistency_is_each_views_divergence_from_the_other_held_still():
 def test_joined_utterances_are_as_long_as_planned_and_keep_both_texts(speech):
     dataset = SpeechDataset([open_corpus(str(speech))], sample_rate=16000)
     augmentation = Augmentation(seed=0, speeds=[0.9, 1.1], join_share=0.7)
-    heard = dataset.augmented(augmentation, 0, [np.arange(20)], longest=4.0)
-    alone, joined = dataset.augmented(augmentation, 0)[range(30)], heard[range(30)]
-    assert joined.audio.lengths.numpy() / 16000 == pytest.approx(heard.durations, abs=0.01)
+    augmented = dataset.augmented(augmentation, 0, [np.arange(20)], longest=4.0)
+    alone, joined = dataset.augmented(augmentation, 0)[range(30)], augmented[range(30)]
+    assert joined.audio.lengths.numpy() / 16000 == pytest.approx(augmented.durations, abs=0.01)
     rows = [row for row in range(30) if joined.texts[row] != alone.texts[row]]
-    assert len(rows) > 3 and max(rows) < 20 and heard.durations[rows].max() <= 4  # noqa: PT018
+    assert len(rows) > 3 and max(rows) < 20 and augmented.durations[rows].max() <= 4  # noqa: PT018
     clips = alone.audio.unbind()
     for row in rows:
         assert any(
@@ -163,7 +148,7 @@ def test_joined_utterances_are_as_long_as_planned_and_keep_both_texts(speech):
 
 
 def test_a_slow_loader_is_measured_and_named(train, monkeypatch, tmp_path, speech):
-    monkeypatch.setattr("asrkit.training.data_wait.SECONDS_TO_JUDGE", 0.5)
+    monkeypatch.setattr("asrkit.training.reports.steps.SECONDS_TO_JUDGE", 0.5)
     (kaldi := tmp_path / "kaldi").mkdir()
     audio = open_corpus(str(speech))[0]
     for name, line in {
@@ -175,19 +160,6 @@ def test_a_slow_loader_is_measured_and_named(train, monkeypatch, tmp_path, speec
     result = train(f"data.train={kaldi}", "data.allow_commands=true", "trainer.max_steps=3")
     assert "Training waits for data" in result.stderr
     assert float(metrics(tmp_path / "run")[-1]["train/data_wait_share"]) > 0.3
-
-
-@pytest.mark.parametrize(
-    ("keys", "phrase"),
-    [
-        (["heads=tdt", "loss.prune=3"], "not offered for a TDT"),
-        (["heads=transducer", "+loss.consistency=0.2"], "no effect"),
-        (["heads=ctc", "predictor=stateless"], "no effect"),
-        (["loss.prune=1"], "2 or more"),
-    ],
-)
-def test_options_that_cannot_work_are_refused(train, keys, phrase):
-    assert_refused(train(*keys), phrase)
 
 
 def test_recomputing_the_feed_forward_activations_changes_only_what_is_kept(monkeypatch):

@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 
@@ -10,12 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
-from tests.helpers import assert_refused, read_rows, run_process, write_rows
-
-
-def metrics(folder):
-    with (folder / "metrics.csv").open() as file:
-        return list(csv.DictReader(file))
+from tests.helpers import assert_refused, metrics, read_rows, run_process, saved_state, write_rows
 
 
 def test_a_run_folder_and_what_the_run_prints(train_arguments, speech, tmp_path):
@@ -97,29 +91,27 @@ def test_sigma_changes_a_tdt_and_omega_leaves_its_durations_untrained(train, tmp
     assert duration_biases("d", "loss.omega=1").equal(untrained)
 
 
-@pytest.mark.parametrize(
-    "override",
-    [
-        "seed=1",
-        "trainer.gradient_clip_val=1e-9",
-        "trainer.gradient_clip_algorithm=value",
-        "trainer.precision=bf16",
-        "loss.ctc_weight=0.9",
-        "loss.fastemit=0.5",
-        "loss.clamp=0.01",
-        "model.transducer.joint.dropout=0",
-        "model.augment.time_masks=0",
-        "optim.weight_decay=0.5",
-        "data.augment.speeds=[0.9,1.1]",
-    ],
-)
-def test_an_override_changes_the_weights(train, tmp_path, override):
-    train()
-    train(override, f"run_dir={tmp_path / 'other'}")
-    first, second = (
-        load_bundle(tmp_path / name).model.ctc.output.weight for name in ("run", "other")
-    )
-    assert not first.equal(second)
+def test_an_override_changes_the_weights(train, tmp_path):
+    def weights(name, *overrides):
+        train("trainer.max_steps=2", f"run_dir={tmp_path / name}", *overrides)
+        return load_bundle(tmp_path / name).model.ctc.output.weight
+
+    baseline = weights("baseline")
+    assert weights("again").equal(baseline)
+    for number, override in enumerate(
+        [
+            "seed=1",
+            "trainer.gradient_clip_val=1e-9",
+            "trainer.gradient_clip_algorithm=value",
+            "trainer.precision=bf16",
+            "model.transducer.joint.dropout=0",
+            "model.augment.time_masks=0",
+            "optim.weight_decay=0.5",
+            "data.augment.speeds=[0.9,1.1]",
+            "loss.ctc_weight=0.9",
+        ]
+    ):
+        assert not weights(f"{number}", override).equal(baseline), override
 
 
 def test_a_run_of_no_steps_still_gives_a_model(train, speech, tmp_path):
@@ -149,6 +141,7 @@ def test_odd_rows_are_named_and_counted_and_training_goes_on(train, speech, tmp_
         f"data.val={manifest}",
         "trainer.max_epochs=2",
         "tokenizer.size=99",
+        "trainer.log_every_n_steps=1",
     )
     assert result.returncode == 0, result.stderr
     for phrase in (
@@ -159,7 +152,12 @@ def test_odd_rows_are_named_and_counted_and_training_goes_on(train, speech, tmp_
         f"Not scored: {manifest}:6",
     ):
         assert result.stderr.count(phrase) == 1, result.stderr
-    assert all(np.isfinite(float(r["train/loss"] or 0)) for r in metrics(tmp_path / "run"))
+    # A loss that is not finite never reaches metrics.csv, so look for the skipped step.
+    assert "not finite" not in result.stderr
+    logged = metrics(tmp_path / "run")
+    steps = saved_state(tmp_path / "run")["step"]
+    assert sum(bool(row["train/grad_norm"]) for row in logged) == steps - 2  # but the broken file's
+    assert all(0 < float(row["val/loss"]) < 99 for row in logged if row["val/wer"])
 
 
 def test_a_run_that_stays_blank_says_so_once(train):

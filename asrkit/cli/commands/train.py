@@ -7,27 +7,22 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+import asrkit
 from asrkit.config.composition import CONFIGS, clear_config_errors, parse
 from asrkit.config.overrides import fix_overrides, override_key
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
-from asrkit.config.run import Command, run_config
+from asrkit.config.run import Command, Overrides, run_config
 from asrkit.config.sweep import job_folder, unnamed_keys
 from asrkit.distributed.environment import is_command_line
-from asrkit.distributed.launch import Job, launch
 from asrkit.errors import JobFailed, Preempted, UserError
 from asrkit.logs import log_to_stderr
-
-if TYPE_CHECKING:
-    from asrkit.distributed.collectives import Ranks
 
 # asrkit makes the run folder itself, once it has accepted the command. Here and not in
 # train.yaml, so that it holds for a config that does not start from that one.
@@ -101,19 +96,12 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     hydra_config = HydraConfig.get()
     folders = [x.path for x in hydra_config.runtime.config_sources if x.provider == "command-line"]
     sys.path += folders  # a class of the user's own may lie beside the config that names it
-    raw = run_config(command, config)
+    overrides: Overrides = config
     if hydra_config.mode == RunMode.MULTIRUN:
+        overrides = run_config(command, config)
         folder = job_folder(hydra_config.overrides.task, unnamed)
-        raw["run_dir"] = str(Path(raw["run_dir"]) / folder)
-    job = Job(
-        partial(train_on_rank, raw, folders), log_to_stderr, "asrkit.training.run", resumable=True
-    )
-    launch(job, raw.get("trainer"))
-
-
-def train_on_rank(config: dict[str, Any], config_folders: list[str], ranks: "Ranks") -> int:
-    from asrkit.training.run import train  # late, so that --help and a misspelt key answer at once
-
-    sys.path += config_folders  # a class of the user's own may lie beside the config that names it
-    train(config, ranks)
-    return 0
+        overrides["run_dir"] = str(Path(overrides["run_dir"]) / folder)
+    if command == "train":
+        asrkit.train(overrides)
+    else:
+        asrkit.finetune(None, overrides)

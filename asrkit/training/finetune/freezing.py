@@ -1,9 +1,6 @@
 """Which parameters a fine-tuning run trains, and from which step."""
 
-from typing import Any
-
 import torch
-from pytorch_lightning import Callback, Trainer
 from torch import nn
 
 from asrkit.errors import UserError
@@ -13,7 +10,7 @@ from asrkit.training.config import FinetuneConfig
 from asrkit.training.finetune.patterns import matching
 
 
-class Freezing(Callback):
+class Freezing:
     """DDP and the optimiser take only what needs a gradient when they are made.
 
     So what is frozen for good is frozen at once, and what will thaw only as training starts.
@@ -40,8 +37,13 @@ class Freezing(Callback):
             raise UserError("finetune.encoder_lr_factor has no effect on a frozen encoder.")
         self.is_frozen: bool | None = None
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        is_frozen = self.thaw_step is None or trainer.global_step + 1 < self.thaw_step
+    def reset(self) -> None:
+        """Make ready for another optimiser."""
+        self.set_frozen(self.thaw_step is None)
+        self.is_frozen = None
+
+    def update(self, step: int) -> None:
+        is_frozen = self.thaw_step is None or step < self.thaw_step
         if is_frozen != self.is_frozen:
             self.set_frozen(is_frozen)
             self.is_frozen = is_frozen

@@ -8,54 +8,49 @@ from dataclasses import replace
 import torch
 
 from asrkit.checkpoint.average import move_towards
-from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.vocabulary import weights_for
 from asrkit.errors import Preempted, UserError
 from asrkit.nn.lora import lora_layers
-from asrkit.training.callbacks.checkpoint import Saving, Tried
-from asrkit.training.callbacks.validation_report import ValidationReport
+from asrkit.training.callbacks.best_models import BestModels, Tried
 from asrkit.training.config import RunConfig
-from asrkit.training.validation import validate
+from asrkit.training.datamodule import SpeechDataModule
+from asrkit.training.finetune.adaptation import load_pretrained
+from asrkit.training.module import SpeechModule
+from asrkit.training.validation.standalone import validate
 
 log = logging.getLogger(__name__)
 
 
 def try_interpolations(
-    step: int,
-    config: RunConfig,
-    saving: Saving,
-    report: ValidationReport | None,
-    device: torch.device,
+    module: SpeechModule, data: SpeechDataModule, best: BestModels, device: torch.device
 ) -> None:
-    """Of the last model with the untouched one. Each is scored once, and competes for best."""
-    module, ranks = saving.module, saving.module.ranks
-    done = {entry["weight"] for entry in saving.interpolations if entry["step"] == step}
+    """Mix the last model with the pretrained one. Each mix is scored once and competes for best."""
+    config, ranks, step = module.config, module.ranks, module.global_step
+    done = {entry["weight"] for entry in best.interpolations if entry["step"] == step}
     weights = [weight for weight in config.interpolation_weights if weight not in done]
-    if not (weights and step and saving.validations.last_step == step):
+    if not (weights and step and best.validations.last_step == step):
         return
     obstacle = None
     with ranks.taking_time():
         try:
-            interpolator = Interpolator(module.kept, saving.changing, config)
+            interpolator = Interpolator(module.eval_bundle, module.changing, config)
         except UserError as error:
             obstacle = str(error)
     if obstacles := [text for text in ranks.gather(obstacle) if text]:
-        log.warning(f"No interpolation with the untouched model is tried: {obstacles[0]}")
+        log.warning(f"No interpolation with the pretrained model is tried: {obstacles[0]}")
         return
-    log.info("Interpolating between the untouched model (weight 0) and the last one (weight 1)")
-    module.kept.model.to(device)  # which Lightning has undone
+    log.info("Interpolating between the pretrained model (weight 0) and the last one (weight 1)")
+    module.eval_bundle.model.to(device)  # Lightning has moved it to the CPU
     tried: Tried = {}
     for weight in weights:
         if any(ranks.gather(bool(ranks.stop.received))):
             break
         with interpolator.at(weight) as bundle:
-            tried[weight] = validate(bundle, module.data, device)
-        if report:
-            report.examples.clear()  # they are the last model's
-            report.report(tried[weight], f"Step {step} at weight {weight:g}", None)
+            tried[weight] = validate(bundle, data, device, module.scoring.normalizer)
+        module.log_validation(tried[weight], f"Step {step} at weight {weight:g}", None)
     with ranks.taking_time():
-        saving.save_interpolations(step, tried, interpolator.at)
+        best.save_interpolations(step, tried, interpolator.at)
     if len(tried) < len(weights):
         raise Preempted
 
@@ -72,7 +67,7 @@ class Interpolator:
             raise UserError("after vocabulary=replace, the two write different tokens.")
         if config.finetune.reset:
             raise UserError("what finetune.reset names has nothing in common with its old weights.")
-        base = load_bundle(config.finetune.model, trust_code=config.finetune.trust_code)
+        base = load_pretrained(config)
         shapes = {name: x.shape for name, x in tuned.model.state_dict().items()}
         start = weights_for(base, tuned.tokenizer)
         if any(shapes.get(name) != x.shape for name, x in start.items()):

@@ -24,8 +24,8 @@ from asrkit.training.speed import keeping_buffers
 from asrkit.types import Batch, Padded
 
 HEADROOM = 0.85  # batches of changing shapes leave holes in a GPU's memory
-SHARE_OF_FREE_MEMORY = 0.5  # for a CPU's activations, since running out there ends the process
-COPIES_OF_THE_WEIGHTS = 3  # that a step adds to a trial: the optimiser's two, and DDP's
+FRACTION_OF_FREE_MEMORY = 0.5  # for a CPU's activations, since running out there ends the process
+COPIES_OF_THE_WEIGHTS = 3  # that a step adds to a probe: the optimiser's two, and DDP's
 BISECTIONS = 3
 
 
@@ -45,11 +45,11 @@ class Shape(NamedTuple):
 
 def costliest(plan: Plan, epochs: Epochs, epoch: int) -> list[Shape]:
     """For the encoder, whose cost grows faster than a batch's length, and for the lattice."""
-    heard, is_used = epochs.augmented(epoch), plan.sizes > 0
+    augmented, is_used = epochs.augmented(epoch), plan.sizes > 0
     if not is_used.any():
         return []
     counts, starts = plan.sizes[is_used], plan.bounds[:-1][is_used]
-    amounts = heard.durations, heard.with_partners(epochs.tokens)
+    amounts = augmented.durations, augmented.with_partners(epochs.tokens)
     seconds, tokens = (np.maximum.reduceat(x[plan.rows], starts) for x in amounts)
     costs = counts * seconds * (60 + seconds), counts * seconds * (1 + tokens)
     worst = sorted({int(cost.argmax()) for cost in costs})
@@ -63,7 +63,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @dataclass(frozen=True)
-class Trials:
+class MemoryProbe:
     """Passes over made-up batches. They change nothing, and make no collective call."""
 
     model: SpeechModel
@@ -99,7 +99,7 @@ class Trials:
         held = torch.empty(max(0, numbers), device=device)
         with torch.autocast(device.type, self.precision, self.precision != torch.float32):
             batch = made_up(shape, model.sample_rate).to(device)
-            loss = self.objective(model, batch).total
+            loss = self.objective(model, batch, 1).total
         torch.autograd.grad(loss, trained, allow_unused=True)
         del held
 
@@ -117,7 +117,7 @@ class Trials:
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             fits_alone = self.fits(shape._replace(utterances=1))
-        room = SHARE_OF_FREE_MEMORY * free_memory() / self.ranks_on_node
+        room = FRACTION_OF_FREE_MEMORY * free_memory() / self.ranks_on_node
         return fits_alone and shape.utterances * sum(sizes.values()) <= room and self.fits(shape)
 
     def largest(self, longest: Shape, limit: float) -> float | None:
@@ -152,12 +152,12 @@ class Trials:
 def at_its_costliest(model: SpeechModel) -> Iterator[None]:
     """In training mode, even after a validation, and with no block skipped."""
     set_modes(model.train())
-    chances = getattr(model.encoder, "drop_probabilities", [])
-    before, chances[:] = [*chances], [1e-30 * chance for chance in chances]
+    probabilities = getattr(model.encoder, "drop_probabilities", [])
+    before, probabilities[:] = [*probabilities], [1e-30 * p for p in probabilities]
     try:
         yield
     finally:
-        chances[:] = before
+        probabilities[:] = before
 
 
 @contextmanager

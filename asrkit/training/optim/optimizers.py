@@ -1,14 +1,26 @@
 """The optimisers. Weight decay applies to matrices and kernels, not to biases and norms."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from asrkit.errors import UserError
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import BelowOne, NonNegative, Positive, Range, construct_named
+from asrkit.settings import (
+    TARGET,
+    BelowOne,
+    NonNegative,
+    Positive,
+    Range,
+    check_value,
+    construct,
+    construct_named,
+    import_target,
+)
 from asrkit.training.optim.muon import Muon
 
 Betas = Annotated[list[BelowOne], Range("two numbers below 1, as [a,b]", lambda b: len(b) == 2)]
@@ -66,7 +78,7 @@ WIDEST_AT_FULL_RATE = 256
 
 def automatic_rate(section: Any, width: int, *, gentle: bool = False) -> float:
     """`gentle` is for a run that only adjusts weights which are all trained already."""
-    rate = FINETUNING_RATES.get(str(section.get("name")), 1) / width
+    rate = FINETUNING_RATES.get(str(section.get("name")), FINETUNING_RATES["adamw"]) / width
     if gentle:
         rate *= min(1, WIDEST_AT_FULL_RATE / width)
     return float(f"{rate:.2g}")
@@ -75,6 +87,7 @@ def automatic_rate(section: Any, width: int, *, gentle: bool = False) -> float:
 def build_optimizer(
     section: Any,
     model: SpeechModel,
+    loss_modules: nn.Module | None = None,
     *,
     fused: bool,
     encoder_lr_factor: float = 1.0,
@@ -83,9 +96,26 @@ def build_optimizer(
     if isinstance(section, dict) and section.get("lr") == "auto":
         section = section | {"lr": automatic_rate(section, model.width, gentle=gentle)}
     groups = parameter_groups(model, encoder_lr_factor)
+    if loss_modules is not None:
+        groups += [group for group in parameter_groups(loss_modules, 1.0) if group["params"]]
+    if isinstance(section, dict) and TARGET in section:
+        return users_optimizer(section, groups, may_fuse=fused)
     return construct_named(
         OPTIMIZERS, section, "optim", groups=groups, encoder=model.encoder, fused=fused
     )
+
+
+def users_optimizer(section: dict[str, Any], groups: list[Any], *, may_fuse: bool) -> Optimizer:
+    """`optim._target_` is called with the parameter groups and the section's other keys."""
+    check_value("optim.lr", section.get("lr"), Positive)
+    if section.get("fused") and not may_fuse:
+        raise UserError("optim.fused would unscale fp16 gradients after clipping. Leave it out.")
+    factory = partial(import_target(section[TARGET], "optim"), groups)
+    optimizer = construct(factory, {key: x for key, x in section.items() if key != TARGET}, "optim")
+    if not isinstance(optimizer, Optimizer):
+        raise UserError(f"optim.{TARGET}: {section[TARGET]} gives no torch.optim.Optimizer.")
+    optimizer.defaults["lr"] = section["lr"]  # the peak, from which the schedule sets each rate
+    return optimizer
 
 
 def parameter_groups(model: nn.Module, encoder_lr_factor: float) -> list[dict[str, Any]]:

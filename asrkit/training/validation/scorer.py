@@ -4,18 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.dataset import SpeechDataset
+from asrkit.decoding.search import encode
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.evaluation.evaluate import nothing_left_to_score, nothing_to_score
-from asrkit.heads.search import search
+from asrkit.heads.search import decode
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
 from asrkit.metrics.error_counts import Score
-from asrkit.text.normalization import Normalizer
+from asrkit.text.normalization import Name, Normalizer, normalize_target
 from asrkit.text.style import Style
-from asrkit.types import Batch
+from asrkit.training.objective import Objective
+from asrkit.types import Batch, Padded
+
+EXAMPLES = 8  # of each validation set, for the loggers
 
 
 @dataclass
@@ -25,6 +30,11 @@ class Scorer:
     bundle: ModelBundle
     heads: Sequence[str]
     normalizer: Normalizer | None = None
+    objective: Objective | None = None  # for the validation loss
+    target_normalizers: Sequence[Name] = ()  # data.normalize
+    loss_sum: float = 0.0
+    loss_count: int = 0
+    examples: list[dict[str, str]] = field(default_factory=list)  # reference, then each head
     raw: dict[str, Score] = field(default_factory=dict)  # by head
     normalized: dict[str, Score] = field(default_factory=dict)
     reference_style: Style = field(default_factory=Style)
@@ -35,12 +45,17 @@ class Scorer:
     def scores(self) -> dict[str, Score]:
         return self.normalized if self.normalizer else self.raw
 
+    @torch.no_grad()
     def add(self, batch: Batch) -> dict[str, list[str]]:
         """Count the errors in `batch`, and return each head's transcripts of it."""
+        self.unreadable += batch.unreadable.values()
+        if not len(batch):
+            return {head: [] for head in self.heads}
         model, tokenizer = self.bundle.model, self.bundle.tokenizer
+        encoded = encode(model, batch.audio, torch.float32)
         transcripts = {
             head: [tokenizer.decode(hypothesis.tokens) for hypothesis in hypotheses]
-            for head, hypotheses in search(model, batch.audio, self.heads).items()
+            for head, hypotheses in decode(model, encoded, self.heads).items()
         }
         for head, texts in transcripts.items():
             self.raw[head] = self.raw.get(head, Score()) + Score.between(batch.texts, texts)
@@ -49,23 +64,40 @@ class Scorer:
                 score = Score.between([pair[0] for pair in pairs], [pair[1] for pair in pairs])
                 self.normalized[head] = self.normalized.get(head, Score()) + score
         self.reference_style += Style.of(batch.texts)
-        self.hypothesis_style += Style.of(transcripts.get(self.heads[0], []))
-        self.unreadable += batch.unreadable.values()
+        self.hypothesis_style += Style.of(transcripts[self.heads[0]])
+        columns = {"reference": batch.texts, **transcripts}
+        for row in range(min(len(batch), EXAMPLES - len(self.examples))):
+            self.examples.append({source: texts[row] for source, texts in columns.items()})
+        if self.objective and encoded.lengths.any():
+            self.add_loss(self.objective, batch, encoded)
         return transcripts
 
-    def join(self, ranks: Ranks) -> None:
+    def add_loss(self, objective: Objective, batch: Batch, encoded: Padded) -> None:
+        """The references are prepared as training targets are. A clip with no frames has none."""
+        rows = encoded.lengths.nonzero().flatten().tolist()
+        targets = [normalize_target(batch.texts[row], self.target_normalizers) for row in rows]
+        ids = [self.bundle.tokenizer.encode_known(text) for text in targets]
+        tokens = Padded.stack([torch.tensor(x, dtype=torch.int64) for x in ids])
+        audio, encoded = (Padded(x.values[rows], x.lengths[rows]) for x in (batch.audio, encoded))
+        names = [batch.ids[row] for row in rows]
+        batch = Batch(audio, tokens.to(audio.values.device), targets, names, rows)
+        self.loss_sum += float(objective.validation_loss(self.bundle.model, batch, encoded))
+        self.loss_count += batch.count
+
+    def all_reduce(self, ranks: Ranks) -> None:
         """Take in what the other ranks have scored."""
         own = self.raw, self.normalized, self.reference_style, self.hypothesis_style
-        shares = ranks.gather((*own, self.unreadable))
-        raw, normalized, references, hypotheses, unreadable = zip(*shares, strict=True)
+        gathered = ranks.gather((*own, self.unreadable, self.loss_sum, self.loss_count))
+        raw, normalized, references, hypotheses, unreadable, *loss = zip(*gathered, strict=True)
+        self.loss_sum, self.loss_count = map(sum, loss)
         self.raw, self.normalized = self.summed(raw), self.summed(normalized)
         self.reference_style = sum(references, Style())
         self.hypothesis_style = sum(hypotheses, Style())
         self.unreadable = [reason for reasons in unreadable for reason in reasons]
 
-    def summed(self, shares: Sequence[dict[str, Score]]) -> dict[str, Score]:
+    def summed(self, by_rank: Sequence[dict[str, Score]]) -> dict[str, Score]:
         return {
-            head: sum((own.get(head, Score()) for own in shares), Score()) for head in self.heads
+            head: sum((own.get(head, Score()) for own in by_rank), Score()) for head in self.heads
         }
 
     def result(self) -> dict[str, Score]:

@@ -12,8 +12,7 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.files import link_file, write_text
 from asrkit.nn.lora import FrozenLinear
 from asrkit.training import run
-from tests.helpers import snapshot
-from tests.training.test_continuing import saved_state
+from tests.helpers import saved_state, snapshot
 from tests.training.test_finetune import changed
 
 LORA = "finetune.lora_rank=2", "schedule=noam", "schedule.warmup=2"
@@ -24,9 +23,9 @@ def runs(monkeypatch):
     """Each `Run` that gets as far as training, and the storages of its pretrained model."""
     seen, fit = [], run.Run.fit
 
-    def note_and_fit(self):
-        seen.append((self, self.untouched and storages(self.untouched.model)))
-        fit(self)
+    def note_and_fit(self, stack):
+        seen.append((self, self.pretrained and storages(self.pretrained.model)))
+        fit(self, stack)
 
     monkeypatch.setattr(run.Run, "fit", note_and_fit)
     return seen
@@ -140,7 +139,7 @@ def test_the_frozen_base_has_16_bits_and_is_saved_once_in_32(
     module = runs[-1][0].module
     trained, averaged = (
         [part for part in bundle.model.modules() if isinstance(part, FrozenLinear)]
-        for bundle in (module.bundle, module.kept)
+        for bundle in (module.bundle, module.eval_bundle)
     )
     assert len(trained) == 10
     for layer, average in zip(trained, averaged, strict=True):
@@ -153,6 +152,6 @@ def test_the_frozen_base_has_16_bits_and_is_saved_once_in_32(
     assert state["lora"][name].keys() == {"up", "down", "scale"}
     assert f"{name}.weight" not in state["unaveraged"]
     # The reference never stops, and leaves the casts to autocast.
-    monkeypatch.setattr(run, "cast_frozen_weights", lambda *_: None)
+    monkeypatch.setattr("asrkit.training.module.cast_frozen_weights", lambda *_: None)
     finetune(*keys, "trainer.max_steps=4", f"run_dir={tmp_path / 'plain'}")
     assert not changed(tmp_path / "plain/last.safetensors", tuned)

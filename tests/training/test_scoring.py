@@ -12,9 +12,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import write_model_file
 from asrkit.text.sentencepiece import SentencePieceTokenizer
-from tests.helpers import assert_refused, read_rows, write_rows
-from tests.training.test_continuing import saved_state
-from tests.training.test_train import metrics
+from tests.helpers import assert_refused, metrics, read_rows, saved_state, write_rows
 
 SWITCH = "So validation ignores case and punctuation"
 
@@ -88,7 +86,7 @@ def test_a_run_that_has_ranked_by_the_raw_wer_goes_on_so(train, speech, tmp_path
     del config["scoring"], config["data"]["normalize"]
     (run / "config.yaml").write_text(yaml.safe_dump(config))
     result = train(val, "trainer.max_steps=2")
-    assert "Continuing from step 1" in result.stderr
+    assert "Resuming from step 1" in result.stderr
     assert "normalised" not in result.stderr
     assert "val/dev/transducer_wer_raw" not in metrics(run)[0]
 

@@ -2,15 +2,17 @@ import shutil
 import subprocess
 
 import pytest
-import torch
 
-from tests.helpers import assert_refused, command, read_rows, snapshot, write_rows
+from tests.helpers import (
+    assert_refused,
+    command,
+    metrics,
+    read_rows,
+    saved_state,
+    snapshot,
+    write_rows,
+)
 from tests.processes import Launched
-from tests.training.test_train import metrics
-
-
-def saved_state(folder):
-    return torch.load(folder / "last.ckpt", weights_only=True)["training"]
 
 
 def test_sigterm_waits_for_a_whole_step_and_ends_a_sweep(train_arguments, tmp_path):
@@ -33,7 +35,7 @@ def test_a_longer_run_with_other_batches_finishes_the_epoch_and_says_what_change
     train("trainer.max_steps=2")
     left = set(saved_state(tmp_path / "run")["data"]["pending_rows"].tolist())
     result = train("trainer.max_steps=3", "data.batch_duration=6")
-    assert "Continuing from step 2." in result.stderr
+    assert "Resuming from step 2." in result.stderr
     assert "data.batch_duration was 12, is now 6; " in result.stderr
     assert "trainer.max_steps was 2, is now 3" in result.stderr
     state = saved_state(tmp_path / "run")
@@ -67,7 +69,7 @@ def test_a_different_run_is_refused_by_name_and_changes_nothing(train, speech, t
 
 
 @pytest.mark.parametrize("lost", ["last.ckpt", "config.yaml"])
-def test_models_are_kept_when_their_run_cannot_continue(train, tmp_path, lost):
+def test_models_are_kept_when_their_run_cannot_resume(train, tmp_path, lost):
     train()
     (tmp_path / "run" / lost).unlink()
     before = snapshot(tmp_path / "run")
@@ -84,7 +86,7 @@ def test_other_files_in_the_folder_are_left_alone(train, tmp_path):
     assert other.read_text() == "some: thing"
 
 
-def test_a_share_of_an_epoch_is_of_the_whole_epoch_after_a_resume(train, tmp_path):
+def test_a_fraction_of_an_epoch_is_of_the_whole_epoch_after_a_resume(train, tmp_path):
     keys = "data.batch_duration=4", "trainer.val_check_interval=0.5"
     train(*keys, "trainer.max_steps=11")
     train(*keys, "trainer.max_epochs=1")

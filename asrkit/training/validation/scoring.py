@@ -10,7 +10,7 @@ from asrkit.text.style import Style, mismatch
 log = logging.getLogger(__name__)
 
 
-class Measure:
+class ValidationScoring:
     """All the models in one ranking are scored alike, so it is chosen before the first is."""
 
     def __init__(self, config: ScoringConfig) -> None:

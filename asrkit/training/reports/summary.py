@@ -1,36 +1,35 @@
 """The few lines that a run prints when it starts and when it ends."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from asrkit.losses.transducer.backend import select_backend
+from asrkit.heads import heads_of
 from asrkit.text.tokenizer import Tokenizer
-from asrkit.training.callbacks.checkpoint import Saving
-from asrkit.training.config import RunConfig
+from asrkit.training.callbacks.best_models import BestModels
 from asrkit.training.corpora import Corpora, describe_counts
-from asrkit.training.measure import Measure
-from asrkit.training.module import SpeechTraining
+from asrkit.training.module import SpeechModule
+from asrkit.training.optim.schedules import TorchSchedule
+from asrkit.training.planned_epochs import PlannedEpochs
 
 log = logging.getLogger(__name__)
 
-CROWDED_SHARE = 0.05
+CROWDED_FRACTION = 0.05
 
 
-def log_start(
-    config: RunConfig, corpora: Corpora, module: SpeechTraining, device: torch.device
-) -> None:
-    model, schedule, tokenizer = module.model, module.schedule, module.bundle.tokenizer
+def log_start(corpora: Corpora, module: SpeechModule, planned: PlannedEpochs) -> None:
+    config, model, tokenizer, device = module.config, module.model, module.tokenizer, module.device
     log_data(corpora)
     sets = [f"{name} ({hours(corpus.durations.sum())})" for name, corpus in corpora.val.items()]
     log.info(f"Validation {', '.join(sets)}")
-    if normalizer := module.data.measure.asked:
+    if normalizer := module.scoring.asked:
         steps = [*normalizer.names, *filter(None, [config.scoring.substitutions])]
         log.info(f"           scored after normalising both sides: {', '.join(steps)}")
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    is_tdt = model.transducer is not None and model.transducer.joint.durations
-    heads = " and ".join(model.heads).replace("transducer", "TDT" if is_tdt else "transducer")
+    titles = [head.title for head in heads_of(model).values()]
+    heads = f"{' and '.join(titles)} {'heads' if len(titles) > 1 else 'head'}"
     asked = config.tokenizer
     resized = (
         config.vocabulary in (None, "replace")
@@ -38,40 +37,48 @@ def log_start(
         and asked.kind != "char"
         and len(tokenizer) != asked.size
     )
+    nearest = (
+        f" (the nearest to tokenizer.size={asked.size} that this text allows)" if resized else ""
+    )
     log.info(
-        f"Model      {parameters / 1e6:.2f}M parameters, {heads} "
-        f"head{'s' * (len(model.heads) > 1)}, {len(tokenizer)} tokens"
-        + (f" (the nearest to tokenizer.size={asked.size} that this text allows)" * resized)
+        f"Model      {parameters / 1e6:.2f}M parameters, {heads}, {len(tokenizer)} tokens{nearest}"
     )
     if config.finetune is not None:
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         thaw = config.finetune.unfreeze_at_step
         when = f", some only from step {thaw:,}" if thaw else ""
         log.info(f"           from {config.finetune.model}; {trained / 1e6:.2f}M are trained{when}")
-    backend = "torch's CTC"
-    if model.transducer is not None:
-        backend = select_backend(device, module.objective.backend).name
+    backend = module.objective.heads[model.heads[0]].backend(device)
     threads = f" (threads: {torch.get_num_threads()})" if device.type == "cpu" else ""
     world = module.ranks.world
     if world.is_distributed:
-        nodes = f"{world.nodes} node{'s' * (world.nodes > 1)}"
+        nodes = f"{world.nodes} node{'s' if world.nodes > 1 else ''}"
         log.info(f"Ranks      {world.size} on {nodes}, started by {world.launcher}")
     log.info(
         f"Device     {device}{threads}, precision {config.trainer.precision}, "
         f"loss back end {backend}"
     )
+    log_steps(module)
+    corpora.warn_of_repeats()
+    if module.objective.skips_short:
+        warn_of_crowded_frames(planned, model.frame_seconds)
+    if asked.path is not None or config.vocabulary == "keep":
+        warn_of_unknown_characters(corpora, tokenizer)
+
+
+def log_steps(module: SpeechModule) -> None:
+    schedule, finetune = module.schedule, module.config.finetune
     total, warmup = schedule.total_steps, schedule.warmup_steps
-    share = f"{warmup:,} of them warm-up ({warmup / total:.0%})" if total else "no warm-up"
-    log.info(f"Steps      {total:,}, {share}, peak lr {module.peak_lr:g}")
-    if config.finetune and (config.finetune.unfreeze_at_step or 0) > total > 0:
+    shape = f"{warmup:,} of them warm-up ({warmup / total:.0%})" if total else "no warm-up"
+    if isinstance(schedule, TorchSchedule):
+        shape = f"scheduled by {schedule.factory.__name__}"
+    log.info(f"Steps      {total:,}, {shape}, peak lr {module.optimizer.defaults['lr']:g}")
+    if module.config.trainer.fast_dev_run:
+        return
+    if finetune and (finetune.unfreeze_at_step or 0) > total > 0:
         log.warning("The run ends before finetune.unfreeze_at_step, so nothing will thaw.")
     if warmup > total > 0:
         log.warning("The run ends before its warm-up does, and never reaches optim.lr.")
-    corpora.warn_of_repeats()
-    if model.ctc is not None:
-        warn_of_crowded_frames(module)
-    if asked.path is not None or config.vocabulary == "keep":
-        warn_of_unknown_characters(corpora, tokenizer)
 
 
 def log_data(corpora: Corpora) -> None:
@@ -86,18 +93,18 @@ def log_data(corpora: Corpora) -> None:
         for corpus, seconds, passes in zip(
             corpora.train, corpora.seconds, corpora.passes, strict=True
         ):
-            share = f"{seconds * passes / kept:.0%} of an epoch, in {passes:.2f} passes"
-            log.info(f"           {corpus.path}: {hours(seconds)}, {share}")
+            part = f"{seconds * passes / kept:.0%} of an epoch, in {passes:.2f} passes"
+            log.info(f"           {corpus.path}: {hours(seconds)}, {part}")
 
 
-def warn_of_crowded_frames(module: SpeechTraining) -> None:
+def warn_of_crowded_frames(planned: PlannedEpochs, frame_seconds: float) -> None:
     """Training names such rows as it meets them. Many of them are worth knowing of at once."""
-    epochs = module.data.epochs
-    frames = np.ceil(epochs.dataset.durations / module.model.frame_seconds)
+    epochs = planned.epochs
+    frames = np.ceil(epochs.dataset.durations / frame_seconds)
     crowded = sum(int((epochs.tokens[rows] > frames[rows]).sum()) for rows in epochs.usable)
-    if (share := crowded / module.data.num_rows) > CROWDED_SHARE:
+    if (fraction := crowded / planned.num_rows) > CROWDED_FRACTION:
         log.warning(
-            f"About {share:.0%} of the utterances have more tokens than frames, so the CTC loss "
+            f"About {fraction:.0%} of the utterances have more tokens than frames, so the CTC loss "
             "will leave them out. Use a larger vocabulary or encoder=conformer."
         )
 
@@ -112,11 +119,16 @@ def warn_of_unknown_characters(corpora: Corpora, tokenizer: Tokenizer) -> None:
         )
 
 
-def log_end(step: int, saving: Saving, measure: Measure) -> None:
-    validations, folder = saving.validations, saving.folder
-    name = "normalised WER" if measure.normalizer else "WER"
+def log_end(module: SpeechModule, models: BestModels) -> None:
+    step, validations, folder = module.global_step, models.validations, models.folder
+    if module.config.trainer.profiler and isinstance(module.config.trainer.profiler, str):
+        log.info(f"Profile in {Path(module.config.run_dir) / 'fit-profile*'}")
+    if module.config.trainer.fast_dev_run:
+        log.info("trainer.fast_dev_run has trained, validated and saved, and keeps nothing.")
+        return
+    name = "normalised WER" if module.scoring.normalizer else "WER"
     log.info(f"Ended at step {step:,}: {folder.last_model}")
-    interpolation = saving.best_interpolation()
+    interpolation = models.best_interpolation()
     if best := interpolation or next(iter(validations.ranking), None):
         rates = ", ".join(f"{head} {name} {wer:.2%}" for head, wer in best["wer"].items())
         mix = f", interpolated at weight {best['weight']:g}" if interpolation else ""
@@ -124,16 +136,17 @@ def log_end(step: int, saving: Saving, measure: Measure) -> None:
     if interpolation or not (validations.untouched_wer and validations.last_wer and step):
         return
     head, before = next(iter(validations.untouched_wer.items()))
-    is_untouched = validations.ranking[0]["step"] == 0
-    which = "the untouched model" if is_untouched else "an earlier one"
-    kept = f"{folder.best_model.name} is {which}"
+    is_pretrained = validations.ranking[0]["step"] == 0
+    which = "the pretrained model" if is_pretrained else "an earlier one"
+    outcome = f"{folder.best_model.name} is {which}"
     if (after := validations.last_wer[head]) > before:
         log.warning(
             f"Fine-tuning ended worse than it began: the {name} went from {before:.2%} to "
-            f"{after:.2%}. {kept}. Try a lower optim.lr, finetune.freeze=[encoder], or more data."
+            f"{after:.2%}. {outcome}. Try a lower optim.lr, finetune.freeze=[encoder], or more "
+            "data."
         )
-    elif is_untouched:
-        log.warning(f"No step beat the start, so {kept}, without any new head or vocabulary.")
+    elif is_pretrained:
+        log.warning(f"No step beat the start, so {outcome}, without any new head or vocabulary.")
 
 
 def hours(seconds: float) -> str:

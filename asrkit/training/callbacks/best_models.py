@@ -1,0 +1,131 @@
+"""The models that a run keeps: the best ones by validation WER, and the last."""
+
+import json
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from asrkit.checkpoint.load import top_file
+from asrkit.checkpoint.model_file import ModelBundle, stored_step, write_model_file
+from asrkit.distributed.collectives import Ranks
+from asrkit.errors import UserError
+from asrkit.files import link_file, make_folder, write_text
+from asrkit.training.run_folder import RunFolder
+from asrkit.training.validation.report import pooled_wer
+from asrkit.training.validation.scorer import Scorer
+
+Tried = dict[float, dict[str, Scorer]]  # by an interpolation's weight, then by validation set
+
+
+@dataclass
+class Validations:
+    """The validated steps with the lowest WER, best first. `last.ckpt` stores these fields."""
+
+    ranking: list[dict[str, Any]] = field(default_factory=list)  # each: step, wer by head
+    last_step: int | None = None
+    last_wer: dict[str, float] | None = None
+    untouched_wer: dict[str, float] | None = None  # of the pretrained model
+
+    def add(self, step: int, wer: dict[str, float], keep: int) -> int | None:
+        """Rank `step`, and return its place if it is among the `keep` best."""
+        entry = {"step": step, "wer": wer}
+        others = [other for other in self.ranking if other["step"] != step]
+        ranked = sorted([*others, entry], key=sort_key)
+        self.ranking, self.last_step, self.last_wer = ranked[:keep], step, wer
+        return self.ranking.index(entry) if entry in self.ranking else None
+
+
+def sort_key(entry: dict[str, Any]) -> tuple[float, ...]:
+    """Of equals, the one that has trained longer comes first."""
+    return *rates(entry), -entry["step"]
+
+
+def rates(entry: dict[str, Any]) -> list[float]:
+    """The default head decides, then any other."""
+    return [*entry["wer"].values(), math.inf][:2]
+
+
+@dataclass
+class BestModels:
+    """Every rank keeps the ranking, and rank 0 writes."""
+
+    folder: RunFolder
+    keep: int  # in top/
+    ranks: Ranks
+    validations: Validations = field(default_factory=Validations)
+    interpolations: list[dict[str, Any]] = field(default_factory=list)  # each: step, weight, wer
+
+    def save_if_among_best(self, step: int, scorers: dict[str, Scorer]) -> None:
+        place = self.validations.add(step, pooled_wer(scorers), keep=max(1, self.keep))
+        if place is None or not self.ranks.is_rank_zero:
+            return
+        [first, *_] = scorers.values()
+        bundle, top = replace(first.bundle, step=step), top_file(self.folder.path, step)
+        if self.keep:
+            make_folder(self.folder.top)
+            write_model_file(bundle, top)
+        if place > 0 or self.best_interpolation():
+            return
+        if self.keep:
+            link_file(top, self.folder.best_model)
+        else:
+            write_model_file(bundle, self.folder.best_model)
+
+    def delete_outranked(self) -> None:
+        best = {top_file(self.folder.path, entry["step"]) for entry in self.validations.ranking}
+        for path in set(self.folder.top.glob("step-*.safetensors")) - best:
+            path.unlink()
+
+    def save_last_model(self, bundle: ModelBundle, step: int, *, has_trained: bool) -> None:
+        """`has_trained` is of this command. A link, if the step's validation saved the model."""
+        if not self.ranks.is_rank_zero:
+            return
+        if not has_trained and stored_step(self.folder.last_model) == step:
+            return
+        ranked = [entry["step"] for entry in self.validations.ranking]
+        top = top_file(self.folder.path, step)
+        # A fine-tuning run's step 0 is the pretrained model, without any new vocabulary or head.
+        is_saved = step > 0 and step in ranked
+        if is_saved and top.exists():
+            link_file(top, self.folder.last_model)
+        elif is_saved and not self.keep and not self.best_interpolation():
+            link_file(self.folder.best_model, self.folder.last_model)
+        else:
+            write_model_file(replace(bundle, step=step), self.folder.last_model)
+
+    def best_interpolation(self) -> dict[str, Any] | None:
+        """The one that `best.safetensors` holds, if any has beaten every step."""
+        best = min([*self.validations.ranking[:1], *self.interpolations], key=rates, default=None)
+        return best if best in self.interpolations else None
+
+    def save_interpolations(
+        self, step: int, tried: Tried, at: Callable[[float], AbstractContextManager[ModelBundle]]
+    ) -> None:
+        """Of them all, only one that is the best model is written."""
+        entries = [{"step": step, "weight": w, "wer": pooled_wer(x)} for w, x in tried.items()]
+        self.interpolations += entries
+        if not self.ranks.is_rank_zero:
+            return
+        best = self.best_interpolation()
+        if best and best in entries:
+            with at(best["weight"]) as bundle:
+                write_model_file(replace(bundle, step=step), self.folder.best_model)
+            top_file(self.folder.path, 0).unlink(missing_ok=True)  # only a copy of MODEL
+        # Not in the checkpoint, which would have to be written again for these few numbers.
+        write_text(self.folder.interpolations, json.dumps(self.interpolations, indent=2) + "\n")
+
+    def load_interpolations(self) -> None:
+        """Those that were scored before the validation sets last changed no longer compete."""
+
+        def read() -> list[dict[str, Any]]:
+            path = self.folder.interpolations
+            if self.validations.untouched_wer is None:
+                path.unlink(missing_ok=True)
+            try:
+                return json.loads(path.read_bytes()) if path.exists() else []
+            except ValueError as error:
+                raise UserError(f"{path}: it is damaged ({error}). Delete it.") from error
+
+        self.interpolations = self.ranks.broadcast(read)

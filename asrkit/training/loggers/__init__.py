@@ -1,0 +1,1 @@
+"""Where metrics and messages go: the run folder, W&B and MLflow."""

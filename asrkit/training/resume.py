@@ -1,0 +1,85 @@
+"""Take up the state that `last.ckpt` holds."""
+
+import logging
+from typing import Any
+
+from asrkit.checkpoint.build import names_foreign_class
+from asrkit.checkpoint.run_checkpoint import RunCheckpoint, read_run_checkpoint
+from asrkit.config.resume import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later_keys
+from asrkit.errors import UserError
+from asrkit.settings import flatten
+from asrkit.training.callbacks.best_models import BestModels, Validations
+from asrkit.training.callbacks.states import load_loss_terms
+from asrkit.training.config import RunConfig
+from asrkit.training.module import SpeechModule
+from asrkit.training.planned_epochs import PlannedEpochs, ranks_in
+from asrkit.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def read_checkpoint(folder: RunFolder, config: RunConfig) -> RunCheckpoint:
+    # Outside fine-tuning, a foreign class is one that the user's own config names.
+    trusted = config.finetune.trust_code if config.finetune else names_foreign_class(config.model)
+    return read_run_checkpoint(folder.checkpoint, trust_code=trusted, to_resume=True)
+
+
+def changed_keys(state: dict[str, Any], config: dict[str, Any], keys: set[str]) -> set[str]:
+    """Since the checkpoint, which may be older than the folder's `config.yaml`."""
+    before, after = flatten(with_later_keys(state["config"])), flatten(config)
+    return {key for key in keys if before[key] != after[key]}
+
+
+def restore(
+    state: dict[str, Any],
+    config: dict[str, Any],
+    fingerprints: dict[str, str],
+    module: SpeechModule,
+    planned: PlannedEpochs,
+    best: BestModels,
+) -> int:
+    """Restore the last three, and return the step on which the run is to end."""
+    changed_data = [k for k, v in fingerprints.items() if state["fingerprints"][k] != v]
+    if changed_data and not module.config.checkpoint.accept_changed_data:
+        raise UserError(
+            f"{best.folder.path} holds a run on other data: the rows of "
+            f"{' and '.join(changed_data)} have changed. Give this run another run_dir, or "
+            "pass checkpoint.accept_changed_data=true to resume that one on the new rows."
+        )
+    load_loss_terms(module.objective, state.get("loss_terms", {}), best.folder.path)
+    if "data.train" in changed_data:
+        log.warning("data.train has changed, so the current epoch starts again.")
+        state["data"]["pending_rows"] = []
+    if rescored := [key for key in changed_data if key != "data.train"]:
+        log.warning(f"{rescored[0]} has changed, so earlier models no longer compete for best.")
+    else:
+        best.validations = Validations(**state["validations"])
+    planned.load_state_dict(state["data"])
+    # A run from before this key has ranked its models by the raw WER, and goes on so.
+    module.scoring.normalizes_unasked = state["data"].get("normalizes_unasked", False)
+    if module.ema:
+        trained = {name: state["unaveraged"][name] for name in module.changing}
+        module.model.load_state_dict(trained, strict=False)
+    module.optimizer.load_state_dict(state["optimizer"])
+    is_replanned = (
+        changed_data
+        or changed_keys(state, config, LENGTH_KEYS | BATCH_SIZE_KEYS)
+        or state["data"]["batch_limits"][0] != planned.epochs.batch_duration
+        or ranks_in(state["data"]) != len(planned.ranks)
+    )
+    return planned.count_steps(state["step"]) if is_replanned else state["total_steps"]
+
+
+def was_stopped_early(state: dict[str, Any], config: dict[str, Any], callbacks: list[str]) -> bool:
+    """A run that a callback has ended stays ended, until its length or its callbacks change."""
+    is_as_long = not changed_keys(state, config, LENGTH_KEYS - {"trainer.max_time"})
+    return bool(callbacks) and state.get("stopped_by") == callbacks and is_as_long
+
+
+def log_resuming(state: dict[str, Any], changes: list[str], ranks: int, total_steps: int) -> None:
+    if (before := ranks_in(state["data"])) != ranks:
+        changes = [*changes, f"the number of ranks was {before}, is now {ranks}"]
+    changed = f" Changed: {'; '.join(changes)}." if changes else ""
+    log.info(f"Resuming from step {state['step']:,}.{changed}")
+    if total_steps < state["step"]:
+        log.warning("The run is already past the length asked for, and stays as it is.")

@@ -1,0 +1,1 @@
+"""Validation: decoding, scoring and its report."""

@@ -1,0 +1,5 @@
+# Needs pip install 'asrkit[wandb]'. It takes any other argument of Lightning's WandbLogger.
+_target_: pytorch_lightning.loggers.WandbLogger
+project: asrkit
+name: null  # null is run_dir's name
+offline: false
