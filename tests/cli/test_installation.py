@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from asrkit.cli.main import COMMANDS
-from asrkit.config.composition import compose, resolve
+from asrkit.config.composition import compose, defaults, resolve
 from asrkit.heads.ctc import CtcOptions
 from asrkit.heads.transducer import USUAL_FOR_TDT, RnntOptions
 from asrkit.inference.options import Decoding
@@ -35,6 +35,17 @@ def test_each_command_has_help_with_an_example(cli, command):
     result = cli(command, "--help")
     assert result.returncode == 0
     assert re.search(f"examples?:\n  asrkit {command}", result.stdout)
+
+
+@pytest.mark.parametrize("command", ["train", "finetune"])
+def test_the_help_of_training_is_short_and_names_real_keys(cli, command):
+    text = cli(command, "--help").stdout
+    assert len(text.splitlines()) <= 45
+    named = set(re.findall(r"^  (\w+\.\w+)[ ,]", text, re.MULTILINE))
+    assert named >= {"data.batch_duration", "trainer.callbacks", "optim._target_"}
+    for key in named - {"optim._target_", "schedule._target_"}:
+        section, name = key.split(".")
+        assert name in defaults(command)[section]
 
 
 def test_an_unknown_command(cli):
