@@ -29,9 +29,7 @@ def test_nccl_trains_stops_and_resumes(train_arguments, tmp_path):
     assert logged_steps(run) == list(range(1, 41))
 
 
-def test_two_ranks_skip_a_non_finite_step_and_score(
-    on_ranks, train_arguments, too_loud, speech, tmp_path
-):  # noqa: F811
+def test_two_ranks_skip_a_step_and_score(on_ranks, train_arguments, too_loud, speech, tmp_path):  # noqa: F811
     gpus = f"[0,{min(1, torch.cuda.device_count() - 1)}]"
     keys = *ON_GPU, FRAGILE, f"data.train={too_loud}", "trainer.max_epochs=3"
     result = on_ranks(gpus, *train_arguments(*keys, "monitor.train_wer_every_n_steps=2"))
