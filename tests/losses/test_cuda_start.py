@@ -1,47 +1,43 @@
 """The CUDA back end's start-up and fallback, through NVIDIA's bindings and a stand-in driver."""
 
+import contextlib
+import io
 import json
 import os
-import subprocess
 import sys
 
 import pytest
 
-from asrkit.losses.transducer.cuda.source import SOURCE
-from tests.helpers import ROOT
-from tests.losses.host.build import AS_DRIVER, build_library
-
-# One process does all three, so that the imports and the compilation are paid for once.
-COMMANDS = """
-import contextlib, io, json
 from asrkit.cli.main import main
-results = []
-for sys.argv[1:] in json.loads(sys.argv[1]):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
-        results.append((main(), out.getvalue()))
-print(json.dumps(results))
-"""
+from asrkit.losses.transducer.cuda.source import SOURCE
+from tests.losses.host.build import AS_DRIVER, build_library
+from tests.losses.host.pretend_gpu import pretend_gpu
+from tests.processes import run_forked
+
+
+def run_command(arguments):
+    sys.argv = ["asrkit", *map(str, arguments)]
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
+        return main(), output.getvalue()
 
 
 @pytest.fixture
 def start(train_arguments, tmp_path):
     """The exit code and output of training with back end auto, then with cuda, and of doctor."""
+    commands = [
+        train_arguments("loss.backend=auto"),
+        train_arguments("loss.backend=cuda", f"run_dir={tmp_path / 'named'}"),
+        ["doctor"],
+    ]
 
     def run(driver, preamble="", **environment):
-        commands = [
-            train_arguments("loss.backend=auto"),
-            train_arguments("loss.backend=cuda", f"run_dir={tmp_path / 'named'}"),
-            ["doctor"],
-        ]
-        module, code = "tests.losses.host.pretend_gpu", f"{preamble}\n{COMMANDS}"
-        result = subprocess.run(
-            [sys.executable, "-m", module, driver, code, json.dumps(commands)],
-            cwd=ROOT,
-            env=os.environ | environment,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
+        def work():  # one process runs all three, so that NVRTC compiles only once
+            os.environ.update(environment)
+            pretend_gpu(driver)
+            exec(preamble, {})
+            print(json.dumps([*map(run_command, commands)]))
+
+        result = run_forked(work)
         assert (result.returncode, result.stderr) == (0, "")
         return json.loads(result.stdout)
 

@@ -1,4 +1,4 @@
-"""Run Python code in which the CPU passes for a GPU: `python -m THIS DRIVER CODE`.
+"""Make the CPU pass for a GPU, for the rest of this process.
 
 NVRTC, NVIDIA's bindings and asrkit's launcher are the real ones. The driver is driver.h's stand-in,
 and torch's answers about the device and the stream are made up.
@@ -6,7 +6,6 @@ and torch's answers about the device and the stream are made up.
 
 import ctypes
 import os
-import sys
 from types import SimpleNamespace
 
 import torch
@@ -17,14 +16,13 @@ from asrkit.losses.transducer.cuda.launcher import GpuLauncher
 
 STREAM = 0x7F00_1234_5678  # a pointer, as torch's side streams are
 
-if __name__ == "__main__":
-    _, driver, code, *sys.argv[1:] = sys.argv
+
+def pretend_gpu(driver):
     os.environ["STAND_IN_STREAM"] = str(STREAM)
     torch.cuda.is_available = lambda: False  # a CUDA build of torch must not find the stand-in
-    ctypes.CDLL(driver)
+    ctypes.CDLL(str(driver))
     gpu = SimpleNamespace(major=9, minor=0, multi_processor_count=4, total_memory=2**30)
     torch.cuda.get_device_properties = lambda device: gpu
     torch.cuda.current_stream = lambda device: SimpleNamespace(cuda_stream=STREAM)
     backends.PREFERRED["cpu"] = "cuda"
     backends.LOADERS["cuda"] = lambda device: CudaBackend(GpuLauncher(device))
-    exec(code)
