@@ -69,8 +69,8 @@ class Ranks:
         return self.gather(work() if self.is_rank_zero else None)[0]  # type: ignore[return-value]
 
     @contextmanager
-    def taking_time(self) -> Iterator[None]:
+    def no_timeout(self) -> Iterator[None]:
         """Suspend the stall timeout until the slowest rank has left the block."""
-        with self.watchdog.allowing(None):
+        with self.watchdog.timeout(None):
             yield
             self.barrier()

@@ -47,7 +47,7 @@ def rendezvous(world: World, stop: StopRequest, report: Report) -> Iterator[Rank
             try:
                 group = None
                 if store:
-                    with watchdog.allowing(RENDEZVOUS_SECONDS):
+                    with watchdog.timeout(RENDEZVOUS_SECONDS):
                         group = join_group(world, store)
                     stack.callback(distributed.destroy_process_group, group)
                 yield (ranks := Ranks(world, watchdog, stop, group))

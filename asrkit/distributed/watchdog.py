@@ -86,7 +86,7 @@ class Watchdog:
         self.place, self.idle = place, 0.0
 
     @contextmanager
-    def allowing(self, seconds: float | None) -> Iterator[None]:
+    def timeout(self, seconds: float | None) -> Iterator[None]:
         """Within the block, so long without a heartbeat is a stall. None is no limit."""
         before, self.limit, self.idle = self.limit, seconds, 0.0
         try:

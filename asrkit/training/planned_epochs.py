@@ -69,7 +69,7 @@ class PlannedEpochs:
         return 0 if self.limits.overfit_batches else epoch
 
     def plan_whole_epoch(self, epoch: int) -> Plan:
-        with self.ranks.taking_time():
+        with self.ranks.no_timeout():
             plan = self.sharded(self.epochs.request(self.drawn_as(epoch)).plan())
         batches = count_first(len(plan) // len(self.ranks), self.limits.train_batch_limit)
         return plan[: batches * len(self.ranks)]

@@ -76,7 +76,7 @@ def train(raw_config: dict[str, Any], extras: Extras, ranks: Ranks) -> RunResult
             folder.claim(raw_config)
             log_file.start_writing(folder.log)
         ranks.stop.defer()
-        with ranks.watchdog.allowing(config.monitor.stall_seconds):
+        with ranks.watchdog.timeout(config.monitor.stall_seconds):
             run.fit(stack)
         return ranks.broadcast(run.result)
 
@@ -194,7 +194,7 @@ class Run:
         if self.is_new:
             self.checkpointer.save(trainer)  # so that a folder with results can always resume
         scorers = self.choose_scoring() if best.validations.last_step is None else None
-        with self.ranks.taking_time():
+        with self.ranks.no_timeout():
             self.start_loggers(stack)
         best.load_interpolations()
         if scorers:
@@ -202,7 +202,7 @@ class Run:
         self.pretrained = scorers = None
         if too_large := self.train_until_done_or_full():
             module.to(self.device)  # Lightning has moved it to the CPU
-            with self.ranks.taking_time():
+            with self.ranks.no_timeout():
                 raise lack_of_memory(too_large, self.data.planned, self.probe)
         self.checkpointer.save(trainer)
         step = trainer.global_step

@@ -90,7 +90,7 @@ def test_a_killed_rank_is_raised():
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_stall_is_raised(devices):
     def work(ranks):
-        with ranks.watchdog.allowing(0.5):
+        with ranks.watchdog.timeout(0.5):
             ranks.progress("the sleep")
             time.sleep(999)
 

@@ -32,7 +32,7 @@ def try_interpolations(
     if not (weights and step and best.validations.last_step == step):
         return
     obstacle = None
-    with ranks.taking_time():
+    with ranks.no_timeout():
         try:
             interpolator = Interpolator(module.eval_bundle, module.changing, config)
         except UserError as error:
@@ -49,7 +49,7 @@ def try_interpolations(
         with interpolator.at(weight) as bundle:
             tried[weight] = validate(bundle, data, device, module.scoring.normalizer)
         module.log_validation(tried[weight], f"Step {step} at weight {weight:g}", None)
-    with ranks.taking_time():
+    with ranks.no_timeout():
         best.save_interpolations(step, tried, interpolator.at)
     if len(tried) < len(weights):
         raise Preempted
