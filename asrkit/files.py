@@ -19,7 +19,7 @@ AUDIO_SUFFIXES = (
 )
 
 
-def expand_home(path: str | Path) -> str:
+def expand_home(path: str | os.PathLike[str]) -> str:
     """For where a path enters asrkit. Unlike pathlib's, it takes a file named `~x.wav`."""
     return os.path.expanduser(path)  # noqa: PTH111
 

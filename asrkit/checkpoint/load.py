@@ -13,6 +13,7 @@ from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, BaseModel, Mode
 from asrkit.checkpoint.nemo import archive as nemo
 from asrkit.checkpoint.transformers import folder as transformers
 from asrkit.errors import UserError
+from asrkit.files import expand_home
 
 LAST_CHECKPOINT, TOP = "last.ckpt", "top"
 KINDS = (
@@ -41,7 +42,7 @@ FORMATS: list[ModelFormat] = [nemo, transformers, run_checkpoint, model_file]
 def load_bundle(model: str | os.PathLike[str], *, trust_code: bool = False) -> ModelBundle:
     """Load a path in one of `FORMATS`, a run folder's best model, or a Hugging Face id."""
     if not (isinstance(model, str) and is_repository_id(model)):
-        return load_path(Path(model).expanduser(), trust_code)
+        return load_path(Path(expand_home(model)), trust_code)
     path, base = fetch(model)
     bundle = load_path(path, trust_code)
     if base.license is None and bundle.base:

@@ -1,12 +1,12 @@
 """The `scoring` keys, which `evaluate`, `train` and `finetune` share."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from asrkit.data.readers.fields import clean_text
 from asrkit.data.readers.lines import text_lines
 from asrkit.errors import UserError
+from asrkit.files import expand_home
 from asrkit.text.normalization import Name, Normalizer, as_names
 
 # Where case or punctuation plainly differ. Unlike `english`, it suits any language.
@@ -33,7 +33,7 @@ class ScoringConfig:
 
 def read_substitutions(path: str) -> dict[str, str]:
     table = {}
-    for line, text in text_lines(str(Path(path).expanduser()), strip=False):
+    for line, text in text_lines(expand_home(path), strip=False):
         old, separator, new = text.partition("=>" if "=>" in text else "\t")
         if not (separator and old.strip()):
             raise UserError(

@@ -14,6 +14,7 @@ from asrkit.decoding.lm.arpa import read_arpa
 from asrkit.decoding.lm.fusion import Automaton, Fusion, phrase_automaton
 from asrkit.decoding.search import Method
 from asrkit.errors import UserError
+from asrkit.files import expand_home
 from asrkit.heads import Head, HeadName
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS as LONGEST
 from asrkit.nn.model import SpeechModel
@@ -54,7 +55,7 @@ class Decoding:
         """Check the keys that a user gave, to a command or to `asrkit.load`."""
         for key in ("lm", "boost"):
             if isinstance(section, dict) and isinstance(section.get(key), str | os.PathLike):
-                section = section | {key: os.path.expanduser(section[key])}  # noqa: PTH111
+                section = section | {key: expand_home(section[key])}
         return construct(cls, section, "decoding")
 
     def __post_init__(self) -> None:
