@@ -32,9 +32,9 @@ def figures(references: list[str], results: list[Transcript], boosted: set[str])
             words = result.words[chunk.hyp_start_idx : chunk.hyp_end_idx]
             (right if chunk.type == "equal" else wrong).extend(word.confidence for word in words)
             found += sum(word.word in boosted for word in words) * (chunk.type == "equal")
-    said = sum(word in boosted for text in references for word in text.split())
+    in_references = sum(word in boosted for text in references for word in text.split())
     auc = (np.sign(np.subtract.outer(right, wrong)).mean() + 1) / 2
-    return [f"{100 * output.wer:.1f}", f"{found}/{said}", f"{auc:.2f}"]
+    return [f"{100 * output.wer:.1f}", f"{found}/{in_references}", f"{auc:.2f}"]
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """Small models, and ways to run the command line."""
 
+import copy
 import csv
+import functools
 import json
 import os
 import subprocess
@@ -35,8 +37,14 @@ MICRO_TRANSDUCER = [
 ]
 
 
-def model_config(*overrides):
+@functools.cache
+def _composed_model(*overrides):
     return resolve(compose("train", list(overrides)))["model"]
+
+
+def model_config(*overrides):
+    """Cached, since Hydra takes longer to compose a config than torch to build a micro model."""
+    return copy.deepcopy(_composed_model(*overrides))
 
 
 def micro_model(*overrides, vocabulary_size=12, seed=0):

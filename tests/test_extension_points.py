@@ -1,28 +1,25 @@
-"""A new head, tokenizer or model format takes new code and one entry in a list, and no more."""
+"""A new head takes only new files. A tokenizer or a model format takes an entry in a list too."""
 
 import ast
 import pickle
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import asrkit
 from asrkit.checkpoint import load
 from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.checkpoint.vocabulary import weights_for
-from asrkit.decoding.greedy import greedy_ctc
 from asrkit.heads import HEADS
-from asrkit.heads.base import Head, HeadLoss
-from asrkit.losses.ctc import ctc_loss
 from asrkit.text.tokenizer import TOKENIZERS
 from tests.export_models import noises, random_bundle, stored, tokenizer_of
 from tests.helpers import ROOT, assert_refused, read_rows
+from tests.toy_head.toy import Toy
 
 PACKAGE = ROOT / "asrkit"
 # Other libraries' formats have a fixed set of heads, so their importers and exporters name them.
@@ -30,7 +27,7 @@ MAY_NAME_A_HEAD = (
     *("heads/", "export/"),
     *("checkpoint/nemo/", "checkpoint/transformers/", "checkpoint/obstacles.py"),
 )
-NOT_YET = ("training/", "config/", "cli/commands/train.py")
+NOT_YET = ("training/",)
 
 
 def lines_that_name_a_head(source):
@@ -71,44 +68,6 @@ def test_only_heads_importers_and_exporters_name_a_head():
     assert "inference/recognizer.py" in checked
     found = {name: lines_that_name_a_head((PACKAGE / name).read_text()) for name in checked}
     assert {name: lines for name, lines in found.items() if lines} == {}
-
-
-@dataclass(frozen=True)
-class ToyOptions:
-    toy_weight: float = 0.2
-
-
-class Toy(Head):
-    """A linear classifier of frames. It has only the members that `Head` has no default for."""
-
-    name = title = "toy"
-    by_token = ("weight", "bias")
-    one_token_a_frame = True
-    Options = ToyOptions
-
-    def __init__(self, module):
-        self.module = module
-
-    @staticmethod
-    def build(section, part, input_dim, vocabulary_size):
-        return nn.Linear(input_dim, vocabulary_size + 1, **section)
-
-    @staticmethod
-    def new_section(width):
-        return {"bias": True}
-
-    def outputs(self, encoded, tokens=None):
-        return encoded.with_values(self.module(encoded.values).log_softmax(-1))
-
-    def loss(self, options, model):
-        def term(forward, batch, step):
-            return ctc_loss(forward.outputs["toy"], batch.tokens).sum()
-
-        weight = options.toy_weight if len(model.heads) > 1 else None
-        return HeadLoss({"toy": (1.0, term)}, lambda _: "torch's CTC", weight)
-
-    def search(self, encoded, method):
-        return greedy_ctc(self.outputs(encoded))
 
 
 @pytest.fixture

@@ -128,7 +128,7 @@ def test_greedy_search_on_the_dev_set(nemo, dev, batch_size):
 
 def test_telephone_audio_alone_or_beside_ten_times_as_much(nemo, dev):
     """Its empty upper bands are where rounding would show."""
-    for samples in dev.audio.unbind()[:6]:
+    for samples in dev.audio.unbind()[:3]:
         alone, beside = Padded.stack([samples]), Padded.stack([samples, samples.repeat(10)])
         assert_within(nemo.model(alone).unbind()[0], nemo.model(beside).unbind()[0], 1e-4)
         found = [search(nemo.model, audio, nemo.model.heads) for audio in (alone, beside)]

@@ -60,8 +60,8 @@ def test_any_split_gives_the_offline_states_and_words(overrides, length, cuts, h
     stream = Stream(bundle, head, 16000)
     search = stream.search.add
     stream.search.add = lambda chunk: (states.append(chunk), search(chunk))
-    for piece in np.split(audio, sorted(cuts)):
-        assert stream.feed(piece) == TOKENIZER.decode(stream.search.found.tokens)
+    for chunk in np.split(audio, sorted(cuts)):
+        assert stream.feed(chunk) == TOKENIZER.decode(stream.search.found.tokens)
     streamed = stream.finish()
     offline = Recognizer(bundle, torch.device("cpu"), Decoding(head=head))
     [expected] = offline.transcribe([audio], sample_rate=16000)

@@ -109,10 +109,10 @@ def test_no_space_is_written_before_punctuation_as_in_nemo(original):
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
-@pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.85])
-def test_a_truncated_archive(nemo, refused, tmp_path, mode, share):
+@pytest.mark.parametrize("fraction", [0, 0.001, 0.5, 0.85])
+def test_a_truncated_archive(nemo, refused, tmp_path, mode, fraction):
     path = nemo.write(tmp_path / "m.nemo", mode)
-    os.truncate(path, int(share * path.stat().st_size))
+    os.truncate(path, int(fraction * path.stat().st_size))
     refused(path, "truncated")
 
 
@@ -148,8 +148,8 @@ def test_a_vocabulary_of_characters(test_data, tmp_path):
     nemo = NemoFile(original).set("target", "nemo.collections.asr.models.ctc_models.EncDecCTCModel")
     nemo.set("decoder.vocabulary", labels).members.clear()
     pieces, characters = map(asrkit.load, (original, nemo.write(tmp_path / "m.nemo")))
-    [said], [spelt] = (r.transcribe(test_data / "digits/dev")[:1] for r in (pieces, characters))
-    tokens = pieces.bundle.tokenizer.encode(said.text)
+    [decoded], [spelt] = (r.transcribe(test_data / "digits/dev")[:1] for r in (pieces, characters))
+    tokens = pieces.bundle.tokenizer.encode(decoded.text)
     assert spelt.text == "".join(labels[token] for token in tokens) != ""
     assert characters.bundle.tokenizer.encode("ба в") == [2, 1, 0, 3]
 

@@ -113,7 +113,7 @@ def test_any_tokens_give_a_time_and_a_confidence_for_each_word(tokens):
     st.lists(st.tuples(st.sampled_from([-90, -50, -20]), st.integers(1, 400)), max_size=12),
     st.floats(1, 9),
 )
-def test_pieces_fit_the_window_and_hold_all_sound(stretches, window):
+def test_chunks_fit_the_window_and_hold_all_sound(stretches, window):
     levels = np.array([level for level, hops in stretches for _ in range(hops)], float)
     covered = np.zeros(len(levels), int)
     for start, end in find_chunks(levels, window):
@@ -137,28 +137,33 @@ def long_audio(dev, tmp_path_factory):
 
 
 def test_long_audio_keeps_its_words_and_times(cli, model, long_audio, tmp_path):
-    folder, said = long_audio
+    folder, reference = long_audio
     (tmp_path / "broken.flac").write_bytes((folder / "long.flac").read_bytes()[:400_000])
     files = folder / "long.flac", tmp_path / "broken.flac", folder / "clip.flac"
     result = cli("transcribe", model, *files, "decoding.window=6", "--format=jsonl")
     assert (result.returncode, result.stderr.count("error: ")) == (1, 1)
     long, clip = map(json.loads, result.stdout.splitlines())
-    assert jiwer.wer(said, long["text"]) < 0.04
+    assert jiwer.wer(reference, long["text"]) < 0.04
     late = [word for word in long["words"] if word["start"] > 200]
     assert [word["word"] for word in late] == clip["text"].split()
     starts = [word["start"] + 300 for word in clip["words"]]
     assert [word["start"] for word in late] == pytest.approx(starts, abs=0.161)
     samples, rate = soundfile.read(files[0])
     [from_array] = asrkit.load(model, window=6).transcribe(samples, sample_rate=rate)
-    assert jiwer.wer(said, from_array.text) < 0.04
+    assert jiwer.wer(reference, from_array.text) < 0.04
+
+
+@pytest.fixture(scope="module")
+def long_text(model, long_audio):
+    return asrkit.load(model, window=6).transcribe(long_audio[0] / "long.flac")[0].text
 
 
 @pytest.mark.parametrize("kind", ["srt", "vtt", "ctm"])
-def test_formats_hold_every_word_in_order(cli, model, long_audio, tmp_path, kind):
+def test_formats_hold_every_word_in_order(cli, model, long_audio, long_text, tmp_path, kind):
     arguments = "transcribe", model, long_audio[0] / "long.flac", "decoding.window=6"
     assert cli(*arguments, "-o", tmp_path / f"out.{kind}").returncode == 0
     text = (tmp_path / f"out.{kind}").read_text()
-    assert re.findall(r"(?<!\S)[a-z]+(?!\S)", text) == cli(*arguments).stdout.split()
+    assert re.findall(r"(?<!\S)[a-z]+(?!\S)", text) == long_text.split()
     if kind != "ctm":
         times = re.findall(r"\d\d:\d\d:\d\d" + (",", r"\.")[kind == "vtt"] + r"\d{3}", text)
         assert times == sorted(times)
@@ -196,9 +201,9 @@ def test_a_missing_file_fails_alone_and_ctm_keeps_a_files_parts_apart(
 
 
 def test_text_without_spaces_is_cut_into_cues():
-    said = "你好，世界。" * 3 + "字" * 100
-    cues = subtitles([Word(said, 0.0, 30.0, 1.0)], "srt").split("\n\n")
-    assert "".join("".join(cue.split("\n", 2)[2].split()) for cue in cues) == said
+    text = "你好，世界。" * 3 + "字" * 100
+    cues = subtitles([Word(text, 0.0, 30.0, 1.0)], "srt").split("\n\n")
+    assert "".join("".join(cue.split("\n", 2)[2].split()) for cue in cues) == text
     assert len(cues) > 5
 
 
@@ -231,14 +236,14 @@ def test_alignment_agrees_with_decoding_and_keeps_the_spelling(
     cli, model, long_audio, tmp_path, head
 ):
     clip, key = str(long_audio[0] / "clip.flac"), f"decoding.head={head}"
-    heard = json.loads(cli("transcribe", model, clip, key, "--format=jsonl").stdout)
-    rows = [{"audio_filepath": clip, "text": heard["text"].title() + "!"}]
+    decoded = json.loads(cli("transcribe", model, clip, key, "--format=jsonl").stdout)
+    rows = [{"audio_filepath": clip, "text": decoded["text"].title() + "!"}]
     rows.append({"audio_filepath": clip, "text": "one two " * 99, "offset": 0, "duration": 0.01})
     result = cli("align", model, write_rows(tmp_path / "m.jsonl", rows), key)
     assert (result.returncode, "m.jsonl:2: its text has more tokens" in result.stderr) == (1, True)
     words = json.loads(result.stdout)["words"]
     assert [word["word"] for word in words] == rows[0]["text"].split()
-    assert [word["start"] for word in words] == [word["start"] for word in heard["words"]]
+    assert [word["start"] for word in words] == [word["start"] for word in decoded["words"]]
 
 
 def test_raw_and_normalised_figures(cli, model, long_audio, tmp_path):

@@ -141,7 +141,7 @@ def test_transducer_alignment_is_the_best_path(durations, seed, frames, tokens):
 
 
 @torch.no_grad()
-def test_a_beams_confidences_are_its_tokens_shares_without_blank():
+def test_a_beams_confidences_are_its_tokens_probabilities_without_blank():
     transducer, encoded = random_transducer(1), Padded.stack([torch.randn(9, 5)])
     log_probs = Padded.stack([torch.randn(9, 5).log_softmax(-1)])
     [by_ctc], [by_transducer] = beam_ctc(log_probs, 3), beam_transducer(transducer, encoded, 3)

@@ -77,8 +77,8 @@ def test_a_bad_file_is_refused(tmp_path, edit, phrase):
 )
 def test_only_finished_phrases_keep_a_bonus(phrases, tokens):
     bonus = total(phrase_automaton(phrases, 4), tokens)
-    said = "".join(map(str, tokens))
-    is_in_it = any("".join(map(str, phrase)) in said for phrase in phrases)
+    text = "".join(map(str, tokens))
+    is_in_it = any("".join(map(str, phrase)) in text for phrase in phrases)
     assert 0 <= bonus <= len(tokens)
     assert is_in_it or bonus == 0
 
