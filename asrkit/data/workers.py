@@ -58,6 +58,10 @@ class _Loader(DataLoader):
         with signals_blocked():
             return super().__iter__()
 
+    def check_worker_number_rationality(self) -> None:
+        if not isinstance(self.dataset, _Tasks):  # on slow storage, `check` gains from many workers
+            super().check_worker_number_rationality()
+
 
 def _stop_only_with_parent(_: int) -> None:
     parent = os.getppid()
