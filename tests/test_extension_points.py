@@ -2,6 +2,7 @@
 
 import ast
 import pickle
+import shutil
 from collections import Counter
 from dataclasses import replace
 from itertools import groupby
@@ -18,7 +19,7 @@ from asrkit.checkpoint.vocabulary import weights_for
 from asrkit.heads import HEADS
 from asrkit.text.tokenizer import TOKENIZERS
 from tests.export_models import noises, random_bundle, stored, tokenizer_of
-from tests.helpers import ROOT, assert_refused, read_rows
+from tests.helpers import ROOT, assert_refused, metrics, read_rows, run_process
 from tests.toy_head.toy import Toy
 
 PACKAGE = ROOT / "asrkit"
@@ -27,7 +28,6 @@ MAY_NAME_A_HEAD = (
     *("heads/", "export/"),
     *("checkpoint/nemo/", "checkpoint/transformers/", "checkpoint/obstacles.py"),
 )
-NOT_YET = ("training/",)
 
 
 def lines_that_name_a_head(source):
@@ -64,10 +64,38 @@ def test_each_way_to_name_a_head_is_found(line):
 
 def test_only_heads_importers_and_exporters_name_a_head():
     files = [path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py")]
-    checked = [name for name in files if not name.startswith(MAY_NAME_A_HEAD + NOT_YET)]
-    assert "inference/recognizer.py" in checked
+    checked = [name for name in files if not name.startswith(MAY_NAME_A_HEAD)]
+    assert {"inference/recognizer.py", "training/objective.py", "config/rules.py"} < set(checked)
     found = {name: lines_that_name_a_head((PACKAGE / name).read_text()) for name in checked}
     assert {name: lines for name, lines in found.items() if lines} == {}
+
+
+def test_two_new_files_add_a_head_that_trains(train_arguments, tmp_path):
+    tree, toy = tmp_path / "checkout", ROOT / "tests/toy_head"
+    for folder, new_file in (("asrkit", "toy.py"), ("configs", "toy.yaml")):
+        shutil.copytree(ROOT / folder, tree / folder)
+        shutil.copy(toy / new_file, tree / folder / "heads")
+    # These are the arguments for a model without a transducer. The toy joins its CTC head.
+    arguments = ["heads=toy" if x == "heads=ctc" else x for x in train_arguments("heads=ctc")]
+    result = run_process(*arguments, "loss.toy_weight=0.4", cwd=tree, fresh=True)
+    assert result.returncode == 0, result.stderr
+    *_, last = metrics(tmp_path / "run")
+    total, ctc, own = (float(last[f"train/{x}"]) for x in ("loss", "ctc_loss", "toy_loss"))
+    assert total == pytest.approx(0.3 * ctc + 0.4 * own, rel=1e-4)
+    assert last["val/dev/toy_wer"]
+
+
+def test_fine_tuning_adds_a_third_head(cli, speech, tmp_path, monkeypatch):
+    model, run = stored(random_bundle("ctc"), tmp_path), tmp_path / "run"
+    monkeypatch.setitem(HEADS, "toy", Toy)
+    result = cli(
+        *("finetune", model, f"data.train={speech}", f"data.val={speech}", f"run_dir={run}"),
+        *("finetune.add_head=toy", "+loss.toy_weight=0.5", "vocabulary=extend"),
+        *("trainer.max_steps=1", "data.num_workers=0", "data.batch_duration=12"),
+    )
+    assert result.returncode == 0, result.stderr
+    assert load.load_bundle(run / "last.safetensors").model.heads == ["ctc", "toy"]
+    assert float(metrics(run)[-1]["train/toy_loss"]) > 0
 
 
 @pytest.fixture

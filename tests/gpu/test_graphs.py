@@ -9,7 +9,9 @@ from asrkit.decoding import graphs
 from asrkit.decoding.ctc_beam import beam_ctc
 from asrkit.decoding.graphs import GraphedGreedy
 from asrkit.decoding.lm.fusion import Fusion, phrase_automaton
+from asrkit.decoding.search import Method
 from asrkit.decoding.transducer_beam import beam_transducer
+from asrkit.heads.transducer import Rnnt
 from asrkit.nn.heads import Joint, LstmPredictor, Transducer
 from asrkit.types import Padded
 from tests.decoding import reference
@@ -81,6 +83,15 @@ def test_a_faulty_graph_is_given_up_with_one_warning(device, capture, caplog, fa
         assert paths(greedy(transducer, encoded)) == expected(transducer, encoded)
     [warning] = caplog.messages
     assert fault in warning
+
+
+def test_the_head_searches_with_its_graphs(device, caplog, monkeypatch):
+    """On a CPU the capture fails, and its warning shows that the search went that way."""
+    monkeypatch.setattr(logging.getLogger("asrkit"), "propagate", True)
+    head, encoded = Rnnt(transducer_on(device)), batch_on(device, 30, 12)
+    found = head.search(encoded, Method(graphed=head.graphed_search()))
+    assert paths(found) == expected(head.module, encoded)
+    assert ("without CUDA graphs" in caplog.text) == (device.type == "cpu")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
