@@ -10,6 +10,7 @@ from tests.processes import Launched, has_reached, logged_steps, wait_until
 EVERYTHING_ON = [
     "trainer.accumulate_grad_batches=2",
     "trainer.log_every_n_steps=1",
+    "trainer.limit_val_batches=2",
     "checkpoint.every_n_steps=2",
     "data.num_workers=2",
     "data.batch_duration=6",
