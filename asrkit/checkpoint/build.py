@@ -103,7 +103,7 @@ def find_class(section: Any, name: str, trust_code: bool) -> Any:
         return OWN_CLASSES[target]
     if target.startswith("asrkit."):
         raise UserError(
-            f"{name}: asrkit {asrkit.__version__} exports no class {target}."
+            f"{name}: asrkit {asrkit.__version__} has no model part {target}."
             + did_you_mean(target, OWN_CLASSES)
         )
     if not trust_code:

@@ -58,7 +58,11 @@ def test_a_stored_model_is_the_same_model(bundle, tmp_path, name):
         (lambda h, t: h["model"]["encoder"].update(layers=10**9), "layers"),
         (lambda h, t: h["model"]["encoder"].update(dim="${oc.env:HOME}"), "'${oc.env:HOME}'"),
         (lambda h, t: h["model"]["ctc"].update(_target_="os.getcwd"), "--trust-code"),
-        (lambda h, t: h["model"]["ctc"].update(_target_="asrkit.files.write_text"), "exports no"),
+        (
+            lambda h, t: h["model"]["ctc"].update(_target_="asrkit.files.write_text"),
+            "no model part",
+        ),
+        (lambda h, t: h["model"]["ctc"].update(_target_="asrkit.nn.Padded"), "no model part"),
     ],
 )
 def test_a_file_with_wrong_content_is_refused(cli, bundle, speech, tmp_path, edit, phrase):
