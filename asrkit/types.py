@@ -92,6 +92,7 @@ class Batch:
         return int(self.tokens.lengths.sum()) + len(self)
 
     def twice(self) -> Self:
+        """The batch followed by a copy of itself, as CR-CTC's two views."""
         lists: dict[str, Any] = {
             x: 2 * getattr(self, x) for x in ("texts", "ids", "rows", "fields")
         }
