@@ -7,13 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from asrkit.checkpoint.build import only_affects_training, with_defaults
-from asrkit.checkpoint.load import (
-    LAST_CHECKPOINT,
-    TOP,
-    is_transformers_folder,
-    load_bundle,
-    top_file,
-)
+from asrkit.checkpoint.load import LAST_CHECKPOINT, is_transformers_folder, load_bundle, top_file
 from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, ModelBundle, longest_of
 from asrkit.checkpoint.run_checkpoint import read_run_checkpoint
 from asrkit.checkpoint.vocabulary import weights_for
@@ -39,8 +33,8 @@ def best_of_run(run_dir: Path, count: int | None, *, trust_code: bool) -> list[P
         files.remove(pretrained)
     if len(files) < (count or 1):
         raise UserError(
-            f"{run_dir / TOP} has {len(files)} of the run's models. Ask for fewer with --best, or "
-            "train with a higher checkpoint.keep_best."
+            f"{pretrained.parent} has {len(files)} of the run's models. Ask for fewer with "
+            "--best, or train with a higher checkpoint.keep_best."
         )
     return files[:count]
 

@@ -3,8 +3,14 @@
 import reprlib
 from typing import Any, NoReturn, Self
 
-from asrkit.errors import UserError
+from asrkit.errors import UserError, first_line
 from asrkit.settings import describe, fits
+
+FETCH_AGAIN = "Download or copy the model again."
+
+
+def damaged(fault: str, cause: Exception) -> UserError:
+    return UserError(f"{fault} ({first_line(cause)}). {FETCH_AGAIN}")
 
 
 class Section:

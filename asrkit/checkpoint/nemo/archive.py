@@ -18,6 +18,7 @@ from torch import Tensor
 
 from asrkit.checkpoint.build import model_with_weights
 from asrkit.checkpoint.card import LOADER
+from asrkit.checkpoint.foreign_config import FETCH_AGAIN, damaged
 from asrkit.checkpoint.hub import TESTED_MODELS, Repository
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle, refuse_expanded_tensors
 from asrkit.checkpoint.nemo.config import OWN_SECTION, Section, alphabet, tokenizer_path, translate
@@ -32,7 +33,6 @@ log = logging.getLogger(__name__)
 CONFIG, WEIGHTS, IN_A_FOLDER = "model_config.yaml", "model_weights.ckpt", "model.nemo"
 LARGEST_CONFIG = 8 * 2**20
 MAX_MEMBERS, MAX_ALIASES, MAX_NESTING, MAX_COMPRESSION = 1000, 20, 50, 50
-FETCH_AGAIN = "Download or copy it again."
 
 
 def recognizes(path: Path) -> bool:
@@ -69,10 +69,7 @@ def load(path: Path, *, trust_code: bool) -> ModelBundle:
             "Save it again from NeMo."
         ) from error
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
-        raise UserError(
-            f"{path}: the archive is truncated, damaged or not a .nemo file ({first_line(error)}). "
-            + FETCH_AGAIN
-        ) from error
+        raise damaged(f"{path}: it is truncated, damaged or not a .nemo file", error) from error
 
 
 def _read(archive: "_Archive", path: Path) -> ModelBundle:
@@ -148,18 +145,14 @@ class _Archive:
                     raise ValueError("it nests too deep, or has too many aliases")
             return yaml.load(text, LOADER)
         except (yaml.YAMLError, RecursionError, ValueError) as error:
-            raise UserError(
-                f"its {CONFIG} is not plain YAML ({first_line(error)}). {FETCH_AGAIN}"
-            ) from error
+            raise damaged(f"its {CONFIG} is not plain YAML", error) from error
 
     def tokenizer(self, name: str) -> SentencePieceTokenizer:
         try:
             serialized = self.open(name, "tokenizer", LARGEST_FILE).read()
             return SentencePieceTokenizer.from_foreign(serialized)
         except ValueError as error:
-            raise UserError(
-                f"its tokenizer, {name}, is damaged ({error}). {FETCH_AGAIN}"
-            ) from error
+            raise damaged(f"its tokenizer, {name}, is damaged", error) from error
 
     def weights(self, limit: int) -> dict[str, Tensor]:
         file = self.open(WEIGHTS, "weights", limit)
@@ -179,9 +172,7 @@ class _Archive:
                 "source that you trust."
             ) from error
         except Exception as error:  # a pickle can make torch's own functions raise anything
-            raise UserError(
-                f"its {WEIGHTS} is damaged ({first_line(error)}). {FETCH_AGAIN}"
-            ) from error
+            raise damaged(f"its {WEIGHTS} is damaged", error) from error
         if not isinstance(content, dict) or not all(
             isinstance(name, str) and isinstance(x, Tensor) for name, x in content.items()
         ):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asrkit.checkpoint.build import model_with_weights
 from asrkit.checkpoint.card import base_in_folder
-from asrkit.checkpoint.foreign_config import Section
+from asrkit.checkpoint.foreign_config import FETCH_AGAIN, Section, damaged
 from asrkit.checkpoint.hub import Repository
 from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, ModelBundle
 from asrkit.checkpoint.nemo.weights import translate_weights
@@ -18,13 +18,12 @@ from asrkit.checkpoint.tensor_file import read_tensors
 from asrkit.checkpoint.transformers.config import model_type, translate
 from asrkit.checkpoint.transformers.tokenizer import translate_tokenizer
 from asrkit.checkpoint.transformers.weights import transformers_name
-from asrkit.errors import UserError, first_line
+from asrkit.errors import UserError
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-FETCH_AGAIN = "Download or copy the model again."
 
 
 class Files:
@@ -42,7 +41,7 @@ class Files:
         try:
             values = json.loads(self.path(name).read_bytes())
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{name} is not JSON ({first_line(error)}). {FETCH_AGAIN}") from error
+            raise damaged(f"{name} is not JSON", error) from error
         if not isinstance(values, dict):
             raise UserError(f"{name} is not a JSON object. {FETCH_AGAIN}")
         return Section(values, "")
@@ -54,9 +53,7 @@ class Files:
         try:
             tokenizer = translate_tokenizer(self.json(TOKENIZER, "its tokenizer"), size)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UserError(
-                f"{TOKENIZER} does not describe a tokenizer ({first_line(error)}). {FETCH_AGAIN}"
-            ) from error
+            raise damaged(f"{TOKENIZER} does not describe a tokenizer", error) from error
         return config, tokenizer, self.shards()
 
     def feature_extractor(self) -> Section:
@@ -114,9 +111,7 @@ def load(path: Path, *, trust_code: bool) -> ModelBundle:
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     except ValueError as error:
-        raise UserError(
-            f"{path}: its weights disagree with its {CONFIG}: {first_line(error)}. {FETCH_AGAIN}"
-        ) from error
+        raise damaged(f"{path}: its weights disagree with its {CONFIG}", error) from error
     file = path / (WEIGHTS if shards == [WEIGHTS] else INDEX)
     return ModelBundle(model.eval(), tokenizer, config, base=base_in_folder(path), path=file)
 
@@ -125,6 +120,4 @@ def read_shard(path: Path) -> dict[str, Tensor]:
     try:
         return read_tensors(path)
     except safetensors.SafetensorError as error:
-        raise UserError(
-            f"{path.name} is truncated or damaged ({first_line(error)}). {FETCH_AGAIN}"
-        ) from error
+        raise damaged(f"{path.name} is truncated or damaged", error) from error
