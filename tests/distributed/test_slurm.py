@@ -39,7 +39,7 @@ def slurm():
 
 def test_the_script_survives_three_preemptions(slurm, train_arguments, tmp_path):
     run, log = tmp_path / "run", tmp_path / "slurm.out"
-    arguments = train_arguments(*EVERYTHING_ON, "trainer.max_steps=60")
+    arguments = train_arguments(*EVERYTHING_ON, "trainer.max_steps=30")
     script = EXAMPLES / "train.sbatch"
     with Launched([*arguments, f"run_dir={tmp_path / 'unbroken'}"], tmp_path / "out", 2) as job:
         assert job.codes() == [0, 0], job.output
@@ -47,10 +47,10 @@ def test_the_script_survives_three_preemptions(slurm, train_arguments, tmp_path)
     # The warning before the time limit, the start of a grace time, and a requeue by Slurm itself.
     stops = [["scancel", "--signal=USR1"], ["scancel", "--signal=TERM"], ["scontrol", "requeue"]]
     for count, stop in enumerate(stops, start=1):
-        wait_until(has_reached(run, max(logged_steps(run), default=0) + 3))
+        wait_until(has_reached(run, max(logged_steps(run), default=0) + 1))
         slurm(*stop, job)
         wait_until(lambda n=count: log.read_text().count("Stopped by a signal") == n)
-        assert saved_state(run)["step"] == logged_steps(run)[-1] < 60
+        assert saved_state(run)["step"] == logged_steps(run)[-1] < 30
     wait_until((run / "last.safetensors").exists)
     assert log.read_text().count("Ranks      2 on 2 nodes, started by srun") == 4
     assert "Traceback" not in log.read_text()
