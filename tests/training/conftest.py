@@ -48,3 +48,9 @@ def finetune(cli, arguments, tmp_path):
         return load_bundle(tmp_path / "run/last.safetensors")
 
     return run
+
+
+@pytest.fixture
+def keys(train_arguments):
+    """The overrides for `asrkit.train` that make the same run as the fixture `train`."""
+    return lambda *overrides: train_arguments(*overrides)[1:]
