@@ -18,7 +18,7 @@ from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import autocast_type
 from asrkit.errors import UserError
-from asrkit.files import make_folder
+from asrkit.files import expand_home, make_folder
 from asrkit.heads.base import WeightedTerms
 from asrkit.nn import SpecAugment
 from asrkit.nn.lora import lora_layers
@@ -116,7 +116,7 @@ class SpeechModule(LightningModule):
             path: A `.safetensors` file, which `asrkit.load` and every command read.
         """
         if self.global_rank == 0:
-            make_folder((file := Path(path).expanduser()).parent)
+            make_folder((file := Path(expand_home(path))).parent)
             write_model_file(replace(self.eval_bundle, step=self.global_step), file)
 
     def setup(self, stage: str) -> None:

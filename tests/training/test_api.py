@@ -59,7 +59,7 @@ def test_finetune_takes_a_dict_and_a_run(keys, speech, tmp_path):
     overrides |= {"trainer.max_steps": 2, "loss.backend": "torch", "data.num_workers": 0}
     tuned = asrkit.finetune(first.run_dir, overrides | {"finetune.freeze": ["encoder"]})
     assert (tuned.step, tuned.run_dir) == (2, overrides["run_dir"])
-    assert [row["step"] for row in metrics(tuned.run_dir) if row["val/wer"]] == ["0", "2"]
+    assert [row["step"] for row in metrics(tuned.run_dir) if row["val/wer"]] == ["0", "1", "2"]
 
 
 def fail():

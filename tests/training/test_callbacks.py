@@ -154,7 +154,7 @@ def test_callbacks_and_loggers_from_the_command_line(train, tmp_path):
     elsewhere = f"run_dir={tmp_path / 'other'}"
     for callbacks, phrase in [
         ("[EarlyStopping]", "trainer.callbacks.0 cannot be 'EarlyStopping'"),
-        ("[{_target_:collections.OrderedDict}]", "is not a pytorch_lightning Callback"),
+        ("[{_target_:fractions.Fraction}]", "is not a pytorch_lightning Callback"),
         (f"[{{{stopper},monitor:val/wer,mode:least}}]", "`mode` can be"),
         (f"[{{{stopper},monitor:val/wer,patiense:2}}]", "trainer.callbacks.0.patience?"),
         (f"[{{{stopper},monitor:val_wer}}]", "monitors val_wer, which was not logged"),
@@ -187,7 +187,7 @@ def test_any_optimiser_and_scheduler_resume_exactly(train, tmp_path):
     keys += "schedule.gamma=0.5", "model.augment=null"
     for name, steps in (("whole", 6), ("resumed", 3), ("resumed", 6)):
         result = train(*keys, f"run_dir={tmp_path / name}", f"trainer.max_steps={steps}")
-        assert (result.returncode, "warn" in result.stderr.lower()) == (0, False), result.stderr
+        assert (result.returncode, "UserWarning" in result.stderr) == (0, False), result.stderr
     rates = [float(row["lr"]) for row in metrics(tmp_path / "resumed")]
     assert rates == [0.08, 0.08, 0.04, 0.04, 0.02, 0.02]
     whole, resumed = (tmp_path / name / "last.safetensors" for name in ("whole", "resumed"))

@@ -1,0 +1,93 @@
+"""`asrkit.build`'s module and data under a stock Trainer."""
+
+import json
+import logging
+
+import pytest
+import torch
+from lhotse import CutSet, load_kaldi_data_dir
+from lhotse.dataset import DynamicBucketingSampler
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import EarlyStopping
+from torch.utils.data import DataLoader
+
+import asrkit
+from asrkit.checkpoint.load import load_bundle
+from tests.helpers import MICRO, MICRO_TRANSDUCER, metrics
+from tests.processes import Launched
+from tests.training.test_callbacks import Seen
+
+pytestmark = pytest.mark.filterwarnings("ignore::pytorch_lightning.utilities.warnings.PossibleUserWarning")
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+BARE = QUIET | {"logger": False, "enable_checkpointing": False}
+
+
+@pytest.fixture
+def overrides(speech):
+    own = [key for key in MICRO if not key.startswith("trainer.")]
+    return [*own, *MICRO_TRANSDUCER, f"data.train={speech}", f"data.val={speech}"]
+
+
+def weights(path):
+    return load_bundle(path).model.state_dict()
+
+
+def test_a_stock_trainer_takes_the_steps_that_a_run_does(overrides, tmp_path):
+    overrides += ["ema.decay=0.5"]
+    run = asrkit.train([*overrides, "trainer.max_steps=9", f"run_dir={tmp_path / 'run'}"])
+    module, data = asrkit.build(overrides)
+    trainer = Trainer(max_steps=9, gradient_clip_val=1.0, default_root_dir=tmp_path, **QUIET)
+    trainer.fit(module, data)
+    module.save(tmp_path / "new folder/model.safetensors")
+    assert trainer.current_epoch >= 1
+    expected = weights(run.run_dir / "last.safetensors")
+    actual = weights(tmp_path / "new folder/model.safetensors")
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+    [scores] = trainer.validate(module, data, verbose=False)
+    assert scores["val/loss"] == pytest.approx(run.metrics["val/loss"])
+    assert "convolution_norm" in next(tmp_path.rglob("hparams.yaml")).read_text()
+
+
+def test_a_stock_trainer_resumes_from_its_own_checkpoint(overrides, pretrained, tmp_path):
+    keys = [key for key in overrides if key.startswith(("data.", "loss."))]
+    keys += ["finetune.lora_rank=2", "schedule=noam", "schedule.warmup=2", "ema.decay=0.5"]
+
+    def fit(epochs, checkpoint=None):
+        module, data = asrkit.build(keys, model=pretrained)
+        (trainer := Trainer(max_epochs=epochs, **BARE)).fit(module, data, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return module.state_dict()
+
+    fit(1)
+    torch.testing.assert_close(fit(2, tmp_path / "1.ckpt"), fit(2), atol=0, rtol=0)
+
+
+def test_stock_ddp_shards_the_planned_epoch_once_and_agrees_on_the_metrics(overrides, tmp_path):
+    def work():
+        module, data = asrkit.build(overrides)
+        callbacks = [seen := Seen(), EarlyStopping("val/wer", patience=0, min_delta=9)]
+        trainer = Trainer(max_epochs=1, devices=2, strategy="ddp", callbacks=callbacks, **BARE)
+        trainer.fit(module, data)
+        logged = {name: float(trainer.callback_metrics[name]) for name in ("val/loss", "train/loss")}
+        ids = [name for batch in seen.ids for name in batch]
+        (tmp_path / f"{trainer.global_rank}.json").write_text(json.dumps([ids, logged]))
+
+    with Launched(work, tmp_path / "output", 2) as job:
+        assert job.codes() == [0, 0], job.output
+    (first, own), (second, other) = (json.loads((tmp_path / f"{n}.json").read_text()) for n in "01")
+    assert len(first + second) == len({*first, *second}) == 30
+    assert own == other
+
+
+def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd):
+    with pytest.raises(asrkit.UserError, match="auto needs asrkit.train"):
+        asrkit.build([*overrides, "data.batch_duration=auto"])
+    module, data = asrkit.build([*overrides[:-1], "trainer.precision=bf16-mixed"])
+    assert "ignores them: trainer.precision." in capfd.readouterr().err
+    batch = next(iter(data.train_dataloader()))
+    with pytest.raises(asrkit.UserError, match="Give the Trainer max_steps"):
+        Trainer(max_epochs=1, **BARE).fit(module, iter([batch]))
+    with pytest.raises(asrkit.UserError, match="yields a Tensor"):
+        Trainer(max_steps=1, **BARE).fit(module, DataLoader([torch.zeros(3)]))
+    (trainer := Trainer(max_steps=2, **BARE)).fit(module, data)  # which has no validation set
+    assert trainer.global_step == 2
