@@ -8,7 +8,6 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import pytorch_lightning
 import torch
@@ -92,8 +91,8 @@ def set_progress(trainer: Any, *, step: int, epoch: int, batches: int) -> None:
     loop._batches_that_stepped = step
 
 
-# The loggers whose run asrkit has ended. Each keeps that run's id, for its owner to read.
-FINISHED: WeakSet[Logger] = WeakSet()
+# Marks a logger whose run asrkit has ended. It keeps that run's id, for its owner to read.
+FINISHED = "asrkit_finished"
 
 
 def start_tracker(logger: Any, stored_id: str | None) -> tuple[str, bool]:
@@ -102,8 +101,7 @@ def start_tracker(logger: Any, stored_id: str | None) -> tuple[str, bool]:
     Returns:
         Its id, and whether this call has started it.
     """
-    is_reused = logger in FINISHED
-    FINISHED.discard(logger)
+    is_reused = vars(logger).pop(FINISHED, False)
     if isinstance(logger, MLFlowLogger):
         if is_ours := is_reused or logger._run_id is None:
             logger._run_id, logger._initialized = stored_id, False
@@ -120,7 +118,7 @@ def start_tracker(logger: Any, stored_id: str | None) -> tuple[str, bool]:
 
 
 def finish_tracker(logger: Any, succeeded: bool) -> None:
-    FINISHED.add(logger)
+    setattr(logger, FINISHED, True)
     if isinstance(logger, MLFlowLogger):
         logger.finalize("success" if succeeded else "failed")
     else:
@@ -133,9 +131,7 @@ def pickled_unstarted(loggers: Sequence[Any]) -> Iterator[None]:
 
     def reduce(logger: Any) -> tuple[Any, ...]:
         state = vars(logger) | {"_experiment": None}
-        if logger in FINISHED:
-            state["_id"] = None
-        elif logger._experiment is not None:
+        if logger._experiment is not None and FINISHED not in state:
             state = logger.__getstate__()  # which lets a rank attach to the user's run
         return copyreg.__newobj__, (type(logger),), state  # type: ignore[attr-defined]
 

@@ -300,11 +300,13 @@ class SpeechModule(LightningModule):
             scorer.all_reduce(self.ranks)
         if self.trainer.sanity_checking:
             return
-        self.log_validation(self.scorers, f"Step {self.global_step}", self.global_step)
-        if self.validates_in_training:
-            self.validation_report.warn_if_blank(self.scorers, self.global_step, self.schedule)
+        step, title = self.global_step, f"Step {self.global_step}"
+        if self.in_run or self.validates_in_training:
+            self.log_validation(self.scorers, title, step)
+            self.validation_report.warn_if_blank(self.scorers, step, self.schedule)
         else:  # `Trainer.validate` returns only what went through `log`
-            self.log_dict(validation_metrics(self.scorers), logger=False)
+            self.log_validation(self.scorers, title, None)
+            self.log_dict(validation_metrics(self.scorers))
 
     def on_validation_end(self) -> None:
         if self.validates_in_training:

@@ -42,6 +42,10 @@ def build_logger(section: dict[str, Any], key: str, folder: RunFolder) -> Logger
     except ModuleNotFoundError as error:
         package = f"'asrkit[{EXTRAS[kind]}]'" if kind in EXTRAS else "the package that it needs"
         raise UserError(f"{key}: {first_line(error)}. Run pip install {package}.") from error
+    except UserError:
+        raise
+    except Exception as error:  # each logger has its own kinds, as for a store that it cannot open
+        raise UserError(f"{key}: {first_line(error)}. Fix that, or leave the logger out.") from error
 
 
 class Trackers:
