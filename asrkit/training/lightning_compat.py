@@ -12,7 +12,7 @@ from typing import Any
 import pytorch_lightning
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.loggers import Logger, MLFlowLogger, WandbLogger
+from pytorch_lightning.loggers import MLFlowLogger, WandbLogger
 from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.connectors.logger_connector import _LoggerConnector

@@ -180,12 +180,12 @@ class Run:
         for key, section in [*sections, *sections_in(config.logger, "logger")]:
             if not config.trainer.fast_dev_run:
                 loggers.append(build_logger(section, key, self.folder))
-        stack.enter_context(Trackers(self.folder).started(loggers, self.raw_config))
         normalized = bool(module.scoring.normalizer)
         names = training_metric_names(module.objective)
         names += validation_metric_names([*self.data.val], module.model.heads, normalized)
         self.files = RunFolderLogger(self.folder, names, trainer.global_step)
         self.files.log_hyperparams(self.raw_config)
+        stack.enter_context(Trackers(self.files).started(loggers, self.raw_config))
         trainer.loggers = [*loggers, self.files]
 
     def fit(self, stack: ExitStack) -> None:
@@ -261,7 +261,8 @@ class Run:
             self.checkpointer.save(self.trainer)
 
     def result(self) -> RunResult:
-        folder, step, metrics = self.folder, self.trainer.global_step, self.files.latest()
+        folder, step = self.folder, self.trainer.global_step
+        metrics = {name: x for _, row in self.files.history() for name, x in row.items()}
         if self.config.trainer.fast_dev_run:
             return RunResult(Path(self.config.run_dir), None, step, metrics)
         best = folder.best_model if folder.best_model.exists() else folder.last_model

@@ -74,6 +74,14 @@ def test_all_blocks_of_a_manifest_use_one_base_folder(tmp_path, monkeypatch):
         open_corpus(write_rows(tmp_path / "set/m.jsonl", row("a.wav"), row("b.wav")))
 
 
+def test_joined_manifests_may_start_from_different_folders(tmp_path, monkeypatch):
+    write_audio(tmp_path / "set/own/a.wav")
+    write_audio(tmp_path / "other/b.wav")
+    monkeypatch.chdir(tmp_path)
+    corpus = open_corpus(write_rows(tmp_path / "set/m.jsonl", row("own/a.wav"), row("other/b.wav")))
+    assert [u.audio for u in corpus] == [f"{tmp_path}/set/own/a.wav", f"{tmp_path}/other/b.wav"]
+
+
 def test_a_tilde_is_the_home_folder_in_data_and_in_its_rows(tmp_path, monkeypatch):
     write_audio(tmp_path / "a.wav")
     write_rows(tmp_path / "m.jsonl", row("~/a.wav"))

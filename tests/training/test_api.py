@@ -136,7 +136,9 @@ def test_a_loss_term_is_logged_trained_and_resumed_exactly(keys, tmp_path):
     def run(name, steps, weight=0.5):
         overrides = f"run_dir={tmp_path / name}", f"trainer.max_steps={steps}"
         terms = {"duration": (weight, term := Durations())}
-        result = asrkit.train(keys(*overrides, "schedule=noam", "schedule.warmup=2"), loss_terms=terms)
+        result = asrkit.train(
+            keys(*overrides, "schedule=noam", "schedule.warmup=2"), loss_terms=terms
+        )
         return result, term.output.weight, load_bundle(result.run_dir / "last.ckpt").model
 
     result, whole, model = run("whole", 4)

@@ -1,11 +1,13 @@
 """`asrkit.build`'s module and data under a stock Trainer."""
 
 import json
-import logging
 
+import numpy as np
 import pytest
+import soundfile
 import torch
-from lhotse import CutSet, load_kaldi_data_dir
+from lhotse import CutSet, Recording, load_kaldi_data_dir
+from lhotse.cut import MixedCut
 from lhotse.dataset import DynamicBucketingSampler
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import EarlyStopping
@@ -13,11 +15,13 @@ from torch.utils.data import DataLoader
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
-from tests.helpers import MICRO, MICRO_TRANSDUCER, metrics
+from tests.helpers import MICRO, MICRO_TRANSDUCER
 from tests.processes import Launched
 from tests.training.test_callbacks import Seen
 
-pytestmark = pytest.mark.filterwarnings("ignore::pytorch_lightning.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::pytorch_lightning.utilities.warnings.PossibleUserWarning"
+)
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 BARE = QUIET | {"logger": False, "enable_checkpointing": False}
 
@@ -68,7 +72,9 @@ def test_stock_ddp_shards_the_planned_epoch_once_and_agrees_on_the_metrics(overr
         callbacks = [seen := Seen(), EarlyStopping("val/wer", patience=0, min_delta=9)]
         trainer = Trainer(max_epochs=1, devices=2, strategy="ddp", callbacks=callbacks, **BARE)
         trainer.fit(module, data)
-        logged = {name: float(trainer.callback_metrics[name]) for name in ("val/loss", "train/loss")}
+        logged = {
+            name: float(trainer.callback_metrics[name]) for name in ("val/loss", "train/loss")
+        }
         ids = [name for batch in seen.ids for name in batch]
         (tmp_path / f"{trainer.global_rank}.json").write_text(json.dumps([ids, logged]))
 
@@ -91,3 +97,26 @@ def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd):
         Trainer(max_steps=1, **BARE).fit(module, DataLoader([torch.zeros(3)]))
     (trainer := Trainer(max_steps=2, **BARE)).fit(module, data)  # which has no validation set
     assert trainer.global_step == 2
+
+
+def test_lhotses_sampler_over_mixed_and_padded_cuts_learns_the_digits(cli, test_data, tmp_path):
+    digits = test_data / "digits"
+    recordings, supervisions, _ = load_kaldi_data_dir(digits / "train", 8000)
+    cuts = CutSet.from_manifests(recordings, supervisions).trim_to_supervisions().to_eager()
+    noise = np.random.default_rng(0).normal(0, 0.1, 80000)
+    soundfile.write(tmp_path / "noise.wav", noise, 8000)
+    noises = CutSet.from_cuts([Recording.from_file(tmp_path / "noise.wav").to_cut()])
+    cuts = cuts.mix(noises, snr=(20, 40), mix_prob=0.5, seed=0).pad(duration=1.5).to_eager()
+    assert sum(isinstance(cut, MixedCut) for cut in cuts) > len(cuts) / 2
+    module, data = asrkit.build(
+        ["experiment=digits", "heads=ctc", f"data.train={digits}/train", f"data.val={digits}/dev"]
+    )
+    sampler = DynamicBucketingSampler(cuts, max_duration=20, num_buckets=5, shuffle=True)
+    dataset = asrkit.data.CutDataset(module.tokenizer, sample_rate=8000)
+    data.train_on(DataLoader(dataset, sampler=sampler, batch_size=None))
+    trainer = Trainer(max_steps=400, gradient_clip_val=1.0, check_val_every_n_epoch=5, **BARE)
+    trainer.fit(module, data)
+    module.save(tmp_path / "model.safetensors")
+    result = cli("evaluate", tmp_path / "model.safetensors", digits / "dev", "--json")
+    print(result.stdout, trainer.callback_metrics)
+    assert json.loads(result.stdout)["wer"] < 0.15

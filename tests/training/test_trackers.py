@@ -2,42 +2,25 @@
 
 import json
 import os
-import struct
-import sys
 from collections import defaultdict
 
 import pytest
 from pytorch_lightning.loggers import MLFlowLogger, WandbLogger
 
 import asrkit
+from asrkit.training.loggers.wandb_file import last_steps_in, records_in
 from tests.helpers import assert_refused, metrics, run_process
-from tests.processes import Launched, run_forked, wait_until
+from tests.processes import Launched, run_forked
 from tests.training.test_callbacks import Seen
 
-BLOCK, HEADER = 32768, 7  # bytes, in W&B's log, which has LevelDB's format
 TIMED = "train/audio_seconds_per_second", "train/data_wait_share", "train/memory_gb"
-
-
-def wandb_records(path):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, place, parts = path.read_bytes(), HEADER, b""
-    while place + HEADER <= len(data):
-        if BLOCK - place % BLOCK < HEADER:
-            place += BLOCK - place % BLOCK
-            continue
-        _, size, kind = struct.unpack_from("<IHB", data, place)
-        parts += data[place + HEADER : (place := place + HEADER + size)]
-        if kind in (1, 4) and place <= len(data):  # a whole record, or the last part of one
-            yield Record.FromString(parts)
-            parts = b""
 
 
 def in_wandb(folder):
     """The ids of the runs, and each metric's steps and values."""
     ids, found = set(), defaultdict(list)
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
-        for record in wandb_records(path):
+        for record in records_in(path):
             ids |= {record.run.run_id} - {""}
             row = {x.key or x.nested_key[0]: json.loads(x.value_json) for x in record.history.item}
             for name, value in row.items():
@@ -90,6 +73,24 @@ def test_each_holds_every_metric_once_across_a_kill(keys, tmp_path, ranks):
     assert (ids, tracked.info.run_id) == ({stored["wandb"]["id"]}, stored["mlflow"]["id"])
     assert (tracked.info.status, tracked.data.params["optim/lr"]) == ("FINISHED", "0.002")
     assert len([*folder.glob("mlartifacts/*/artifacts/val/dev/transcripts/*.txt")]) == 3
+
+
+def test_what_a_kill_leaves_of_a_long_wandb_file_is_read(tmp_path):
+    def work():
+        import wandb
+
+        with wandb.init(dir=tmp_path, mode="offline") as run:
+            for step in range(2000):
+                run.log({"train/loss": 1.0, "trainer/global_step": step})
+
+    assert run_forked(work).returncode == 0
+    [path] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert [step for step, _ in in_wandb(tmp_path)[1]["train/loss"]] == [*range(2000)]
+    whole, found = path.read_bytes(), []
+    for size in (2 * 32768, 2 * 32768 + 500, len(whole)):
+        path.write_bytes(whole[:size])
+        found.append(last_steps_in(path)["train/loss"])
+    assert 0 < found[0] < found[1] < found[2] == 1999
 
 
 def test_a_longer_run_from_the_command_line_is_the_same_wandb_run(train_arguments, tmp_path):

@@ -1,17 +1,23 @@
 """Fetch and unpack an archive, so that an interruption leaves nothing that looks complete."""
 
+import http.client
 import logging
 import shutil
 import tarfile
 import tempfile
+import urllib.error
+import urllib.request
 import zlib
+from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub.file_download import http_get
+from tqdm import tqdm
 
 from asrkit.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 60
 
 
 def fetch_folder(url: str, inside: str, target: Path, downloads: Path) -> None:
@@ -37,14 +43,26 @@ def fetch_folder(url: str, inside: str, target: Path, downloads: Path) -> None:
 
 def _download(url: str, file: Path) -> None:
     partial = file.with_name(f"{file.name}.partial")
+    have = partial.stat().st_size if partial.exists() else 0
     log.info("Downloading %s", url)
     try:
-        with partial.open("ab") as out:
-            # lhotse's downloader has no timeout, and takes a broken transfer for a whole one.
-            http_get(url, out, resume_size=out.tell())
-    except Exception as error:  # the HTTP client, and so its errors, vary with the version
+        request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
+        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+            have *= response.status == HTTPStatus.PARTIAL_CONTENT  # or the server starts again
+            size = response.headers.get("Content-Length")
+            total = have + int(size) if size else None
+            with (
+                partial.open("ab" if have else "wb") as out,
+                tqdm.wrapattr(out, "write", total, initial=have, disable=None) as counted,
+            ):
+                shutil.copyfileobj(response, counted)
+        if total is not None and partial.stat().st_size < total:
+            raise ConnectionError("the connection ended early")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        if getattr(error, "code", None) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            partial.unlink()
         raise UserError(
-            f"Cannot download {url} ({first_line(error)}). Run this again to resume, delete "
-            f"{partial.name} to start over, name a mirror with --url, or put the archive at {file}."
+            f"Cannot download {url} ({first_line(error)}). Run this again to resume, name a "
+            f"mirror with --url, or put the archive at {file}."
         ) from error
     partial.rename(file)

@@ -1,7 +1,7 @@
 """Turn the audio paths that a manifest holds into absolute ones."""
 
 # pathlib would take longer than all the rest of reading a row.
-# ruff: noqa: PTH111, PTH113, PTH118
+# ruff: noqa: PTH111, PTH112, PTH113, PTH118
 
 import os.path
 import unicodedata
@@ -39,7 +39,7 @@ class AudioLocator:
     def __call__(self, written: str) -> str:
         path = os.path.expanduser(written) if written.startswith("~") else written  # as NeMo does
         base = "" if path.startswith("/") else self.base
-        if found := _existing(base, path):
+        if found := _existing(base, path) or (base and self.in_other_tree(path)):
             return found
         path = os.path.join(base, path)
         if not self.strict:
@@ -48,6 +48,13 @@ class AudioLocator:
             raise RowError(f"the audio {written} is a URL. Download it and give its path.")
         rule = f" This manifest's relative paths all start from {base}." if base else ""
         raise RowError(f"there is no audio file at {path}. Correct it or remove the row.{rule}")
+
+    def in_other_tree(self, path: str) -> str | None:
+        """Joined manifests may have two bases. A namesake's first folder would exist in both."""
+        first, slash, _ = os.path.normpath(path).partition("/")
+        if not slash or os.path.isdir(os.path.join(self.base, first)):
+            return None
+        return next(filter(None, (_existing(folder, path) for folder in self.folders)), None)
 
 
 def _existing(base: str, path: str) -> str | None:

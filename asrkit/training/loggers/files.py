@@ -45,10 +45,9 @@ class RunFolderLogger(Logger):
         whole_lines = self.path.read_text(encoding="utf-8").rpartition("\n")[0]
         return list(csv.DictReader(io.StringIO(whole_lines)))
 
-    def latest(self) -> dict[str, float]:
-        """Each metric's last value."""
-        rows = self.read()
-        return {name: float(x) for row in rows for name, x in row.items() if x and name != "step"}
+    def history(self) -> list[tuple[int, dict[str, float]]]:
+        rows = [(int(row.pop("step")), row) for row in self.read()]
+        return [(step, {name: float(x) for name, x in row.items() if x}) for step, row in rows]
 
     def rewrite(self, rows: list[dict[str, str]], new_columns: list[str]) -> None:
         self.columns = [*dict.fromkeys([*self.columns, *(rows[0] if rows else ()), *new_columns])]

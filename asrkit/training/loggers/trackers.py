@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
@@ -17,6 +18,7 @@ from asrkit.settings import TARGET, import_target
 from asrkit.training import lightning_compat
 from asrkit.training.config import instantiate
 from asrkit.training.loggers.files import RunFolderLogger
+from asrkit.training.loggers.wandb_file import last_steps_in
 from asrkit.training.run_folder import RunFolder
 from asrkit.training.validation.scorer import Scorer
 
@@ -45,7 +47,9 @@ def build_logger(section: dict[str, Any], key: str, folder: RunFolder) -> Logger
     except UserError:
         raise
     except Exception as error:  # each logger has its own kinds, as for a store that it cannot open
-        raise UserError(f"{key}: {first_line(error)}. Fix that, or leave the logger out.") from error
+        raise UserError(
+            f"{key}: {first_line(error)}. Fix that, or leave the logger out."
+        ) from error
 
 
 class Trackers:
@@ -55,8 +59,8 @@ class Trackers:
     run computes the same values again, so they are not sent twice.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.path = folder.loggers
+    def __init__(self, files: RunFolderLogger) -> None:
+        self.files, self.path = files, files.folder.loggers
         try:
             self.runs = json.loads(self.path.read_bytes()) if self.path.exists() else {}
         except ValueError as error:
@@ -89,16 +93,26 @@ class Trackers:
                 f"Cannot start the {name} run: {first_line(error)}. {remedy}."
             ) from error
         run = self.runs[name] = {"id": run_id, "steps": {}} if is_new else stored
+        is_offline = isinstance(logger, WandbLogger) and logger.experiment.offline
+        if (killed := run.pop("unfinished", None)) and Path(killed["file"]).exists():
+            run["steps"] = killed["steps"] | last_steps_in(Path(killed["file"]))
+        if is_offline:  # W&B writes this file in blocks, and a kill loses the last
+            file = logger.experiment.settings.sync_file
+            run["unfinished"] = {"file": file, "steps": dict(run["steps"])}
         self.save()
         logger.log_metrics = partial(self.log_once, logger.log_metrics, run["steps"])  # type: ignore[method-assign]
         succeeded = False
         try:
+            for step, metrics in self.files.history() if killed else ():
+                logger.log_metrics(metrics, step)
             yield
             succeeded = True
         finally:
             del logger.log_metrics
             if is_ours:
                 lightning_compat.finish_tracker(logger, succeeded)
+                run.pop("unfinished", None)
+                self.save()
 
     def log_once(
         self,
