@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 from asrkit.checkpoint.build import build_meta_model
@@ -62,6 +64,22 @@ def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
     for code in blocks(page, "python"):
         subprocess.run([sys.executable, "-c", code], check=True)
     assert ran >= 4
+
+
+def test_the_notebook_fine_tunes_and_plots(speech, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    write_parakeet("nvidia/parakeet-ctc-0.6b", "CTC", {"num_hidden_layers": 24})
+    for name in ("train", "dev"):
+        shutil.copy(speech, f"{name}.jsonl")
+    shutil.copy(read_rows(speech)[0]["audio_filepath"], "call.wav")
+    notebook = nbformat.read(ROOT / "examples/finetune.ipynb", as_version=4)
+    notebook.cells.insert(2, nbformat.v4.new_code_cell("STEPS = 3"))
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any(" at step 3" in output.get("text", "") for output in outputs)
+    assert any("image/png" in output.get("data", {}) for output in outputs)
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in ROOT.glob("configs/experiment/*")))

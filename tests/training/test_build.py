@@ -86,7 +86,7 @@ def test_stock_ddp_shards_the_planned_epoch_once_and_agrees_on_the_metrics(overr
 
 
 def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd):
-    with pytest.raises(asrkit.UserError, match="auto needs asrkit.train"):
+    with pytest.raises(asrkit.UserError, match=r"auto needs asrkit\.train"):
         asrkit.build([*overrides, "data.batch_duration=auto"])
     module, data = asrkit.build([*overrides[:-1], "trainer.precision=bf16-mixed"])
     assert "ignores them: trainer.precision." in capfd.readouterr().err
