@@ -100,7 +100,7 @@ def test_heads(nemo):
 def test_losses_from_the_waveform(nemo, wav, tokens, suffix):
     audio, targets = nemo.arrays[f"wav_{wav}"], nemo.arrays[f"tokens_{tokens}"]
     batch = Batch(Padded.stack([audio]), Padded.stack([targets]), [""], ["utterance"], [0])
-    parts = Objective({"sigma": None}, nemo.model)(nemo.model, batch, 1).terms
+    parts = Objective({"sigma": None}, nemo.model)(batch, 1).terms
     assert list(parts) == nemo.model.heads
     for head, loss in parts.items():
         expected = nemo.arrays[f"{nemo.heads[head]}_loss_{suffix}"]

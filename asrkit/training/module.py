@@ -207,7 +207,7 @@ class SpeechModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self.is_accumulating = True
-        losses = self.objective(self.model, batch, self.global_step + 1) if len(batch) else None
+        losses = self.objective(batch, self.global_step + 1) if len(batch) else None
         self.step_metrics.add(batch, losses)
         self.too_short = losses.too_short if losses else None
         if losses:

@@ -29,24 +29,22 @@ class Losses:
 
 
 class Objective:
-    """It holds no model, so it serves the trained one and its EMA alike."""
-
     def __init__(
         self, section: Any, model: SpeechModel, user_terms: WeightedTerms | None = None
     ) -> None:
         options = head_options(section, model)
-        self.heads: dict[str, HeadLoss] = {
-            name: head.loss(options[name], model) for name, head in heads_of(model).items()
-        }
-        self.weights = head_weights(self.heads)
-        self.views = max(loss.views for loss in self.heads.values())
-        self.needs_states = any(loss.needs_states for loss in self.heads.values())
-        self.skips_short = any(HEADS[name].one_token_a_frame for name in self.heads)
-        self.names = [name for loss in self.heads.values() for name in loss.terms]
+        self.model, self.heads = model, heads_of(model)
+        self.losses = {name: head.loss(options[name], model) for name, head in self.heads.items()}
+        self.weights = head_weights(self.losses)
+        self.views = max(loss.views for loss in self.losses.values())
+        self.needs_states = any(loss.needs_states for loss in self.losses.values())
+        self.skips_short = any(head.one_token_a_frame for head in self.heads.values())
+        self.names = [name for loss in self.losses.values() for name in loss.terms]
         self.user_terms = checked_terms(user_terms or {}, self.names)
         self.names += self.user_terms
 
-    def __call__(self, model: SpeechModel, batch: Batch, step: int) -> Losses:
+    def __call__(self, batch: Batch, step: int) -> Losses:
+        model = self.model
         features, size = model.features(batch.audio), len(batch)
         if self.views > 1:  # SpecAugment then masks each copy differently
             features, batch = features.twice(), batch.twice()
@@ -57,9 +55,9 @@ class Objective:
         forward = Forward(model, features, states[-1], states)
         terms: dict[str, Tensor] = {}
         total: Any = 0.0
-        for name, head in heads_of(model).items():
+        for name, head in self.heads.items():
             forward.outputs[name] = head.outputs(forward.encoded, batch.tokens)
-            own = self.weighted_sum(self.heads[name].terms, forward, batch, step, terms)
+            own = self.weighted_sum(self.losses[name].terms, forward, batch, step, terms)
             total = total + self.weights[name] * own
         total = total + self.weighted_sum(self.user_terms, forward, batch, step, terms)
         short = (
@@ -85,12 +83,12 @@ class Objective:
         return total / self.views
 
     def validation_loss(self, model: SpeechModel, batch: Batch, encoded: Padded) -> Tensor:
-        """The weighted sum of each head's main term, without regularisers or the user's terms."""
+        """The weighted sum of each head's main term, for the model in training or its EMA."""
         forward = Forward(model, model.features(batch.audio), encoded, [encoded])
         total: Any = 0.0
         for name, head in heads_of(model).items():
             forward.outputs[name] = head.outputs(encoded, batch.tokens)
-            _, term = self.heads[name].terms[name]
+            _, term = self.losses[name].terms[name]
             total = total + self.weights[name] * term(forward, batch, 0)
         return total
 

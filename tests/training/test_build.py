@@ -99,8 +99,9 @@ def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd):
     assert trainer.global_step == 2
 
 
-def test_lhotses_sampler_over_mixed_and_padded_cuts_learns_the_digits(cli, test_data, tmp_path):
+def test_lhotses_sampler_over_mixed_and_padded_cuts_learns_the_digits(cli, test_data, tmp_path, monkeypatch):
     digits = test_data / "digits"
+    monkeypatch.chdir(digits / "train")  # where lhotse looks for the audio of wav.scp
     recordings, supervisions, _ = load_kaldi_data_dir(digits / "train", 8000)
     cuts = CutSet.from_manifests(recordings, supervisions).trim_to_supervisions().to_eager()
     noise = np.random.default_rng(0).normal(0, 0.1, 80000)

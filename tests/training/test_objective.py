@@ -17,7 +17,7 @@ TORCH = {"backend": "torch"}
 
 def gradient(section, *overrides):
     model = micro_model("model.encoder.layers=2", *overrides).train()
-    Objective(TORCH | section, model)(model, made_up(Shape(2, 1.0, 4), 16000), 1).total.backward()
+    Objective(TORCH | section, model)(made_up(Shape(2, 1.0, 4), 16000), 1).total.backward()
     return model.encoder.subsample.project.weight.grad
 
 
@@ -67,7 +67,7 @@ def test_interctc_and_cr_ctc_follow_their_formula():
         for x in (encoded.values, halfway[0])
     )
     # With no masks the two views are alike, and so cost nothing.
-    losses = Objective({"intermediate_ctc": 0.25, "consistency": 1.0}, model)(model, batch, 1)
+    losses = Objective({"intermediate_ctc": 0.25, "consistency": 1.0}, model)(batch, 1)
     torch.testing.assert_close(losses.total, 0.75 * last + 0.25 * middle)
     expected = {"ctc": last, "inter_ctc": middle, "cr_ctc": torch.tensor(0.0)}
     torch.testing.assert_close(losses.terms, expected)
@@ -81,7 +81,7 @@ def test_an_utterance_too_short_for_ctc_still_teaches_the_transducer():
     def losses(count):
         names = ["utterance"] * count
         padded = Padded.stack(audio[:count]), Padded.stack(tokens[:count])
-        return objective(model, Batch(*padded, names, names, list(range(count))), 1)
+        return objective(Batch(*padded, names, names, list(range(count))), 1)
 
     first, both = losses(1), losses(2)
     assert both.too_short.tolist() == [False, True]
@@ -102,8 +102,8 @@ def test_a_users_term_sees_the_forward_pass_and_is_added_with_its_weight(section
         assert len(forward.features) == len(forward.encoded) == len(seen) == len(seen.tokens)
         return forward.encoded.lengths.sum().float()
 
-    plain = Objective(TORCH | section, model)(model, batch, 7)
-    losses = Objective(TORCH | section, model, {"frames": (0.5, frames)})(model, batch, 7)
+    plain = Objective(TORCH | section, model)(batch, 7)
+    losses = Objective(TORCH | section, model, {"frames": (0.5, frames)})(batch, 7)
     assert losses.terms["frames"] == model(batch.audio).lengths.sum()
     torch.testing.assert_close(losses.total, plain.total + 0.5 * losses.terms["frames"])
 
@@ -124,4 +124,4 @@ def test_a_users_term_sees_the_forward_pass_and_is_added_with_its_weight(section
 def test_a_malformed_term_is_refused(terms, phrase):
     model = micro_model()
     with pytest.raises(UserError, match=phrase):
-        Objective(TORCH, model, terms)(model, made_up(Shape(2, 1.0, 3), 16000), 1)
+        Objective(TORCH, model, terms)(made_up(Shape(2, 1.0, 3), 16000), 1)

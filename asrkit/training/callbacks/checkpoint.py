@@ -84,11 +84,8 @@ class RunCheckpointer(Checkpoint):
         trainer.should_stop, self.stop_is_held = wanted and not must_wait, wanted and must_wait
 
     def is_finished(self, trainer: Trainer) -> bool:
-        limits = self.module.config.trainer
-        at_limit = (
-            trainer.global_step == limits.step_limit or self.planned.epoch == limits.epoch_limit
-        )
-        return trainer.should_stop or at_limit
+        is_last_step = trainer.global_step == trainer.max_steps
+        return trainer.should_stop or is_last_step or self.planned.epoch == trainer.max_epochs
 
     def stopped_by(self, trainer: Trainer) -> list[str]:
         """The user's callbacks, if one of them, and not the clock, has ended the run."""

@@ -99,7 +99,7 @@ class MemoryProbe:
         held = torch.empty(max(0, numbers), device=device)
         with torch.autocast(device.type, self.precision, self.precision != torch.float32):
             batch = made_up(shape, model.sample_rate).to(device)
-            loss = self.objective(model, batch, 1).total
+            loss = self.objective(batch, 1).total
         torch.autograd.grad(loss, trained, allow_unused=True)
         del held
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from asrkit.heads import heads_of
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.callbacks.best_models import BestModels
 from asrkit.training.corpora import Corpora, describe_counts
@@ -28,7 +27,7 @@ def log_start(corpora: Corpora, module: SpeechModule, planned: PlannedEpochs) ->
         steps = [*normalizer.names, *filter(None, [config.scoring.substitutions])]
         log.info(f"           scored after normalising both sides: {', '.join(steps)}")
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    titles = [head.title for head in heads_of(model).values()]
+    titles = [head.title for head in module.objective.heads.values()]
     heads = f"{' and '.join(titles)} {'heads' if len(titles) > 1 else 'head'}"
     asked = config.tokenizer
     resized = (
@@ -48,7 +47,7 @@ def log_start(corpora: Corpora, module: SpeechModule, planned: PlannedEpochs) ->
         thaw = config.finetune.unfreeze_at_step
         when = f", some only from step {thaw:,}" if thaw else ""
         log.info(f"           from {config.finetune.model}; {trained / 1e6:.2f}M are trained{when}")
-    backend = module.objective.heads[model.heads[0]].backend(device)
+    backend = module.objective.losses[model.heads[0]].backend(device)
     threads = f" (threads: {torch.get_num_threads()})" if device.type == "cpu" else ""
     world = module.ranks.world
     if world.is_distributed:
