@@ -43,13 +43,9 @@ def mirror(originals, monkeypatch):
             start = int(self.headers.get("Range", "=0-").split("=")[1][:-1]) * state.takes_ranges
             state.starts.append(start)
             self.send_response(206 if start else 200)
-            size = file.stat().st_size
-            self.send_header("Content-Length", str(size - start))
-            if start:
-                self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
+            self.send_header("Content-Length", str(file.stat().st_size - start))
             self.end_headers()
-            stop, state.cut_after = state.cut_after, None
-            return self.wfile.write(file.read_bytes()[start:stop])
+            return self.wfile.write(file.read_bytes()[start : state.cut_after])
 
         def log_message(self, *_):
             pass
@@ -64,16 +60,15 @@ def mirror(originals, monkeypatch):
 
 @pytest.mark.parametrize("takes_ranges", [True, False])
 def test_librispeech_survives_a_broken_download_and_is_fetched_once(
-    cli, mirror, originals, tmp_path, takes_ranges
+    cli, mirror, tmp_path, takes_ranges
 ):
     prepare = ["prepare", "librispeech", tmp_path / "out", "--url", mirror.url]
-    (tmp_path / "out").mkdir()
-    start = (originals / "dev-clean.tar.gz").read_bytes()[:5000]  # from an interrupted command
-    (tmp_path / "out/dev-clean.tar.gz.partial").write_bytes(start)
-    mirror.cut_after, mirror.takes_ranges = 6000, takes_ranges
+    mirror.cut_after, mirror.takes_ranges = 5000, takes_ranges
+    assert_refused(cli(*prepare, "--parts", "dev-clean"), "again to resume")
+    mirror.cut_after = None
     assert "dev-clean.jsonl: 2 utterances" in cli(*prepare, "--parts", "dev-clean").stdout
     assert "dev-clean.jsonl: 2 utterances" in cli(*prepare).stdout
-    assert [start >= 5000 for start in mirror.starts] == [takes_ranges] * 2
+    assert mirror.starts == [0, 5000 * takes_ranges]
     corpus = open_corpus(tmp_path / "out/dev-clean.jsonl")
     assert [(u.id, u.speaker, u.text, u.duration) for u in corpus] == [
         ("84-121-0000", "84", "go do you", 1),
