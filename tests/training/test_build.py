@@ -99,7 +99,9 @@ def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd):
     assert trainer.global_step == 2
 
 
-def test_lhotses_sampler_over_mixed_and_padded_cuts_learns_the_digits(cli, test_data, tmp_path, monkeypatch):
+def test_lhotses_sampler_over_mixed_and_padded_cuts_learns_the_digits(
+    cli, test_data, tmp_path, monkeypatch
+):
     digits = test_data / "digits"
     monkeypatch.chdir(digits / "train")  # where lhotse looks for the audio of wav.scp
     recordings, supervisions, _ = load_kaldi_data_dir(digits / "train", 8000)
@@ -115,9 +117,8 @@ def test_lhotses_sampler_over_mixed_and_padded_cuts_learns_the_digits(cli, test_
     sampler = DynamicBucketingSampler(cuts, max_duration=20, num_buckets=5, shuffle=True)
     dataset = asrkit.data.CutDataset(module.tokenizer, sample_rate=8000)
     data.train_on(DataLoader(dataset, sampler=sampler, batch_size=None))
-    trainer = Trainer(max_steps=400, gradient_clip_val=1.0, check_val_every_n_epoch=5, **BARE)
+    trainer = Trainer(max_steps=300, gradient_clip_val=1.0, limit_val_batches=0, **BARE)
     trainer.fit(module, data)
     module.save(tmp_path / "model.safetensors")
     result = cli("evaluate", tmp_path / "model.safetensors", digits / "dev", "--json")
-    print(result.stdout, trainer.callback_metrics)
     assert json.loads(result.stdout)["wer"] < 0.15

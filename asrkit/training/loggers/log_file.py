@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
-from asrkit.errors import UserError
+from asrkit.errors import Preempted, UserError
 
 
 class _File(logging.FileHandler):
@@ -37,7 +37,7 @@ def capture_log() -> Iterator[LogFile]:
         yield handler
     except Exception as error:
         # For the file alone: the command line shows the error itself.
-        logger.debug("Stopped: %s", error, exc_info=not isinstance(error, UserError))
+        logger.debug("Stopped: %s", error, exc_info=not isinstance(error, UserError | Preempted))
         raise
     finally:
         logger.removeHandler(handler)
