@@ -25,6 +25,7 @@ CHANGEABLE_KEYS = {
     "speed.activation_checkpointing",
     "finetune.interpolate",
     "trainer.profiler",
+    "trainer.callbacks",
     "trainer.logger",
     "logger",
 }

@@ -21,7 +21,6 @@ from asrkit.errors import UserError
 from asrkit.files import expand_home, make_folder
 from asrkit.heads.base import WeightedTerms
 from asrkit.nn import SpecAugment
-from asrkit.nn.lora import lora_layers
 from asrkit.text.normalization import as_names
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
@@ -84,8 +83,9 @@ class SpeechModule(LightningModule):
         self.objective = Objective(config.loss, model, loss_terms)
         self.loss_modules = nn.ModuleList(self.objective.modules.values())
         self.freezing = Freezing(model, config.finetune, config.seed) if config.finetune else None
-        for name, layer in lora_layers(model).items() if adapters else ():
-            layer.load_state_dict({k: adapters[name][k] for k in ("up", "down")}, strict=False)  # type: ignore[index]
+        for name, saved in (adapters or {}).items():
+            weights = {key: saved[key] for key in ("up", "down")}
+            model.get_submodule(name).load_state_dict(weights, strict=False)
         if config.finetune:  # before the move, so that the float32 values stay on the host
             cast_frozen_weights(model, autocast_type(config.trainer.precision))
         self.to(device or "cpu")

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from pytorch_lightning import Callback
+
 from asrkit.checkpoint.build import names_foreign_class
 from asrkit.checkpoint.run_checkpoint import RunCheckpoint, read_run_checkpoint
 from asrkit.config.resume import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later_keys
@@ -68,6 +70,18 @@ def restore(
         or ranks_in(state["data"]) != len(planned.ranks)
     )
     return planned.count_steps(state["step"]) if is_replanned else state["total_steps"]
+
+
+def forget_changed_callbacks(
+    state: dict[str, Any], config: dict[str, Any], from_python: list[Callback]
+) -> None:
+    """A stored state could undo a change to `trainer.callbacks`: it may hold their arguments."""
+    if state["config"]["trainer"].get("callbacks") != config["trainer"]["callbacks"]:
+        keys = {callback.state_key for callback in from_python}
+        state["callbacks"] = {
+            key: x for key, x in state.get("callbacks", {}).items() if key in keys
+        }
+        state["stopped_by"] = []
 
 
 def was_stopped_early(state: dict[str, Any], config: dict[str, Any], callbacks: list[str]) -> bool:

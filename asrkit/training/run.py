@@ -106,6 +106,8 @@ class Run:
         refuse_other_views(ranks, {"run_dir": self.is_new, **fingerprints})
         saved = None if self.is_new else resume.read_checkpoint(folder, config)
         state = saved.training if saved else {}
+        if saved:
+            resume.forget_changed_callbacks(state, raw, self.extras.callbacks)
         bundle = saved.bundle if saved else initial_bundle(config, corpora, ranks, self.pretrained)
         self.module = module = SpeechModule(
             bundle,
@@ -208,8 +210,8 @@ class Run:
         step = trainer.global_step
         if self.checkpointer.stopped_by(trainer):
             log.info(
-                f"A callback stopped the run at step {step:,}. It goes on only with another "
-                "trainer.max_epochs or trainer.max_steps."
+                f"A callback stopped the run at step {step:,}. It goes on only with other "
+                "callbacks, or another trainer.max_epochs or trainer.max_steps."
             )
         best.save_last_model(module.eval_bundle, step, has_trained=step > first_step)
         try_interpolations(module, self.data, best, self.device)

@@ -151,6 +151,9 @@ def test_callbacks_and_loggers_from_the_command_line(train, tmp_path):
     result = train(*shared, f"trainer.callbacks=[{{{stopper},monitor:val/wer}}]", logger)
     assert "A callback stopped the run at step 4." in result.stderr, result.stderr
     assert metrics(tmp_path / "run/lightning_logs/version_0")[-1]["step"] == "4"
+    patient = stopper.replace("patience:1", "patience:2")
+    result = train(*shared, f"trainer.callbacks=[{{{patient},monitor:val/wer}}]")
+    assert "A callback stopped the run at step 10." in result.stderr, result.stderr
     elsewhere = f"run_dir={tmp_path / 'other'}"
     for callbacks, phrase in [
         ("[EarlyStopping]", "trainer.callbacks.0 cannot be 'EarlyStopping'"),
