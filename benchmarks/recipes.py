@@ -4,7 +4,7 @@
 
 A VARIANT is some overrides in one argument, or '' for none. --common names at least the experiment
 and the data. With several seeds, the table has each and their median. FOLDER keeps the runs, so
-the same command again continues them.
+the same command again resumes them.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from benchmarks.processes import asrkit
 HEADS = ("transducer", "ctc")
 
 
-def trial(options: argparse.Namespace, variant: str, seed: int) -> list[float]:
+def train_and_score(options: argparse.Namespace, variant: str, seed: int) -> list[float]:
     """Seconds, and each head's WER in percent."""
     run = options.folder / re.sub(r"[^\w=.]+", "_", f"{variant} seed={seed}".strip())[-200:]
     started = time.perf_counter()
@@ -54,7 +54,7 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     cases = [*product(options.variants, range(options.seeds))]
     with ThreadPoolExecutor(options.jobs) as pool:
-        results = [*pool.map(lambda case: trial(options, *case), cases)]
+        results = [*pool.map(lambda case: train_and_score(options, *case), cases)]
     rows = [["variant", "s", *HEADS]]
     for number, variant in enumerate(options.variants):
         seconds, *by_head = zip(*results[number * options.seeds :][: options.seeds], strict=True)

@@ -3,7 +3,7 @@
     python -m benchmarks.searches MODEL TEXT DATA [--rare N] [KEY=VALUE...]
 
 TEXT trains the language model. The words of DATA that TEXT has at most N times are boosted. AUC is
-the chance that a right word has a higher confidence than a wrong one. Each KEY=VALUE, such as
+the probability that a right word has a higher confidence than a wrong one. Each KEY=VALUE, such as
 lm_weight=0.5, adds a row.
 """
 

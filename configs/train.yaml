@@ -21,14 +21,14 @@ model:
     preemphasis: 0.97
     dither: 0.00001
     normalize: true  # each band over its utterance; or fixed, by constants; or false
-  augment:  # it grows to these values during warm-up; null turns it off
+  augment:  # SpecAugment grows to these values during warm-up; null turns it off
     _target_: asrkit.nn.SpecAugment
     frequency_masks: 2
     frequency_width: 15  # mels
     time_masks: 2  # hundreds of hours are usually trained with 10, and a frequency_width of 27
     time_width: 0.05  # of the utterance
     time_stretch: 0.0  # such as 0.15: a batch is up to 1.15 times as fast, or as slow
-    frequency_warp: 0.0  # such as 0.05: the spectrum moves by about that share of the bands
+    frequency_warp: 0.0  # such as 0.05: the spectrum moves by about that fraction of the bands
     frequency_gain: 0.0  # such as 0.2: the height of smooth ripples across the bands
   encoder:  # `size` and `encoder` add its other keys
     _target_: asrkit.nn.ConformerEncoder
@@ -38,7 +38,7 @@ model:
     bias: true
     dropout: 0.1
     attention_dropout: 0.1
-    stochastic_depth: 0.0  # the chance that a batch skips the last block; less for earlier ones
+    stochastic_depth: 0.0  # the probability that a batch skips the last block; less for earlier ones
   transducer:
     predictor:  # `predictor` and `size` add its other keys
       dropout: 0.2

@@ -11,4 +11,4 @@ model:
 
 loss:
   sigma: 0.02  # the cost of each arc, which favours long durations
-  omega: 0.1  # the chance that a step uses the plain transducer loss
+  omega: 0.1  # the probability that a step uses the plain transducer loss
