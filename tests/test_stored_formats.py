@@ -35,7 +35,7 @@ def test_a_model_computes_what_it_did(folder, name):
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_a_run_continues_under_the_settings_that_started_it(folder, train, speech, tmp_path):
+def test_a_run_resumes_under_the_settings_that_started_it(folder, train, speech, tmp_path):
     run = shutil.copytree(folder, tmp_path / "run")
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("/corpus", str(speech.parent)))

@@ -5,9 +5,8 @@ import inspect
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
@@ -26,7 +25,6 @@ from asrkit.config.overrides import (
     PATH_KEYS,
     fix_overrides,
     is_argument_of_target,
-    override_key,
     to_config_value,
 )
 from asrkit.config.rules import drop_absent_heads, refuse_keys_without_effect, replaced_lengths
@@ -34,8 +32,17 @@ from asrkit.errors import UserError
 from asrkit.files import expand_home
 from asrkit.settings import TARGET, flatten, import_target
 
+
+class Composed(NamedTuple):
+    """A config that Hydra has composed, and that is not resolved yet."""
+
+    config: DictConfig
+    given: set[str]  # the keys that the user wrote
+    choices: dict[str, Any]  # by group
+
+
 Command = Literal["train", "finetune"]
-Overrides = Sequence[str] | Mapping[str, Any] | DictConfig
+Overrides = Sequence[str] | Mapping[str, Any] | DictConfig | Composed
 
 PLACEHOLDERS = {"data.train": "DATA", "data.val": "DATA", "run_dir": "DIR", MODEL_KEY: "MODEL"}
 # A mapping that has all of these is a whole config, such as a run's config.yaml.
@@ -84,21 +91,17 @@ def run_config(
     return plain
 
 
-def compose_run(command: str, overrides: Overrides) -> tuple[DictConfig, set[str], dict[str, Any]]:
-    """The config, the keys that the user gave, and the choice made in each group."""
+def compose_run(command: str, overrides: Overrides) -> Composed:
+    if isinstance(overrides, Composed):
+        return copy.deepcopy(overrides)
     if isinstance(overrides, DictConfig):
-        if HydraConfig.initialized():
-            app = HydraConfig.get()
-            if str(CONFIGS) in {source.path for source in app.runtime.config_sources}:  # our CLI
-                keys = {override_key(override) or "" for override in app.overrides.task}
-                return copy.deepcopy(overrides), keys, dict(app.runtime.choices)
         if overrides.keys() >= SECTIONS:
-            return copy.deepcopy(overrides), set(), {}
+            return Composed(copy.deepcopy(overrides), set(), {})
         overrides = resolve(overrides)
     values: dict[str, Any] = {}
     if isinstance(overrides, Mapping):
         if overrides.keys() >= SECTIONS:
-            return DictConfig(to_config_value(overrides)), set(), {}
+            return Composed(DictConfig(to_config_value(overrides)), set(), {})
         # Only groups go through Hydra's grammar, so that the other values keep their types.
         values = flatten(overrides)
         groups = {key: values.pop(key) for key in list(values) if key in GROUPS}
@@ -119,11 +122,11 @@ def compose_run(command: str, overrides: Overrides) -> tuple[DictConfig, set[str
             OmegaConf.update(config, key, to_config_value(value, key), force_add=may_add)
         except (ConfigAttributeError, ConfigKeyError) as error:
             raise explain_unknown_key(key, command) from error
-    return config, set(given), dict(config.hydra.runtime.choices)
+    return Composed(config, set(given), dict(config.hydra.runtime.choices))
 
 
 def given_keys(command: Command, overrides: Overrides) -> set[str]:
-    return compose_run(command, overrides)[1]
+    return compose_run(command, overrides).given
 
 
 def drop_inherited_keys(section: dict[str, Any], name: str, given: set[str]) -> None:

@@ -72,7 +72,7 @@ def test_a_distant_key_gets_a_list_and_no_suggestion(name, key, listing):
         ("heads=1", "A group takes a name"),
         ("seed=-1", "seed cannot be -1"),
         ("data.batch_duration=0", "above 0"),
-        ("data.val=[]", "at least one"),
+        ("data.train=[]", "at least one"),
         ("trainer.precision=8", "bf16-mixed"),
         ("trainer.max_steps=-1", "max_epochs or max_steps"),
         ("trainer.val_check_interval=5 trainer.check_val_every_n_epoch=2", "no effect"),

@@ -76,6 +76,7 @@ def fail():
     ids=["error", "ctrl-c", "sigterm"],
 )
 def test_a_stop_is_an_exception_and_the_next_call_resumes(keys, action, raised):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     before = process_state()
     with pytest.raises(raised):
         asrkit.train(keys(), callbacks=[at_step(2, action)])

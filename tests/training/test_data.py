@@ -41,7 +41,7 @@ def test_audio_that_is_lost_is_skipped_until_there_is_too_much(train, speech, tm
     assert_refused(train(*overrides), "7 of 30", "data.max_unreadable_share=0.2")
     result = train(*overrides, "data.max_unreadable_share=0.5", "data.batch_duration=1")
     assert result.returncode == 0, result.stderr
-    assert "skipped (train.log names them): 12 of 30" in result.stderr
+    assert "skipped (the log names them): 12 of 30" in result.stderr
     log = (tmp_path / "run/train.log").read_text()
     assert all(file.name in log for file in sorted(corpus.glob("dev/*.wav"))[:12])
 

@@ -95,7 +95,7 @@ def test_replacing_copies_rows_by_piece(finetune, pretrained):
 @pytest.mark.parametrize(
     ("rewrite", "phrases"),
     [
-        (str.title, ["'T' (", "Lower-casing the transcripts would mend it"]),
+        (str.title, ["'T' (", "Lower-casing the transcripts would fix it"]),
         (
             lambda text: f"{text} ж",
             ["'ж' (30)", "Lower-casing would not", "vocabulary=extend would"],
@@ -158,9 +158,7 @@ def test_ranks_stay_equal_after_unfreezing_and_a_resume_across_it(arguments, pre
     assert not changed(tmp_path / "a/last.safetensors", run("b", 6))
 
 
-def test_lora_saves_a_plain_model_and_continues_exactly(
-    finetune, cli, pretrained, speech, tmp_path
-):
+def test_lora_saves_a_plain_model_and_resumes_exactly(finetune, cli, pretrained, speech, tmp_path):
     keys = "finetune.lora_rank=2", "finetune.lora_layers=[*.attention]", "schedule=noam"
     keys += "schedule.warmup=2", "loss.fastemit=20", "optim.lr=0.05"
     finetune(*keys, "trainer.max_steps=8")

@@ -18,7 +18,7 @@ import asrkit
 from asrkit.config.composition import CONFIGS, clear_config_errors, parse
 from asrkit.config.overrides import fix_overrides, override_key
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
-from asrkit.config.run import Command, Overrides, run_config
+from asrkit.config.run import Command, Composed, Overrides, run_config
 from asrkit.config.sweep import job_folder, unnamed_keys
 from asrkit.distributed.environment import is_command_line
 from asrkit.errors import JobFailed, Preempted, UserError
@@ -96,9 +96,10 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     hydra_config = HydraConfig.get()
     folders = [x.path for x in hydra_config.runtime.config_sources if x.provider == "command-line"]
     sys.path += folders  # a class of the user's own may lie beside the config that names it
-    overrides: Overrides = config
+    given = {override_key(override) or "" for override in hydra_config.overrides.task}
+    overrides: Overrides = Composed(config, given, dict(hydra_config.runtime.choices))
     if hydra_config.mode == RunMode.MULTIRUN:
-        overrides = run_config(command, config)
+        overrides = run_config(command, overrides)
         folder = job_folder(hydra_config.overrides.task, unnamed)
         overrides["run_dir"] = str(Path(overrides["run_dir"]) / folder)
     if command == "train":

@@ -1,5 +1,6 @@
 """Read an offline W&B run's file, a log in LevelDB's format for which wandb offers no reader."""
 
+import importlib
 import json
 import struct
 from collections.abc import Iterator
@@ -12,15 +13,14 @@ STEP = "trainer/global_step"
 
 
 def records_in(path: Path) -> Iterator[Any]:
-    from wandb.proto.wandb_internal_pb2 import Record  # optional
-
+    messages = importlib.import_module("wandb.proto.wandb_internal_pb2")  # an optional package
     data, place, record = path.read_bytes(), HEADER, b""
     while place + HEADER <= len(data):
         _, size, kind = struct.unpack_from("<IHB", data, place)
         record += data[place + HEADER : place + HEADER + size]
         place += HEADER + size
         if kind in (WHOLE, LAST) and place <= len(data):
-            yield Record.FromString(record)
+            yield messages.Record.FromString(record)
             record = b""
         if (padding := -place % BLOCK) < HEADER:
             place += padding
