@@ -78,23 +78,23 @@ class LogMel(nn.Module):
     def forward(self, audio: Padded) -> Padded:
         """Map `audio` (B, samples) to float32 (B, samples // hop, mels), zero in the padding."""
         if not is_eager_on_cpu(audio.values) or audio.values.numel() <= CPU_GROUP_SAMPLES:
-            return self.extract(audio)
+            return self.of_rows(audio)
         rows = max(1, CPU_GROUP_SAMPLES // audio.values.shape[1])
         groups = map(Padded, audio.values.split(rows), audio.lengths.split(rows))
-        parts = [*map(self.extract, groups)]
+        parts = [*map(self.of_rows, groups)]
         return Padded(torch.cat([x.values for x in parts]), torch.cat([x.lengths for x in parts]))
 
-    def extract(self, audio: Padded) -> Padded:
+    def of_rows(self, audio: Padded) -> Padded:
         """As `forward`, with all of `audio` (B, samples) in one pass."""
         with torch.autocast(audio.values.device.type, enabled=False):
             samples = self.extend(audio.with_values(self.emphasize(audio)))
             lengths = audio.lengths // self.hop + (audio.lengths > 0) * self.reflect
-            features = Padded(self.log_mels(samples), lengths)
+            features = Padded(self.levels(samples), lengths)
             if self.normalize is True:
                 return standardize(features)
             return features.with_values(self.scaled(features.values) * features.mask()[..., None])
 
-    def log_mels(self, samples: Tensor) -> Tensor:
+    def levels(self, samples: Tensor) -> Tensor:
         """Padded `samples` (B, N) to log(mel energy + floor), less a constant: (B, T, mels).
 
         In this form float32 keeps the small changes of an almost empty band (telephone audio),
@@ -102,11 +102,11 @@ class LogMel(nn.Module):
         """
         return torch.log1p(self.power_spectrum(samples) @ self.filters / ENERGY_FLOOR)
 
-    def scaled(self, log_mels: Tensor) -> Tensor:
-        """Turn `log_mels` (..., mels) into the features of a model with no CMVN."""
+    def scaled(self, levels: Tensor) -> Tensor:
+        """Turn log-mel `levels` (..., mels) into the features of a model with no CMVN."""
         if self.normalize == "fixed":
-            return (log_mels - FIXED_MEAN) / FIXED_STD
-        return log_mels + math.log(ENERGY_FLOOR)
+            return (levels - FIXED_MEAN) / FIXED_STD
+        return levels + math.log(ENERGY_FLOOR)
 
     def emphasize(self, audio: Padded) -> Tensor:
         """Dither and pre-emphasise `audio` (B, samples), and zero its padding."""

@@ -60,7 +60,7 @@ class FeatureStream:
             mirrored = positions.minimum(2 * (self.received - 1) - positions).clamp(min=0)
             samples = samples[(mirrored - first).clamp(0, size - 1)]
         self.samples, self.emitted = self.samples[count * hop :], self.emitted + count
-        return self.features.scaled(self.features.log_mels(samples[None]))[0, :count]
+        return self.features.scaled(self.features.levels(samples[None]))[0, :count]
 
 
 class SubsamplingStream:

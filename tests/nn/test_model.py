@@ -187,5 +187,5 @@ def test_heads_of_an_odd_size_compute_the_same_in_16_bits():
 
 def test_features_in_groups_equal_those_of_the_whole_batch():
     features, audio = micro_model().features, Padded.stack(noise(60_000, 59_000, 100, 30_000, 9))
-    grouped, whole = features(audio), features.extract(audio)
+    grouped, whole = features(audio), features.of_rows(audio)
     torch.testing.assert_close(vars(grouped), vars(whole))
