@@ -1,10 +1,7 @@
 """Build a model from its config, in which `_target_` names the class of each part."""
 
 import inspect
-import pkgutil
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import asrkit.nn
-from asrkit.errors import UserError, did_you_mean, first_line
+from asrkit.errors import UserError, did_you_mean
 from asrkit.heads import HEADS
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import construct, flatten
+from asrkit.settings import TARGET, construct, flatten, import_target
 
-TARGET = "_target_"
 ENCODER_SIZES = {"output_dim": "its states' size", "subsampling": "its input frames for each state"}
 # A model file may be anyone's, so it can build only these. List no class with side effects.
 SAFE = "LogMel SpecAugment ConformerEncoder CtcHead Joint LstmPredictor StatelessPredictor"
@@ -111,15 +107,7 @@ def find_class(section: Any, name: str, trust_code: bool) -> Any:
             f"{name} names {target}, which is not part of asrkit, and building it runs its code. "
             "If you trust the file's author, pass --trust-code (in Python, trust_code=True)."
         )
-    if (here := str(Path.cwd())) not in sys.path:  # as `python -m asrkit` has it
-        sys.path.append(here)
-    try:
-        return pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"{name}: cannot import {target} ({first_line(error)}). "
-            "Install its package, work in its folder, or add that to PYTHONPATH."
-        ) from error
+    return import_target(target, name)
 
 
 def names_foreign_class(config: Mapping[str, Any]) -> bool:

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from asrkit.checkpoint.build import TARGET
 from asrkit.nn import LogMel
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import flatten
+from asrkit.settings import TARGET, flatten
 
 # The parts that NeMo and Transformers have too. SpecAugment holds no weights, so any will do.
 COMMON_CLASSES = {

@@ -21,6 +21,7 @@ from asrkit.data.readers.tarred import read_nemo_tars
 from asrkit.data.records import Items, Problem, RowError
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError
+from asrkit.files import expand_home
 
 Lines = Iterable[Line | Problem]
 Result = TypeVar("Result")
@@ -83,7 +84,7 @@ def _complete(items: Items, strict: bool, allow_commands: bool, measure: bool) -
 
 def expand(path: str) -> list[str]:
     """The paths that DATA stands for: itself if it exists, or else a pattern's, as `{08..10}`."""
-    path = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for "~x.wav")
+    path = expand_home(path)
     if os.path.lexists(path):
         return [path]
     parts = _GROUP.split(path)  # literal text and groups, in turn

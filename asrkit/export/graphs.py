@@ -4,12 +4,11 @@ onnx-asr binds them by name, and sherpa-onnx by position. Time is the last axis.
 """
 
 import math
-from pathlib import Path
 
-import soundfile
 import torch
 from torch import Tensor, nn
 
+from asrkit.data.public.demo import calibration_speech
 from asrkit.nn.features import ENERGY_FLOOR, LogMel
 from asrkit.nn.heads import LstmPredictor, Transducer
 from asrkit.nn.model import SpeechModel
@@ -25,7 +24,7 @@ DECODER_INPUTS = {
 }
 CTC_OUTPUTS = ("logprobs_by_input_frame", "logprobs")
 DECODER_OUTPUTS = ("outputs", "prednet_lengths", "output_states_1", "output_states_2")
-SPEECH, SPEECH_SAMPLES = Path(__file__).parents[1] / "demo_corpus/dev.opus", 160_000
+SPEECH_SECONDS = 10
 
 
 class Graph(nn.Module):
@@ -73,7 +72,7 @@ class Encoder(Graph):
         """Speech. On noise, the least rounding can change a trained encoder's states entirely."""
         features = self.model.features
         runtimes = LogMel(mels=features.output_dim, normalize=features.normalize is True).eval()
-        samples, rate = soundfile.read(SPEECH, SPEECH_SAMPLES, dtype="float32")
+        samples, rate = calibration_speech(SPEECH_SECONDS)
         assert rate == runtimes.sample_rate
         speech = runtimes(Padded(torch.from_numpy(samples)[None], torch.tensor([len(samples)])))
         return speech.values.mT, speech.lengths

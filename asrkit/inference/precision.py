@@ -1,14 +1,13 @@
 """`bf16-true` and `int8`: the large linear layers are converted once, in place."""
 
 from functools import partial
-from importlib import resources
 from typing import Any, Literal
 
-import soundfile
 import torch
 from torch import Tensor, nn
 
 from asrkit.data.audio.loading import prepare_samples
+from asrkit.data.public.demo import calibration_speech
 from asrkit.distributed.device import Precision, autocast_type
 from asrkit.errors import UserError
 from asrkit.heads import heads_of
@@ -19,7 +18,7 @@ from asrkit.nn.model import SpeechModel
 from asrkit.types import Padded
 
 InferencePrecision = Literal[Precision, "bf16-true", "int8"]
-CALIBRATION_SAMPLES = 96_000  # six seconds
+CALIBRATION_SECONDS = 6
 
 
 def dtypes_of(precision: InferencePrecision, device: torch.device) -> tuple[torch.dtype, ...]:
@@ -75,7 +74,6 @@ def quantize(model: SpeechModel, blocks: nn.Module, names: list[str]) -> None:
 
     for name in names:
         blocks.get_submodule(name).register_forward_hook(partial(replace, name))
-    with (resources.files("asrkit") / "demo_corpus/dev.opus").open("rb") as file:
-        samples, rate = soundfile.read(file, CALIBRATION_SAMPLES, dtype="float32")
+    samples, rate = calibration_speech(CALIBRATION_SECONDS)
     audio = torch.from_numpy(prepare_samples(samples, rate, model.sample_rate))
     model.eval().encoder(model.features(Padded.stack([audio])))

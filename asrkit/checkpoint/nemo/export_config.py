@@ -4,11 +4,12 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from asrkit.checkpoint.build import TARGET, with_defaults
+from asrkit.checkpoint.build import with_defaults
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.nemo.config import OWN_LOSS_OPTIONS, OWN_SECTION, Config
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn import LogMel
+from asrkit.settings import TARGET
 from asrkit.text.tokenizer import as_sentencepiece
 
 MODULES = "nemo.collections.asr.modules"

@@ -3,12 +3,19 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import soundfile
 
 from asrkit.files import atomic_write, make_folder, write_text
 
 CORPUS = Path(__file__).parents[2] / "demo_corpus"
 PARTS = ("train", "dev", "test")
+
+
+def calibration_speech(seconds: int) -> tuple[np.ndarray, int]:
+    """The first `seconds` of the dev part and their sample rate, to calibrate or judge int8."""
+    with soundfile.SoundFile(CORPUS / "dev.opus") as file:
+        return file.read(seconds * file.samplerate, dtype="float32"), file.samplerate
 
 
 def unpack(part: str, folder: Path) -> Path:
