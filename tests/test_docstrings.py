@@ -9,6 +9,9 @@ import pytest
 from torch import Tensor
 
 import asrkit
+from asrkit.inference.recognizer import Recognizer
+from asrkit.inference.stream import Stream
+from asrkit.inference.transcript import Alternative, Transcript, Word
 
 PACKAGE = Path(asrkit.__file__).parent
 SHAPE = re.compile(r"\((B|T|U|V|\.\.\.|\w+,)[^()]*\)")  # such as (B, T, dim) or (V + 1,)
@@ -74,6 +77,18 @@ def member_gaps(member):
 def test_a_public_name_documents_its_arguments_and_shapes(path):
     module, _, name = path.rpartition(".")
     assert [*gaps(getattr(importlib.import_module(module), name))] == []
+
+
+@pytest.mark.parametrize("kind", [Transcript, Word, Alternative])
+def test_a_result_documents_its_attributes(kind):
+    assert entries(inspect.cleandoc(kind.__doc__)).keys() == parameters(kind.__init__).keys()
+
+
+@pytest.mark.parametrize(
+    "method", [Recognizer.transcribe, Recognizer.stream, Stream.feed, Stream.finish]
+)
+def test_a_method_of_a_returned_object_documents_its_arguments(method):
+    assert [*member_gaps(method)] == []
 
 
 def test_each_package_of_the_interface_is_covered():

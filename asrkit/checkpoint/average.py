@@ -52,7 +52,7 @@ def refuse_to_replace(output: Path, models: Sequence[str | Path]) -> None:
 def average(
     models: Sequence[str | Path], *, trust_code: bool, weights: Sequence[float] | None = None
 ) -> ModelBundle:
-    """A running mean in the first model's own tensors, so it holds two models at a time.
+    """The weighted mean of `models`, as a running mean that holds two of them at a time.
 
     `weights` are above 0, one for each model. Only their ratios matter.
     """
@@ -77,14 +77,14 @@ def average(
 
 
 def move_towards(state: Mapping[str, Tensor], other: Mapping[str, Tensor], fraction: float) -> None:
-    """In place. Counters, and tensors that `other` lacks, stay as they are."""
+    """Interpolate `state` in place. Counters, and tensors that `other` lacks, stay as they are."""
     for name, tensor in state.items():
         if tensor.is_floating_point() and name in other:
             tensor.lerp_(other[name].to(tensor.device), fraction)
 
 
 def difference(first: ModelBundle, second: ModelBundle, *, may_extend: bool = False) -> str | None:
-    """With `may_extend`, the first's vocabulary may be the second's and then more pieces."""
+    """What keeps two models from being averaged. `may_extend` allows `first` extra pieces."""
     pieces = first.tokenizer.pieces[: len(second.tokenizer) if may_extend else None]
     if pieces != second.tokenizer.pieces:
         return "their tokenizers"

@@ -17,7 +17,7 @@ _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
 
 
 def card_field(card: Path, key: str) -> str | None:
-    """None where the card does not say. A card is never a reason to refuse a model."""
+    """A key of the card's metadata, or None. A bad card is never a reason to refuse a model."""
     try:
         found = _METADATA.match(card.read_text("utf-8-sig", "replace"))
         metadata = found and yaml.load(found[1], LOADER)
@@ -30,7 +30,7 @@ def card_field(card: Path, key: str) -> str | None:
 
 
 def base_in_folder(folder: Path) -> BaseModel | None:
-    """None for asrkit's export of a model that was trained from scratch."""
+    """The published model in a Transformers folder. None if asrkit trained it from scratch."""
     card, folder = folder / CARD, folder.resolve()
     if cached := _IN_HUB_CACHE.search(folder.as_posix()):
         name: str | None = "/".join(cached.groups())

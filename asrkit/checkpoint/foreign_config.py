@@ -14,7 +14,7 @@ def damaged(fault: str, cause: Exception) -> UserError:
 
 
 class Section:
-    """A part of such a config, which remembers the keys that have been dealt with."""
+    """A section of another library's config, which remembers the keys that have been read."""
 
     def __init__(self, values: Any, name: str, dropped: list[str] | None = None) -> None:
         if not isinstance(values, dict):
@@ -35,7 +35,7 @@ class Section:
         return type(self)(self.get(key), f"{self.name}{key}.", self.dropped)
 
     def one_of(self, key: str, *allowed: Any) -> Any:
-        """The first is the default."""
+        """The value of `key`, which must be one of `allowed` and defaults to the first."""
         if (value := self.get(key, allowed[0])) not in allowed:
             self.refuse(key, " or ".join(map(str, allowed)))
         return value
@@ -45,7 +45,7 @@ class Section:
             self.one_of(key, *values)
 
     def training_only(self, **neutral: Any) -> None:
-        """Regularisers that asrkit lacks. They leave the model's outputs alone."""
+        """Note in `dropped` the regularisers in use that asrkit lacks. Inference needs none."""
         for key, value in neutral.items():
             if self.get(key, value) not in (value, None):
                 self.dropped.append(f"{self.name}{key}")

@@ -91,7 +91,7 @@ class ModelBundle:
 
 
 def longest_of(*utterances: float | None) -> float | None:
-    """Unknown if any is: tuning on short clips does not make a model forget long ones."""
+    """The longest of these durations, or None if any is unknown and so might be longer."""
     known = [seconds for seconds in utterances if seconds]
     return max(known) if len(known) == len(utterances) else None
 
@@ -117,7 +117,7 @@ def stored_step(path: Path) -> int | None:
 
 
 def recognizes(path: Path) -> bool:
-    """It takes any file that the other formats leave, so that `load` says what is wrong."""
+    """Claim any file that the other formats leave, so that `load` says what is wrong with it."""
     return not path.is_dir()
 
 

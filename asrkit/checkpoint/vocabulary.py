@@ -7,8 +7,8 @@ from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.heads import token_tables
 from asrkit.text.tokenizer import Tokenizer
 
-# A mean of logits is at most the best of them. Less this, an untrained piece never wins.
-HANDICAP = 1.0
+# A new piece's logit is a mean of old ones. With this off its bias, it never wins untrained.
+NEW_PIECE_PENALTY = 1.0
 
 
 def weights_for(bundle: ModelBundle, new: Tokenizer) -> dict[str, Tensor]:
@@ -27,7 +27,7 @@ def weights_for(bundle: ModelBundle, new: Tokenizer) -> dict[str, Tensor]:
         table = weights[name]
         typical = table[everything].mean(0)
         rows = torch.stack([table[source].mean(0) if source else typical for source in sources])
-        rows = rows - HANDICAP * is_new if name.endswith("bias") else rows
+        rows = rows - NEW_PIECE_PENALTY * is_new if name.endswith("bias") else rows
         weights[name] = torch.cat([rows, table[len(old) :]])
     return weights
 
@@ -37,6 +37,7 @@ def spelling(piece: str, ids: dict[str, int]) -> list[int]:
     found = []
     while piece:
         end = next((end for end in range(len(piece), 0, -1) if piece[:end] in ids), 0)
-        found += [ids[piece[:end]]] if end else []
+        if end:
+            found.append(ids[piece[:end]])
         piece = piece[max(end, 1) :]
     return found

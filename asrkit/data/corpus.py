@@ -35,7 +35,7 @@ class Blob(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Loader workers share its arrays, whereas each would copy a list of Python objects."""
+    """Utterances packed in arrays, which loader workers share. Each would copy Python objects."""
 
     path: str  # as the user gave it
     columns: np.ndarray  # (N,) of COLUMNS: what planning and checking need of every row

@@ -52,7 +52,7 @@ def loader(dataset: Any, **options: Any) -> DataLoader:
 
 
 class _Loader(DataLoader):
-    """Slurm signals every process of a job. A worker that died would crash its rank unsaved."""
+    """A loader whose workers outlive Slurm's stop signal, so that their rank can still save."""
 
     def __iter__(self) -> Any:
         with signals_blocked():

@@ -19,7 +19,7 @@ MIN_ROWS, MIN_FRAMES = 16, 256  # few sizes, since each costs a capture and a co
 
 
 def capture(step: Step) -> Step:
-    """A graph reads the weights where they lie, so it sees them change."""
+    """Capture `step` as a CUDA graph, which reads the weights in place and sees them change."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -40,7 +40,7 @@ class Captured:
 
 
 class GraphedGreedy:
-    """Call it as `greedy_transducer`, outside autocast."""
+    """`greedy_transducer` with CUDA graphs. It must be called outside autocast."""
 
     def __init__(self, capture: Callable[[Step], Step] = capture) -> None:
         self.capture = capture

@@ -33,8 +33,10 @@ class Normalized:
 
     @property
     def steps(self) -> list[str]:
-        substitutions = ["substitutions"] if self.normalizer.substitutions else []
-        return [*self.normalizer.names, *substitutions]
+        steps: list[str] = [*self.normalizer.names]
+        if self.normalizer.substitutions:
+            steps.append("substitutions")
+        return steps
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Evaluation:
         return notes
 
     def describe_model(self) -> str:
-        """Its file, with its training step and the published model behind it, if it has those."""
+        """The model's file, with its training step and its base model where it has those."""
         parts = [str(self.bundle.path or "not saved")]
         if self.bundle.step is not None:
             parts.append(f"step {self.bundle.step:,}")

@@ -9,7 +9,7 @@ from asrkit.errors import UserError
 from asrkit.files import expand_home
 from asrkit.text.normalization import Name, Normalizer, as_names
 
-# Where case or punctuation plainly differ. Unlike `english`, it suits any language.
+# The normaliser for texts that plainly differ in case or punctuation. It suits any language.
 AUTOMATIC = Normalizer(["case", "punctuation"], {})
 ENGLISH_HINT = "For English, scoring.normalize=[english] also evens out numbers and spellings."
 
@@ -25,7 +25,7 @@ class ScoringConfig:
         return self.normalize == "auto" and self.substitutions is None
 
     def normalizer(self) -> Normalizer | None:
-        """The one that the keys ask for."""
+        """The normaliser that the keys ask for, if any."""
         names = [] if self.normalize == "auto" else as_names(self.normalize)
         table = {} if self.substitutions is None else read_substitutions(self.substitutions)
         return Normalizer(names, table) if names or table else None

@@ -69,7 +69,7 @@ class Encoder(Graph):
         return torch.randn(batch, self.model.features.output_dim, frames), lengths
 
     def realistic(self) -> tuple[Tensor, ...]:
-        """Speech. On noise, the least rounding can change a trained encoder's states entirely."""
+        """Features of speech: on noise, any rounding can change an encoder's states entirely."""
         features = self.model.features
         runtimes = LogMel(mels=features.output_dim, normalize=features.normalize is True).eval()
         samples, rate = calibration_speech(SPEECH_SECONDS)

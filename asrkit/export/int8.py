@@ -15,7 +15,7 @@ IN_FLOAT = "encoder.subsample"  # convolutions, and a projection whose error eve
 
 
 def quantize(graph: ir.Graph) -> None:
-    """In place. It needs the metadata in which torch's exporter names each node's module."""
+    """Quantise `graph` in place. Its nodes must still have the exporter's module names."""
     for node in [*graph]:
         if is_linear_layer(node) and IN_FLOAT not in node.metadata_props.get("namespace", ""):
             quantize_layer(graph, node)

@@ -71,7 +71,7 @@ class Head(Protocol):
 
     name: ClassVar[str]
     by_token: ClassVar[tuple[str, ...]]  # its weights that have a row for each token
-    one_token_a_frame: ClassVar[bool]  # at most, so its loss leaves denser utterances out
+    one_token_a_frame: ClassVar[bool]  # if so, its loss skips utterances with more tokens
     Options: ClassVar[type[Any]]  # a dataclass of its `loss.*` keys, all with defaults
     alignment_priority: ClassVar[int] = 0  # a model's highest does forced alignment by default
 
@@ -87,13 +87,13 @@ class Head(Protocol):
 
     @property
     def title(self) -> str:
-        """Its name in messages."""
+        """The head's name in messages."""
 
     def outputs(self, encoded: Padded, tokens: Padded) -> Any:
-        """What its loss terms find in `Forward.outputs`."""
+        """What the head's loss terms find in `Forward.outputs`."""
 
     def loss(self, options: Any, model: SpeechModel) -> HeadLoss:
-        """Raises a `UserError` for an option that has no effect on `model`."""
+        """The head's loss terms. An option without effect on `model` raises `UserError`."""
 
     def search(self, encoded: Padded, method: Method) -> list[Hypothesis]:
         """One hypothesis for each utterance of `encoded` (B, T, dim)."""
@@ -107,7 +107,7 @@ class Head(Protocol):
         raise UserError(f"The {self.name} head cannot stream. Choose another with decoding.head.")
 
     def graphed_search(self) -> Search | None:
-        """Its greedy search with CUDA graphs, if it has one."""
+        """The head's greedy search with CUDA graphs, if it has one."""
         return None
 
     def quantize(self) -> None:

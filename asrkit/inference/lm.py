@@ -44,7 +44,7 @@ def sentences_in(path: str) -> Iterator[str]:
         for _, line in text_lines(path):
             yield " ".join(unicodedata.normalize("NFC", line).split())
         return
-    # Only its text is wanted, so no audio is opened and no command is run.
+    # Only the transcripts are wanted, so no audio is opened and no command is run.
     for item in scan(path, strict=False, allow_commands=True, measure=False):
         if isinstance(item, Problem):
             raise UserError(str(item))

@@ -188,15 +188,18 @@ class Recognizer:
             yield batch.to(self.device)
 
     def bar(self, items: Iterable[Any], **options: Any) -> Iterable[Any]:
+        """`items` under a progress bar with tqdm's `options`, if `show_progress` is set."""
         disable = None if self.show_progress else True  # with None, tqdm shows only on a terminal
         return tqdm(items, delay=2, leave=False, disable=disable, **options)
 
     def prepare_clip(self, audio: Audio, sample_rate: int | None, name: str) -> np.ndarray:
+        """`audio` as float32 mono (samples,) at the model's rate. Errors call it `name`."""
         if sample_rate is None or sample_rate <= 0:
             raise UserError(f"{name} is an array, whose rate is unknown. Pass sample_rate= in Hz.")
         return prepare_samples(as_samples(audio, name), sample_rate, self.model.sample_rate)
 
     def transcribe_clips(self, clips: dict[int, np.ndarray]) -> Iterator[tuple[int, Transcript]]:
+        """Yield each key of `clips` with the transcript of its prepared audio (samples,)."""
         if self.decoding.stream:
             for key, clip in clips.items():
                 (stream := self.stream()).feed(clip)
@@ -222,6 +225,7 @@ class Recognizer:
             yield key, Transcript.join(str(key), own) if key in long else own[0][1]
 
     def decode(self, audio: Padded, ids: Sequence[str]) -> list[Transcript]:
+        """Transcribe one batch of `audio` (B, samples), without cutting it, under these `ids`."""
         found = search(self.model, audio, [self.head], self.precision, self.method)[self.head]
         spell = partial(Transcript.from_hypothesis, bundle=self.bundle, nbest=self.decoding.nbest)
         return [*map(spell, ids, found, audio.lengths.tolist())]

@@ -87,10 +87,12 @@ class Stream:
         return Transcript.from_hypothesis(utterance_id, found, samples, self.bundle)
 
     def followed_by(self, tokens: list[int]) -> str:
+        """The finalised text, followed by that of `tokens`."""
         return self.gap.join(filter(None, [self.settled_text, self.tokenizer.decode(tokens)]))
 
     @torch.no_grad()
     def take_in(self, samples: np.ndarray, *, is_last: bool) -> None:
+        """Add `samples` (samples,) and search each whole chunk, or with `is_last` all the rest."""
         features, encoder, device = self.features, self.encoder, self.model.device
         if features.has_ended:
             raise UserError("This stream has finished. Start another with `recognizer.stream()`.")

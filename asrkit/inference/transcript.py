@@ -33,8 +33,15 @@ class Word:
 
 @dataclass(frozen=True)
 class Alternative:
+    """An entry of an n-best list.
+
+    Attributes:
+        text: The hypothesis.
+        score: Its log-probability, with what shallow fusion has added.
+    """
+
     text: str
-    score: float  # its log-probability, with what shallow fusion has added
+    score: float
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class FrozenLinear(nn.Module):
 
 
 class LoraLinear(FrozenLinear):
-    """Its weight acts as `weight + scale * up @ down`, where `up` starts at zero."""
+    """A LoRA layer, whose weight acts as `weight + scale * up @ down`. `up` starts at zero."""
 
     def __init__(self, layer: nn.Linear, rank: int, alpha: float) -> None:
         super().__init__(layer)

@@ -1,4 +1,4 @@
-"""The whole model: features, an encoder, and one head or both."""
+"""The whole model: features, an encoder, and one or more heads."""
 
 from collections.abc import Mapping
 

@@ -82,7 +82,7 @@ class SubsamplingStream:
 
 
 class EncoderStream:
-    """Its output equals the encoder's on the whole utterance, with the first of its `contexts`."""
+    """The encoder in chunks. It gives what it would on the whole utterance, with `contexts[0]`."""
 
     def __init__(self, encoder: ConformerEncoder) -> None:
         assert encoder.contexts

@@ -118,7 +118,7 @@ class SentencePieceTokenizer:
         return self.processor.encode(text)
 
     def encode_known(self, text: str, language: str | None = None) -> list[int]:
-        tokens, unknown = self.encode(text), self.unknown_id
+        tokens, unknown = self.encode(text, language), self.unknown_id
         return [token for token in tokens if token != unknown] if unknown in tokens else tokens
 
     def encode_word(self, word: str, *, is_first: bool) -> list[int]:
@@ -135,7 +135,7 @@ class SentencePieceTokenizer:
         return _schema().ModelProto.FromString(self.serialized)
 
     def unknown_characters(self, text: str) -> Counter[str]:
-        """These include any that its normaliser maps to another, such as A to a."""
+        """A character that the normaliser maps to another, such as A to a, is unknown too."""
         if self.processor.decode(self.encode(text)) == text:
             return Counter()
         unknown = set(filter(self.lacks, set(text)))

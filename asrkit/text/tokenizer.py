@@ -16,11 +16,11 @@ class Tokenizer(Protocol):
 
     @property
     def kind(self) -> str:
-        """Its key in `TOKENIZERS`."""
+        """The tokenizer's key in `TOKENIZERS`."""
 
     @property
     def serialized(self) -> bytes:
-        """All that a model file stores of it."""
+        """All that a model file stores of the tokenizer."""
 
     @property
     def pieces(self) -> list[str]:

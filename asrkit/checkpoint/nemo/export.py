@@ -108,7 +108,7 @@ def write_archive(bundle: ModelBundle, card: str, file: BinaryIO) -> None:
 
 
 def write_weights(weights: dict[str, Tensor], file: BinaryIO) -> None:
-    """Write them as a tar's first member. `tarfile` wants the size first, and so a whole copy."""
+    """Write a tar's first member by hand: `tarfile` wants its size first, and so a whole copy."""
     file.seek(tarfile.BLOCKSIZE)
     torch_save(weights, file)
     size = file.tell() - tarfile.BLOCKSIZE

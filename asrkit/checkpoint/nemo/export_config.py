@@ -24,7 +24,7 @@ VERSION, LAST_WITH_MIRRORED_EDGES = "3.0.0", "2.4.1"
 
 
 def nemo_config(bundle: ModelBundle) -> Config:
-    """No list is in it twice, since YAML would write an alias."""
+    """The content of model_config.yaml. Lists are copied, or YAML would write aliases."""
     model, own, pieces = bundle.model, with_defaults(bundle.config), bundle.tokenizer.pieces
     files = {"model_path": TOKENIZER, "vocab_path": VOCABULARY, "spe_tokenizer_vocab": SCORES}
     config = {

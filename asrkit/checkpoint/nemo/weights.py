@@ -10,7 +10,7 @@ from torch import Tensor
 from asrkit.checkpoint.build import build_meta_model
 from asrkit.heads import token_tables
 
-NEVER = -10_000.0  # as a bias; fp16 can hold it
+NEVER = -10_000.0  # the bias of a token that is never emitted; fp16 can hold it
 IN_A_BLOCK = {
     r"(first|last)_feed_forward\.norm": r"norm_\1_feed_forward",
     r"first_feed_forward": "feed_forward1",
@@ -48,7 +48,7 @@ StoredName = Callable[[str, dict[str, Any]], str | None]
 def translate_weights(
     nemo: dict[str, Tensor], config: dict[str, Any], vocabulary_size: int, stored_name: StoredName
 ) -> dict[str, Tensor]:
-    """It empties `nemo` as it goes. A ValueError speaks in the stored names.
+    """Move the tensors out of `nemo`, under asrkit's names. A ValueError uses the stored names.
 
     `stored_name` is `nemo_name` or its like, and gives None for a buffer that the config implies.
     """
@@ -98,7 +98,7 @@ def parts_of(stored_name: str) -> list[str]:
 
 
 def nemo_name(name: str, config: dict[str, Any]) -> str:
-    """With {} where three of NeMo's tensors make one of ours."""
+    """NeMo's name for a tensor, with {} for q, k or v where three of its tensors make one."""
     if name.startswith("encoder.blocks"):
         for pattern, replacement in IN_A_BLOCK.items():
             name = re.sub(pattern, replacement, name)
@@ -128,7 +128,7 @@ def take(nemo: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
 
 
 def add_unknown_token(weights: dict[str, Tensor], place: int) -> None:
-    """A model of characters has none, so it gets one that it never emits."""
+    """Give a character model, which has no unknown token, one that it never emits."""
     for name in weights.keys() & token_tables():
         table = weights[name]
         row = torch.full_like(table[:1], NEVER if name.endswith("bias") else 0.0)

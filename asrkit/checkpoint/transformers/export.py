@@ -67,7 +67,7 @@ def obstacles(bundle: ModelBundle) -> list[str]:
 
 
 def as_typed(value: object) -> str:
-    """As it would stand in an override."""
+    """`value` as a user would type it in an override."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 

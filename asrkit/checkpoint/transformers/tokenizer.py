@@ -15,7 +15,7 @@ ATTACH_PUNCTUATION = {"type": "Replace", "pattern": {"Regex": r" (?=\p{P})"}, "c
 
 
 def translate_tokenizer(stored: Section, size: int) -> SentencePieceTokenizer:
-    """Its first `size` ids. Blank comes after them."""
+    """A tokenizer of the first `size` ids in `stored`. Blank comes after them."""
     proto, model = ModelProto(), stored.section("model")
     if model.one_of("type", "BPE", "Unigram") == "BPE":
         model.only(continuing_subword_prefix=(None, ""), end_of_word_suffix=(None, ""))

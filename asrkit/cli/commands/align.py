@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
 
 
 def align(options: argparse.Namespace, recognizer: "Recognizer") -> int:
-    # Late, so that --help answers at once.
+    # These imports are deferred, so that --help answers at once.
     from asrkit.data.index import open_corpus
     from asrkit.inference.aligning import align_corpus
 

@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
     if output.suffix != ".safetensors":
         parser.error(f"{output} will be a model file, so end its name in .safetensors")
 
-    # Late, so that --help answers at once.
+    # These imports are deferred, so that --help answers at once.
     from asrkit.checkpoint.average import average, best_of_run, refuse_to_replace
     from asrkit.checkpoint.load import is_transformers_folder
     from asrkit.checkpoint.model_file import write_model_file

@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
         num_workers: CountOrZero | None,
         allow_commands: bool,
     ) -> int:
-        # Late, so that --help answers at once.
+        # These imports are deferred, so that --help answers at once.
         from asrkit.data.validation.report import check_corpus
         from asrkit.data.workers import usable_cores
 

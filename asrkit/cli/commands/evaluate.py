@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
 
 
 def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
-    # Late, so that --help answers at once.
+    # These imports are deferred, so that --help answers at once.
     from asrkit.data.index import open_corpus
     from asrkit.evaluation.evaluate import evaluate
     from asrkit.evaluation.report import report_page

@@ -32,7 +32,7 @@ KEYS_HELP = """keys:
 def main(arguments: list[str]) -> int:
     options, decoding = parse(arguments)
 
-    # Late, so that --help answers at once.
+    # These imports are deferred, so that --help answers at once.
     from asrkit.checkpoint.load import load_bundle
     from asrkit.export.formats import FORMATS, Onnx, export_model
     from asrkit.heads import HeadName

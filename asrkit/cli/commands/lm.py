@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     output = options.output
     refuse_to_overwrite(output, [options.model, *options.texts])
 
-    # Late, so that --help answers at once.
+    # These imports are deferred, so that --help answers at once.
     from asrkit.checkpoint.load import load_bundle
     from asrkit.inference.lm import write_lm
 

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     folder = make_folder(options.folder)
     url = options.url and options.url.rstrip("/")
 
-    from asrkit.data.readers.nemo import manifest_line  # late, so that --help answers at once
+    from asrkit.data.readers.nemo import manifest_line  # deferred, for a quick --help
 
     recipe = importlib.import_module(f"asrkit.data.public.{options.corpus}")
     for part, utterances in recipe.prepare(folder, options.source, url, options.parts):

@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(rest)
 
     def shard(shard_size: Count, allow_commands: bool) -> int:
-        from asrkit.data.index import open_corpus  # late, so that --help answers at once
+        from asrkit.data.index import open_corpus  # deferred, for a quick --help
         from asrkit.data.shar import write_shar
 
         corpus = open_corpus(options.data, allow_commands=allow_commands)

@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
 
 
 def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
-    # Late, so that --help answers at once.
+    # These imports are deferred, so that --help answers at once.
     from asrkit.data.corpus import Corpus
     from asrkit.data.index import open_input
     from asrkit.data.readers.audio_files import has_audio_suffix

@@ -48,7 +48,8 @@ def _download(url: str, file: Path) -> None:
     try:
         request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
         with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
-            have *= response.status == HTTPStatus.PARTIAL_CONTENT  # or the server starts again
+            if response.status != HTTPStatus.PARTIAL_CONTENT:  # the server ignored the range
+                have = 0
             size = response.headers.get("Content-Length")
             total = have + int(size) if size else None
             with (

@@ -30,12 +30,13 @@ class Epochs:
 
     def augmented(self, epoch: int) -> SpeechDataset:
         groups = []
-        for rows in self.usable if self.augmentation.join_share else ():
-            groups += np.split(rows, np.flatnonzero(np.diff(self.shards[rows])) + 1)  # by tar
+        if self.augmentation.join_share:
+            for rows in self.usable:  # only rows of one corpus and one tar are concatenated
+                groups += np.split(rows, np.flatnonzero(np.diff(self.shards[rows])) + 1)
         return self.dataset.augmented(self.augmentation, epoch, groups, self.longest_joined)
 
     def request(self, epoch: int, rows: np.ndarray | None = None) -> PlanRequest:
-        """For the plan of the whole epoch, or of the `rows` that are left of it."""
+        """What it takes to plan the whole epoch, or the `rows` that are left of it."""
         if rows is None:
             rows = mixed_rows(self.usable, self.passes, self.seed, epoch)
         # An utterance dense in tokens counts as longer, so that one bound holds both limits.

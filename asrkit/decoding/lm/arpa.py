@@ -20,7 +20,7 @@ Ngram = tuple[int, list[str], float, float]  # its line, words, and two base-10 
 
 
 def read_arpa(path: str, pieces: Sequence[str]) -> Automaton:
-    """Its weights are natural logarithms. A piece that it lacks is scored as <unk>."""
+    """The n-gram model, in natural logarithms. A piece that it lacks is scored as <unk>."""
     sizes, ngrams = _parse(path)
     unigrams = [ngram for _, ngram in zip(range(sizes[0]), ngrams, strict=False)]
     known = {*pieces, BEGIN, END, UNKNOWN}
