@@ -132,7 +132,9 @@ def given_keys(command: Command, overrides: Overrides) -> set[str]:
 def drop_inherited_keys(section: dict[str, Any], name: str, given: set[str]) -> None:
     """Drop the keys that came from asrkit's own files and that the `_target_` does not take."""
     del section["name"]
-    parameters = inspect.signature(import_target(section[TARGET], name)).parameters
+    parameters = dict(inspect.signature(import_target(section[TARGET], name)).parameters)
+    if "eps" in parameters and isinstance(parameters["eps"].default, tuple):  # as Adafactor's
+        del parameters["eps"]
     ours: list[Any] = [OmegaConf.load(path) for path in CONFIGS.glob(f"{name}/*.yaml")]
     for path in CONFIGS.glob("experiment/*.yaml"):
         ours.append(OmegaConf.select(OmegaConf.load(path), name, default={}))

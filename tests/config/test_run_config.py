@@ -65,6 +65,7 @@ def test_a_target_takes_its_own_keys_and_the_defaults_that_it_names(plus):
         "momentum": 0.9,
         "weight_decay": 0.1,
     }
+    assert "eps" not in config_of("optim._target_=torch.optim.Adafactor")["optim"]  # a pair there
     values = {"optim": {"_target_": torch.optim.SGD, "eps": 1e-8}}
     assert run_config("train", PLACES | values)["optim"]["eps"] == 1e-8  # for SGD to refuse
 
