@@ -1,5 +1,6 @@
 """`asrkit.train`, `asrkit.finetune` and `asrkit.build`. torch is imported only once they run."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from asrkit.config.run import Command, Overrides, given_keys, run_config
 from asrkit.distributed.launch import Job, launch, process_restored
-from asrkit.logs import log_to_stderr, logging_to_stderr
+from asrkit.logs import StderrHandler, log_to_stderr, logging_to_stderr
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback
@@ -130,15 +131,24 @@ def listed(objects: Any) -> list[Any]:
 
 
 def run(command: Command, overrides: Overrides, model: Any, extras: Extras) -> RunResult:
+    prepare = partial(log_as_caller, logging.getLogger("asrkit").level)
     with logging_to_stderr(), process_restored(), ExitStack() as stack:
         config = run_config(command, overrides, model=model)
         if extras.loggers:
             from asrkit.training.lightning_compat import pickled_unstarted
 
             stack.enter_context(pickled_unstarted(extras.loggers))
+        # For new ranks, or each would advise against DDP settings that asrkit chooses on purpose.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         work = partial(run_on_rank, config, extras)
-        job = Job(work, log_to_stderr, "asrkit.training.run", resumable=True)
+        job = Job(work, prepare, "asrkit.training.run", resumable=True)
         return launch(job, config.get("trainer"))
+
+
+def log_as_caller(level: int) -> None:
+    """In a new rank's process, show no more than the caller's `level` lets through."""
+    logging.getLogger("asrkit").addHandler(StderrHandler(max(level, logging.INFO)))
+    log_to_stderr()
 
 
 def run_on_rank(config: dict[str, Any], extras: Extras, ranks: "Ranks") -> RunResult:

@@ -107,7 +107,7 @@ def test_a_thread_can_train(keys):
     assert results[0].step == 4
 
 
-def test_several_ranks_return_one_result_or_raise(keys):
+def test_several_ranks_return_one_result_or_raise(keys, capfd, caplog):
     start_server()
     before = process_state()
     with pytest.raises(asrkit.JobFailed, match="a fault of the user's own"):
@@ -115,7 +115,10 @@ def test_several_ranks_return_one_result_or_raise(keys):
     term = {"norm": (0.1, lambda forward, batch, step: forward.encoded.values.square().sum())}
     with pytest.raises(asrkit.UserError, match="its loss_terms were none"):
         asrkit.train(keys("trainer.devices=2"), loss_terms=term)
-    assert asrkit.train(keys("trainer.devices=2")).step == 4
+    capfd.readouterr()
+    with caplog.at_level("WARNING", "asrkit"):
+        assert asrkit.train(keys("trainer.devices=2")).step == 4
+    assert "Resuming" not in capfd.readouterr().err
     assert process_state() == before
 
 
