@@ -120,6 +120,10 @@ class SpeechModule(LightningModule):
             write_model_file(replace(self.eval_bundle, step=self.global_step), file)
 
     def setup(self, stage: str) -> None:
+        if self.trainer.precision not in ("32-true", "16-mixed", "bf16-mixed"):
+            raise UserError(
+                "The weights stay in 32 bits. Use precision 32, bf16-mixed or 16-mixed."
+            )
         if not self.in_run:
             self.ranks = ranks_of(self.trainer)
             if self.freezing:
@@ -146,10 +150,7 @@ class SpeechModule(LightningModule):
         if not self.in_run:
             steps = self.trainer.estimated_stepping_batches
             if not 0 < steps < float("inf"):
-                raise UserError(
-                    "The schedule needs the run's length, and this loader has none. Give the "
-                    "Trainer max_steps."
-                )
+                raise UserError("The schedule needs the run's length. Give the Trainer max_steps.")
             self.optimizer = self.new_optimizer(fused=self.scaler is None)
             self.schedule = build_schedule(self.config.schedule, self.optimizer, int(steps))
         return self.optimizer
@@ -198,7 +199,8 @@ class SpeechModule(LightningModule):
         self.batch_stats = BatchStats(*map(int, sums))
         if self.freezing:
             self.freezing.update(step)
-        self.schedule.set_lr(self.optimizer, step)
+        if not self.trainer.lr_scheduler_configs:  # as SWA and `Tuner.lr_find` add
+            self.schedule.set_lr(self.optimizer, step)
         if isinstance(self.model.augment, SpecAugment):
             # A model that meets full masking before it has found any alignment can stay all blank.
             self.model.augment.strength = self.schedule.warmed_up(step)
@@ -266,6 +268,7 @@ class SpeechModule(LightningModule):
         self.trainer.progress_bar_metrics.update({name: metrics[name] for name in sorted(shown)})
         for logger in self.loggers:
             logger.log_metrics(dict(metrics), step)
+            logger.save()
 
     @property
     def validates_in_training(self) -> bool:

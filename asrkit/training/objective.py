@@ -1,6 +1,5 @@
 """What training minimises: a weighted sum of the heads' loss terms and the user's."""
 
-import copy
 import math
 import re
 from collections.abc import Mapping
@@ -42,6 +41,11 @@ class Objective:
         self.names = [name for loss in self.losses.values() for name in loss.terms]
         self.user_terms = checked_terms(user_terms or {}, self.names)
         self.names += self.user_terms
+        self.section = section
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For ddp_spawn and copies of the module: the heads' terms are closures."""
+        return Objective, (self.section, self.model, self.user_terms)
 
     def __call__(self, batch: Batch, step: int) -> Losses:
         model = self.model
@@ -93,9 +97,7 @@ class Objective:
         return total
 
     def without_user_terms(self) -> "Objective":
-        other = copy.copy(self)
-        other.user_terms = {}
-        return other
+        return Objective(self.section, self.model)
 
     @property
     def modules(self) -> dict[str, nn.Module]:

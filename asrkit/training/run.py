@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback
-from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.callbacks import EarlyStopping, StochasticWeightAveraging, WeightAveraging
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
 
@@ -156,7 +156,13 @@ class Run:
                     "instance, and import its class from pytorch_lightning, not from lightning."
                 )
         sections = sections_in(self.config.trainer.callbacks, "trainer.callbacks")
-        return [*(instantiate(x, key, Callback) for key, x in sections), *self.extras.callbacks]
+        callbacks = [instantiate(x, key, Callback) for key, x in sections] + self.extras.callbacks
+        if any(isinstance(x, StochasticWeightAveraging | WeightAveraging) for x in callbacks):
+            raise UserError(
+                "A callback that averages weights needs asrkit.build and a Trainer of your own. "
+                "Here, set ema.decay."
+            )
+        return callbacks
 
     def prepare_optimizer(self, state: dict[str, Any]) -> None:
         module, world = self.module, self.ranks.world

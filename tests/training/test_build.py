@@ -1,6 +1,7 @@
 """`asrkit.build`'s module and data under a stock Trainer."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from lhotse import CutSet, Recording, load_kaldi_data_dir
 from lhotse.cut import MixedCut
 from lhotse.dataset import DynamicBucketingSampler
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.callbacks import EarlyStopping, StochasticWeightAveraging
 from torch.utils.data import DataLoader
 
 import asrkit
@@ -57,7 +58,8 @@ def test_a_stock_trainer_resumes_from_its_own_checkpoint(overrides, pretrained, 
     keys += ["finetune.lora_rank=2", "schedule=noam", "schedule.warmup=2", "ema.decay=0.5"]
 
     def fit(epochs, checkpoint=None):
-        module, data = asrkit.build(keys, model=pretrained)
+        # A copy, as ddp_spawn makes.
+        module, data = pickle.loads(pickle.dumps(asrkit.build(keys, model=pretrained)))
         (trainer := Trainer(max_epochs=epochs, **BARE)).fit(module, data, ckpt_path=checkpoint)
         trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
         return module.state_dict()
@@ -95,8 +97,18 @@ def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd):
         Trainer(max_epochs=1, **BARE).fit(module, iter([batch]))
     with pytest.raises(asrkit.UserError, match="yields a Tensor"):
         Trainer(max_steps=1, **BARE).fit(module, DataLoader([torch.zeros(3)]))
+    with pytest.raises(asrkit.UserError, match="weights stay in 32 bits"):
+        Trainer(max_steps=1, precision="bf16-true", **BARE).fit(module, data)
     (trainer := Trainer(max_steps=2, **BARE)).fit(module, data)  # which has no validation set
     assert trainer.global_step == 2
+
+
+def test_a_scheduler_that_a_callback_adds_takes_over_the_rate(overrides):
+    module, data = asrkit.build(overrides[:-1])
+    averaging = StochasticWeightAveraging(0.007, swa_epoch_start=1, annealing_epochs=1)
+    trainer = Trainer(max_epochs=2, limit_train_batches=1, callbacks=[averaging], **BARE)
+    trainer.fit(module, data)
+    assert trainer.callback_metrics["lr"] == pytest.approx(0.007)
 
 
 def test_lhotses_sampler_over_mixed_and_padded_cuts_learns_the_digits(

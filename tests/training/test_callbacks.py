@@ -3,13 +3,19 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
-from pytorch_lightning.loggers import Logger
+from pytorch_lightning.callbacks import (
+    DeviceStatsMonitor,
+    EarlyStopping,
+    LearningRateMonitor,
+    ModelCheckpoint,
+)
+from pytorch_lightning.loggers import CSVLogger, Logger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import asrkit
@@ -120,13 +126,15 @@ def test_lightnings_callbacks_find_the_metrics_and_tensorboard_gets_text(keys, t
     class Reader(Callback):
         def on_validation_end(self, trainer, module):
             seen.append({name: float(x) for name, x in trainer.callback_metrics.items()})
+            assert metrics(Path(table.log_dir))[-1]["val/wer"]  # or a kill would lose it
 
-    best = ModelCheckpoint(monitor="val/loss", filename="best")
+    best, table = ModelCheckpoint(monitor="val/loss", filename="best"), CSVLogger(tmp_path)
     overrides = keys(EVERY_STEP, "trainer.val_check_interval=2")
-    run = asrkit.train(overrides, callbacks=[Reader(), best, LearningRateMonitor("step")])
-    assert seen[-1] == pytest.approx(run.metrics)
+    callbacks = [Reader(), best, LearningRateMonitor("step"), DeviceStatsMonitor()]
+    run = asrkit.train(overrides, callbacks=callbacks, loggers=[table])
+    assert seen[-1] == pytest.approx({k: x for k, x in run.metrics.items() if "Device" not in k})
     assert float(best.best_model_score) == pytest.approx(min(x["val/loss"] for x in seen))
-    assert (run.run_dir / "checkpoints/best.ckpt").exists()
+    assert Path(best.best_model_path).exists()
     steps = [int(row["step"]) for row in metrics(run.run_dir)]
     assert steps == sorted(set(steps))
     board = EventAccumulator(str(run.run_dir / "tensorboard")).Reload()
@@ -157,6 +165,7 @@ def test_callbacks_and_loggers_from_the_command_line(train, tmp_path):
     elsewhere = f"run_dir={tmp_path / 'other'}"
     for callbacks, phrase in [
         ("[EarlyStopping]", "trainer.callbacks.0 cannot be 'EarlyStopping'"),
+        ("[{_target_:pytorch_lightning.callbacks.WeightAveraging}]", "Here, set ema.decay"),
         ("[{_target_:fractions.Fraction}]", "is not a pytorch_lightning Callback"),
         (f"[{{{stopper},monitor:val/wer,mode:least}}]", "`mode` can be"),
         (f"[{{{stopper},monitor:val/wer,patiense:2}}]", "trainer.callbacks.0.patience?"),

@@ -63,7 +63,8 @@ class RunFolderLogger(Logger):
         return text.getvalue()
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        step = int(self.open_row.get("step", 0) if step is None else step)
+        # After a step, some of Lightning's callbacks still count the steps before it.
+        step = max(int(self.open_row.get("step", 0)), int(step or 0))
         values = {name: float(value) for name, value in metrics.items() if name != "step"}
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         self.add_event(step=step, summary=Summary(value=scalars))

@@ -99,7 +99,7 @@ class TorchSchedule(Schedule):
         if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
             raise UserError(
                 f"schedule.{TARGET} must give an LRScheduler that depends on the step alone. "
-                "For any other, use asrkit.build and a Trainer of your own."
+                "Choose another."
             )
         self.step = 1
         return scheduler
