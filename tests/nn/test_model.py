@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.checkpoint.build import build_model
-from asrkit.nn import ConformerEncoder, Padded, StatelessPredictor
+from asrkit.nn import ConformerEncoder, LogMel, Padded, StatelessPredictor
 from asrkit.nn.conformer import Frames, RelativeAttention, relative_sinusoids
 from asrkit.nn.subsampling import Subsampling
 from tests.helpers import micro_model, model_config
@@ -189,3 +189,13 @@ def test_features_in_groups_equal_those_of_the_whole_batch():
     features, audio = micro_model().features, Padded.stack(noise(60_000, 59_000, 100, 30_000, 9))
     grouped, whole = features(audio), features.of_rows(audio)
     torch.testing.assert_close(vars(grouped), vars(whole))
+
+
+def test_a_subclass_of_log_mel_can_override_its_released_methods():
+    class Flat(LogMel):
+        def levels(self, samples):
+            return torch.zeros_like(super().levels(samples))
+
+    features = Flat(normalize=False)
+    found = features(Padded.stack([torch.randn(1600)])).values
+    assert found.equal(features.scaled(levels=torch.zeros(1, 10, 80)))
