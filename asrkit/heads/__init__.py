@@ -31,6 +31,12 @@ def choose_head(model: SpeechModel, name: str | None) -> Head:
     return heads_of(model)[name or model.heads[0]]
 
 
+def shortest_token_seconds(model: SpeechModel) -> float | None:
+    """A frame's length if a head of `model` needs a frame for each token, as CTC does."""
+    is_limited = any(head.one_token_a_frame for head in heads_of(model).values())
+    return model.frame_seconds if is_limited else None
+
+
 def token_tables() -> list[str]:
     """The names of the weights with a row for each token, then blank's, and then any others."""
     return [f"{name}.{weight}" for name, kind in HEADS.items() for weight in kind.by_token]

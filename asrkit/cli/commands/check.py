@@ -8,17 +8,12 @@ example:
 
 import json
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
 
 from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
 from asrkit.config.composition import split_overrides
 from asrkit.files import atomic_write
-from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
 from asrkit.logs import printable
 from asrkit.settings import CountOrZero, NonNegative, Positive, construct
-
-if TYPE_CHECKING:
-    from asrkit.data.validation.check import Checker
 
 KEYS_HELP = """keys:
   data.min_duration    training drops shorter utterances (0.1 s)
@@ -56,10 +51,18 @@ def main(arguments: list[str]) -> int:
         allow_commands: bool,
     ) -> int:
         # These imports are deferred, so that --help answers at once.
+        from asrkit.data.validation.check import Checker
         from asrkit.data.validation.report import check_corpus
         from asrkit.data.workers import usable_cores
 
-        checker = make_checker(options, min_duration, max_duration)
+        tokenizer = frame_seconds = None
+        if options.model is not None:
+            from asrkit.checkpoint.load import load_bundle  # loads torch
+            from asrkit.heads import shortest_token_seconds
+
+            bundle = load_bundle(options.model, trust_code=options.trust_code)
+            tokenizer, frame_seconds = bundle.tokenizer, shortest_token_seconds(bundle.model)
+        checker = Checker(min_duration, max_duration, tokenizer, frame_seconds)
         workers = usable_cores() if num_workers is None else num_workers
         faulty = False
         with atomic_write(output) if output else nullcontext() as good:
@@ -71,21 +74,3 @@ def main(arguments: list[str]) -> int:
         return int(faulty)
 
     return construct(check, config["data"], "data")
-
-
-def make_checker(options: Any, min_duration: float, max_duration: float) -> "Checker":
-    from asrkit.data.validation.check import Checker
-
-    limits = (
-        max(min_duration, SHORTEST_SPEECH_SECONDS),
-        min(max_duration, LONGEST_UTTERANCE_SECONDS),
-    )
-    if options.model is None:
-        return Checker(*limits)
-    from asrkit.checkpoint.load import load_bundle  # loads torch
-    from asrkit.heads import heads_of
-
-    bundle = load_bundle(options.model, trust_code=options.trust_code)
-    is_limited = any(head.one_token_a_frame for head in heads_of(bundle.model).values())
-    frame_seconds = bundle.model.frame_seconds if is_limited else None
-    return Checker(*limits, bundle.tokenizer, frame_seconds)

@@ -14,6 +14,7 @@ from asrkit.data.audio.loading import is_clamped, load_audio, native_rate, with_
 from asrkit.data.corpus import short_hash
 from asrkit.data.records import Problem, RowError, Utterance
 from asrkit.data.workers import map_on_cores
+from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
 from asrkit.text.tokenizer import Tokenizer
 
 SILENCE = 1e-4  # from lowest sample to highest: three steps of 16 bits
@@ -32,12 +33,16 @@ class RowResult:
     clamped: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checker:
     min_duration: float
     max_duration: float
     tokenizer: Tokenizer | None = None
     ctc_frame_seconds: float | None = None  # of a model with a CTC head
+
+    def __post_init__(self) -> None:
+        self.min_duration = max(self.min_duration, SHORTEST_SPEECH_SECONDS)
+        self.max_duration = min(self.max_duration, LONGEST_UTTERANCE_SECONDS)
 
     def check(self, items: Iterable[Utterance | Problem], workers: int) -> Iterator[RowResult]:
         """A result for each item, in order, from up to `workers` processes."""
