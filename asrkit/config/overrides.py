@@ -40,7 +40,7 @@ def is_override(word: str) -> bool:
 
 def is_argument_of_target(key: str, given: Collection[str | None]) -> bool:
     """The keys of a class that the user has chosen are in no config file, so they need no `+`."""
-    if re.match(r"trainer\.(callbacks|logger)\.", key):
+    if re.match(r"trainer\.(callbacks|logger|profiler)\.", key):
         return True
     section, dot, _ = key.partition(".")
     is_chosen = f"{section}.{TARGET}" in given or (section == "logger" and section in given)
@@ -131,7 +131,13 @@ def to_config_value(value: Any, key: str = "") -> Any:
         return f"{value.days:02}:{hours:02}:{seconds // 60:02}:{seconds % 60:02}"
     if key.endswith(TARGET) and hasattr(value, "__qualname__"):
         return f"{value.__module__}.{value.__qualname__}"
-    return value.tolist() if hasattr(value, "tolist") else value  # numpy's numbers
+    value = value.tolist() if hasattr(value, "tolist") else value  # numpy's numbers
+    if not isinstance(value, str | int | float | list | None):
+        raise UserError(
+            f"{key} cannot be this {type(value).__name__}. Give a plain value, or a file's path. "
+            "Callbacks and loggers go in the arguments callbacks= and loggers=."
+        )
+    return value
 
 
 def is_quoted(value: str) -> bool:

@@ -104,7 +104,7 @@ def compose_run(command: str, overrides: Overrides) -> Composed:
             return Composed(DictConfig(to_config_value(overrides)), set(), {})
         # Only groups go through Hydra's grammar, so that the other values keep their types.
         values = flatten(overrides)
-        groups = {key: values.pop(key) for key in list(values) if key in GROUPS}
+        groups = {key: to_config_value(values.pop(key), key) for key in [*values] if key in GROUPS}
         overrides = [f"{key}={'null' if x is None else x}" for key, x in groups.items()]
     if not isinstance(overrides, list | tuple) or not all(isinstance(x, str) for x in overrides):
         raise UserError(

@@ -65,6 +65,7 @@ def test_a_target_takes_its_own_keys_and_the_defaults_that_it_names(plus):
         "momentum": 0.9,
         "weight_decay": 0.1,
     }
+    assert config_of(f"{plus}trainer.profiler._target_=a.B")["trainer"]["profiler"]
     assert "eps" not in config_of("optim._target_=torch.optim.Adafactor")["optim"]  # a pair there
     values = {"optim": {"_target_": torch.optim.SGD, "eps": 1e-8}}
     assert run_config("train", PLACES | values)["optim"]["eps"] == 1e-8  # for SGD to refuse
@@ -104,7 +105,8 @@ def test_a_recipe_does_not_bring_back_an_absent_head(heads, absent, loss):
         (["optim.lr=${nothing}"], "nothing"),
         ({"optim.lrr": 1}, "Did you mean optim.lr"),
         ({"heads": "ctc", "model.transducer.joint.dim": 8}, "no effect"),
-        ({"seed": object()}, "not a supported"),
+        ({"trainer.callbacks": [object()]}, "go in the arguments callbacks="),
+        ({"logger": object()}, "and loggers="),
         ({"run_dir": __file__}, "is a file"),
     ],
 )
