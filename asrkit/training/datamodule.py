@@ -1,5 +1,6 @@
 """The LightningDataModule, and the extension point `BatchSource`."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -18,6 +19,8 @@ from asrkit.training.corpora import Corpora
 from asrkit.training.planned_epochs import PlannedEpochs
 from asrkit.training.validation.scorer import refuse_long_utterances
 from asrkit.types import Batch
+
+log = logging.getLogger(__name__)
 
 
 class BatchSource(Protocol):
@@ -138,6 +141,17 @@ def loader_names(loaders: Any) -> list[str]:
     return [
         x.name if isinstance(x, NamedLoader) else f"dataloader_{n}" for n, x in enumerate(listed)
     ]
+
+
+def warn_if_unsharded(trainer: Trainer) -> None:
+    """A lhotse sampler that is made before the ranks have started takes itself for the only one."""
+    sampler = getattr(trainer.train_dataloader, "sampler", None)
+    place = {"rank": trainer.global_rank, "world_size": trainer.world_size}
+    if any(getattr(sampler, name, x) != x for name, x in place.items()):
+        log.warning(
+            "The sampler is not sharded for this rank, so ranks may train on the same batches. "
+            "Give it rank=trainer.global_rank and world_size=trainer.world_size, on each rank."
+        )
 
 
 def ranks_of(trainer: Trainer) -> Ranks:

@@ -24,7 +24,7 @@ from asrkit.nn import SpecAugment
 from asrkit.text.normalization import as_names
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
-from asrkit.training.datamodule import SpeechDataModule, loader_names, ranks_of
+from asrkit.training.datamodule import SpeechDataModule, loader_names, ranks_of, warn_if_unsharded
 from asrkit.training.finetune.freezing import Freezing, cast_frozen_weights, changing_names
 from asrkit.training.loggers.trackers import log_transcripts
 from asrkit.training.memory.heap import return_freed_tensors
@@ -167,6 +167,7 @@ class SpeechModule(LightningModule):
         self.started_batch, self.is_accumulating = -1, False
         self.skipped, self.step_metrics = SkippedUtterances(self), StepMetrics(self)
         self.non_finite.start()
+        warn_if_unsharded(self.trainer)
         if self.ema:
             self.ema.follow(self.model)
 

@@ -8,9 +8,15 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback
-from pytorch_lightning.callbacks import EarlyStopping, StochasticWeightAveraging, WeightAveraging
+from pytorch_lightning.callbacks import (
+    EarlyStopping,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.config.resume import with_later_keys
@@ -236,7 +242,7 @@ class Run:
             if isinstance(stop.__context__, KeyboardInterrupt):  # what Lightning makes of Ctrl-C
                 raise KeyboardInterrupt from None
             raise
-        except (RuntimeError, MemoryError) as error:
+        except (RuntimeError, MemoryError, MisconfigurationException) as error:
             if is_out_of_memory(error) and module.latest_batch is not None:
                 return Shape.of(module.latest_batch, module.model.sample_rate)
             refuse_unknown_monitor(trainer, error)
@@ -278,12 +284,15 @@ class Run:
 
 
 def refuse_unknown_monitor(trainer: Any, error: Exception) -> None:
-    monitors = [x.monitor for x in trainer.callbacks if isinstance(x, EarlyStopping)]
-    if unknown := [name for name in monitors if f"metric `{name}` which is not" in str(error)]:
-        raise UserError(
-            f"EarlyStopping monitors {unknown[0]}, which was not logged. Choose one of "
-            f"{', '.join(sorted(trainer.callback_metrics))}."
-        ) from error
+    for x in trainer.callbacks:
+        if not isinstance(x, EarlyStopping | ModelCheckpoint):
+            continue
+        phrases = f"metric `{x.monitor}` which is not", f"={x.monitor!r})` could not find"
+        if any(phrase in str(error) for phrase in phrases):
+            raise UserError(
+                f"{type(x).__name__} monitors {x.monitor}, which was not logged. Choose one of "
+                f"{', '.join(sorted(trainer.callback_metrics))}."
+            ) from error
 
 
 def refuse_other_views(ranks: Ranks, seen: dict[str, object]) -> None:

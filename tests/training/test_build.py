@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,13 +10,14 @@ import soundfile
 import torch
 from lhotse import CutSet, Recording, load_kaldi_data_dir
 from lhotse.cut import MixedCut
-from lhotse.dataset import DynamicBucketingSampler
+from lhotse.dataset import DynamicBucketingSampler, SimpleCutSampler
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import EarlyStopping, StochasticWeightAveraging
 from torch.utils.data import DataLoader
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
+from asrkit.training.datamodule import warn_if_unsharded
 from tests.helpers import MICRO, MICRO_TRANSDUCER
 from tests.processes import Launched
 from tests.training.test_callbacks import Seen
@@ -87,7 +89,7 @@ def test_stock_ddp_shards_the_planned_epoch_once_and_agrees_on_the_metrics(overr
     assert own == other
 
 
-def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd):
+def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd, caplog):
     with pytest.raises(asrkit.UserError, match=r"auto needs asrkit\.train"):
         asrkit.build([*overrides, "data.batch_duration=auto"])
     module, data = asrkit.build([*overrides[:-1], "trainer.precision=bf16-mixed"])
@@ -99,6 +101,13 @@ def test_what_a_stock_trainer_cannot_do_is_said(overrides, speech, capfd):
         Trainer(max_steps=1, **BARE).fit(module, DataLoader([torch.zeros(3)]))
     with pytest.raises(asrkit.UserError, match="weights stay in 32 bits"):
         Trainer(max_steps=1, precision="bf16-true", **BARE).fit(module, data)
+    sampler = SimpleCutSampler(CutSet(), max_duration=1, rank=0, world_size=1)
+    warn_if_unsharded(
+        SimpleNamespace(
+            train_dataloader=DataLoader([], sampler=sampler), global_rank=1, world_size=2
+        )
+    )
+    assert "Give it rank=trainer.global_rank" in caplog.text + capfd.readouterr().err
     (trainer := Trainer(max_steps=2, **BARE)).fit(module, data)  # which has no validation set
     assert trainer.global_step == 2
 

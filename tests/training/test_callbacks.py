@@ -170,6 +170,7 @@ def test_callbacks_and_loggers_from_the_command_line(train, tmp_path):
         (f"[{{{stopper},monitor:val/wer,mode:least}}]", "`mode` can be"),
         (f"[{{{stopper},monitor:val/wer,patiense:2}}]", "trainer.callbacks.0.patience?"),
         (f"[{{{stopper},monitor:val_wer}}]", "monitors val_wer, which was not logged"),
+        ("[{_target_:pytorch_lightning.callbacks.ModelCheckpoint,monitor:wer}]", "monitors wer,"),
     ]:
         assert_refused(train(*shared, elsewhere, f"trainer.callbacks={callbacks}"), phrase)
 
