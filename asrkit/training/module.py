@@ -216,7 +216,10 @@ class SpeechModule(LightningModule):
         if losses:
             total = losses.total
         else:  # a rank with no readable utterance must still take part in DDP's all-reduce
-            total = 0.0 * next(p for p in self.parameters() if p.requires_grad).sum()
+            trained = [x for x in self.parameters() if x.requires_grad]
+            # A run's DDP looks for unused parameters. A user's may wait for every gradient.
+            used = trained[:1] if self.in_run else trained
+            total = 0.0 * torch.stack([x.sum() for x in used]).sum()
         # DDP takes the mean over ranks, and this makes it the mean over all their tokens.
         loss = total / (max(1, self.batch_stats.count) / len(self.ranks))
         return self.non_finite.watch(batch, loss)

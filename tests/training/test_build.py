@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
+from asrkit.data.dataset import collate
 from asrkit.training.datamodule import warn_if_unsharded
 from tests.helpers import MICRO, MICRO_TRANSDUCER
 from tests.processes import Launched
@@ -81,6 +82,9 @@ def test_stock_ddp_shards_the_planned_epoch_once_and_agrees_on_the_metrics(overr
         }
         ids = [name for batch in seen.ids for name in batch]
         (tmp_path / f"{trainer.global_rank}.json").write_text(json.dumps([ids, logged]))
+        # No utterance is readable on rank 1, and rank 0 must not wait for it.
+        batch = collate([], {0: "bad"}) if trainer.global_rank else module.latest_batch
+        Trainer(max_steps=2, devices=2, strategy="ddp", **BARE).fit(module, iter([batch] * 2))
 
     with Launched(work, tmp_path / "output", 2) as job:
         assert job.codes() == [0, 0], job.output
