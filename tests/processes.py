@@ -15,7 +15,8 @@ from pathlib import Path
 import cloudpickle
 import torch
 
-from asrkit.cli.main import main, prepare_environment
+from asrkit.cli.main import main
+from asrkit.distributed.environment import prepare_environment
 from asrkit.distributed.signals import STOP_SIGNALS, signals_blocked
 
 PATIENCE, LONGEST_COMMAND = 180, 900  # seconds

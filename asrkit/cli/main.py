@@ -8,7 +8,7 @@ import time
 import traceback
 
 from asrkit import __version__
-from asrkit.distributed.environment import is_command_line, launched_world
+from asrkit.distributed.environment import is_command_line, launched_world, prepare_environment
 from asrkit.errors import (
     BROKEN_JOB,
     BROKEN_PIPE,
@@ -46,10 +46,6 @@ HELP = "\n".join(
         "\n`asrkit COMMAND --help` shows its arguments and an example.",
     ]
 )
-# torch keeps a CPU kernel for each shape that it has met, up to 1,024 in each of these caches.
-# Batches hardly ever repeat a shape, so that is hundreds of megabytes of slow growth for nothing.
-CPU_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-KERNELS_OF_ONE_STEP = 64
 
 
 def main() -> int:
@@ -78,14 +74,6 @@ def main() -> int:
         return BROKEN_JOB
     finally:
         is_command_line.reset(token)
-
-
-def prepare_environment() -> None:
-    """Set the variables that torch reads when it is imported."""
-    for variable in CPU_KERNEL_CACHES:
-        os.environ.setdefault(variable, str(KERNELS_OF_ONE_STEP))
-    # Or each rank would repeat advice on DDP's settings, which asrkit chooses on purpose.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
 def log_once(level: int, message: str) -> None:

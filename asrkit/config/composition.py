@@ -84,9 +84,9 @@ def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[st
         (overrides if is_override(word) and previous not in takes_path else rest).append(word)
     with clear_config_errors(name):
         config = resolve(compose(name, [fix_override(override) for override in overrides]))
-    if any(override.startswith("+") for override in overrides):  # nothing else can add a section
-        for key in config.keys() - defaults(name).keys():
-            raise explain_unknown_key(key, name)
+    may_add = any(override.startswith("+") for override in overrides)
+    if may_add and (added := config.keys() - defaults(name).keys()):
+        raise explain_unknown_key(min(added), name)
     return rest, config
 
 

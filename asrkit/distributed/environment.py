@@ -22,6 +22,10 @@ SLURM_PORTS = range(15_000, 32_000)  # below those that Linux hands out by itsel
 FIRST_SPECIAL_STEP = 0xFFFF_FFF0  # Slurm numbers its batch and interactive shells from here
 # Only the command line owns its process, so only there may a stall of a single rank end it.
 is_command_line = ContextVar("is_command_line", default=False)
+# torch keeps a CPU kernel for each shape that it has met, up to 1,024 in each of these caches.
+# Batches hardly ever repeat a shape, so that is hundreds of megabytes of slow growth for nothing.
+CPU_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+KERNELS_OF_ONE_STEP = 64
 
 
 @dataclass(frozen=True)
@@ -110,3 +114,11 @@ def count_devices(devices: Devices) -> int | None:
 
         return max(1, torch.cuda.device_count())
     return len(devices) if isinstance(devices, list) else devices
+
+
+def prepare_environment() -> None:
+    """Set the variables that torch reads when it is imported or first used."""
+    for variable in CPU_KERNEL_CACHES:
+        os.environ.setdefault(variable, str(KERNELS_OF_ONE_STEP))
+    # Or each rank would repeat advice on DDP's settings, which asrkit chooses on purpose.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asrkit.config.run import Command, Overrides, given_keys, run_config
+from asrkit.distributed.environment import prepare_environment
 from asrkit.distributed.launch import Job, launch, process_restored
 from asrkit.logs import StderrHandler, log_to_stderr, logging_to_stderr
 
@@ -133,13 +134,12 @@ def listed(objects: Any) -> list[Any]:
 def run(command: Command, overrides: Overrides, model: Any, extras: Extras) -> RunResult:
     prepare = partial(log_as_caller, logging.getLogger("asrkit").level)
     with logging_to_stderr(), process_restored(), ExitStack() as stack:
+        prepare_environment()
         config = run_config(command, overrides, model=model)
         if extras.loggers:
             from asrkit.training.lightning_compat import pickled_unstarted
 
             stack.enter_context(pickled_unstarted(extras.loggers))
-        # For new ranks, or each would advise against DDP settings that asrkit chooses on purpose.
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         work = partial(run_on_rank, config, extras)
         job = Job(work, prepare, "asrkit.training.run", resumable=True)
         return launch(job, config.get("trainer"))

@@ -64,7 +64,7 @@ class DataConfig:
     max_duration: Utterable
     max_unreadable_share: Fraction
     num_workers: CountOrZero
-    augment: dict[str, Any]  # checked by what it builds
+    augment: dict[str, Any]  # `Augmentation` checks it
 
     def __post_init__(self) -> None:
         if not self.train:
@@ -178,7 +178,8 @@ class TrainerConfig:
     detect_anomaly: bool
     fast_dev_run: bool | CountOrZero
     overfit_batches: CountOrZero | Fraction
-    profiler: Any  # these three are checked by what they build
+    # The classes that the profiler, callbacks and logger name check their keys.
+    profiler: Any
     callbacks: Any
     logger: Any
 
@@ -272,13 +273,13 @@ class RunConfig:
     speed: SpeedConfig
     ema: EmaConfig
     trainer: TrainerConfig
-    # These four are checked by what they build.
+    # The model, the heads, the optimiser and the schedule check their own sections.
     model: dict[str, Any]
     loss: dict[str, Any]
     optim: dict[str, Any]
     schedule: dict[str, Any]
     logger: Any = None  # the group `logger`
-    # Only `asrkit finetune` has these two.
+    # Only `asrkit finetune` has `finetune` and `vocabulary`.
     finetune: FinetuneConfig | None = None
     vocabulary: Vocabulary | None = None
 

@@ -61,7 +61,7 @@ class PlannedEpochs:
         return {"batch_duration": seconds, "batch_tokens": tokens}
 
     def resize(self, seconds: float) -> None:
-        """Call it before any epoch is planned."""
+        """Set the batch duration, before any epoch is planned."""
         self.epochs = replace(self.epochs, **self.batch_limits(seconds))  # type: ignore[arg-type]
 
     def drawn_as(self, epoch: int) -> int:
@@ -98,7 +98,8 @@ class PlannedEpochs:
         return (len(self.plan) - self.position) // len(self.ranks)
 
     def finish_batch(self) -> None:
-        was_first = self.position == 0  # planning ahead waits for it: start-up is busy enough
+        # The next epoch is planned only after the first batch, since start-up is busy enough.
+        was_first = self.position == 0
         self.position += len(self.ranks)
         self.batches_done += 1
         self.done_in_epoch += 1

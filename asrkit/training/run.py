@@ -103,7 +103,7 @@ class Run:
             config.trainer.accelerator, config.trainer.devices, ranks.world
         )
         self.is_new = not folder.checkpoint.exists()
-        # These two come before the data, since they fail faster.
+        # Callbacks and the pretrained model come before the data, since they fail faster.
         callbacks = self.users_callbacks()
         self.pretrained = load_pretrained(config) if config.finetune and self.is_new else None
         scoring = ValidationScoring(config.scoring)
@@ -174,12 +174,13 @@ class Run:
         module, world = self.module, self.ranks.world
         precision = autocast_type(self.config.trainer.precision)
         module.optimizer = module.new_optimizer(
-            fused=precision != torch.float16,  # or it would unscale too late for clipping
+            fused=precision != torch.float16,  # a fused optimiser unscales after clipping
             lr=state.get("peak_lr"),  # a resumed run keeps its rate
             may_be_gentle=self.is_new,  # a run that recorded none began at the full rate
         )
         refuse_unloadable(module.optimizer.state_dict(), "The optimiser's state")
-        objective = module.objective.without_user_terms()  # they may need a real batch's fields
+        # The probe's batches are made up, and a user's loss term may need a real one's fields.
+        objective = module.objective.without_user_terms()
         on_node = world.size // world.nodes
         self.probe = MemoryProbe(module.model, objective, module.optimizer, precision, on_node)
 
@@ -215,7 +216,7 @@ class Run:
             self.rank_pretrained(scorers)
         self.pretrained = scorers = None
         if too_large := self.train_until_done_or_full():
-            module.to(self.device)  # Lightning has moved it to the CPU
+            module.to(self.device)  # Lightning has moved the module to the CPU
             with self.ranks.no_timeout():
                 raise lack_of_memory(too_large, self.data.planned, self.probe)
         self.checkpointer.save(trainer)
@@ -259,7 +260,7 @@ class Run:
             return None
         pretrained: ModelBundle = self.pretrained or load_pretrained(self.config)
         if self.is_new and not self.config.finetune.reset:
-            # No step has changed it yet, and a GPU would otherwise hold it twice.
+            # No step has changed the encoder yet, and a GPU would otherwise hold it twice.
             pretrained.model.encoder = self.module.model.encoder
         scorers = validate_pretrained(pretrained, self.data, self.device, scoring, targets)
         self.module.model.train()

@@ -72,7 +72,7 @@ def ddp_strategy(ranks: Ranks, device: torch.device) -> DDPStrategy:
     }
     return lightning_compat.LaunchedDDP(
         process_group=group,
-        # This also keeps the order of the sums fixed, on which an exact resume depends.
+        # Finding unused parameters also keeps the order of DDP's sums, which exact resume needs.
         find_unused_parameters=True,
         **options,
     )

@@ -96,14 +96,14 @@ class BestModels:
             write_model_file(replace(bundle, step=step), self.folder.last_model)
 
     def best_interpolation(self) -> dict[str, Any] | None:
-        """The one that `best.safetensors` holds, if any has beaten every step."""
+        """The interpolation that `best.safetensors` holds, if any has beaten every step."""
         best = min([*self.validations.ranking[:1], *self.interpolations], key=rates, default=None)
         return best if best in self.interpolations else None
 
     def save_interpolations(
         self, step: int, tried: Tried, at: Callable[[float], AbstractContextManager[ModelBundle]]
     ) -> None:
-        """Of them all, only one that is the best model is written."""
+        """An interpolation is written only if it is the best model."""
         entries = [{"step": step, "weight": w, "wer": pooled_wer(x)} for w, x in tried.items()]
         self.interpolations += entries
         if not self.ranks.is_rank_zero:
@@ -113,11 +113,11 @@ class BestModels:
             with at(best["weight"]) as bundle:
                 write_model_file(replace(bundle, step=step), self.folder.best_model)
             top_file(self.folder.path, 0).unlink(missing_ok=True)  # only a copy of MODEL
-        # Not in the checkpoint, which would have to be written again for these few numbers.
+        # The scores have a file of their own, or last.ckpt would be written again for them.
         write_text(self.folder.interpolations, json.dumps(self.interpolations, indent=2) + "\n")
 
     def load_interpolations(self) -> None:
-        """Those that were scored before the validation sets last changed no longer compete."""
+        """Interpolations scored before the validation sets last changed no longer compete."""
 
         def read() -> list[dict[str, Any]]:
             path = self.folder.interpolations

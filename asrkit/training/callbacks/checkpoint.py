@@ -35,7 +35,7 @@ class RunCheckpointer(Checkpoint):
         self.callbacks, self.fingerprints = callbacks, fingerprints
         self.saved_position = saved_position  # of the checkpoint on disk
         self.is_due = self.stop_is_held = False
-        # This one goes ahead of the user's, so that none has seen a batch that is not trained on.
+        # Saving precedes the user's callbacks, so no saved state counts a batch not trained on.
         self.first_callback = LambdaCallback(on_train_batch_start=self.before_batch)
 
     def setup(self, *_: Any, **__: Any) -> None:
@@ -46,7 +46,7 @@ class RunCheckpointer(Checkpoint):
 
     def before_batch(self, trainer: Trainer, _: Any, batch: Any, batch_idx: int) -> None:
         self.module.on_train_batch_start(batch, batch_idx)
-        # Not at the end of the batch before: a resume from there would skip its validation.
+        # A save at the end of the batch before would let a resume skip that validation.
         if self.module.batch_stats.stop_signals and not self.module.is_accumulating:
             self.save(trainer)
             self.module.ranks.barrier()
@@ -122,7 +122,7 @@ class RunCheckpointer(Checkpoint):
         if (position := position_of(training)) != self.saved_position:
             self.write(training)
             self.saved_position = position
-        # Only now: until this checkpoint was whole, the one before it still ranked them.
+        # Outranked models go only now: until this checkpoint was whole, the last one named them.
         self.best.delete_outranked()
 
     def write(self, training: dict[str, Any]) -> None:

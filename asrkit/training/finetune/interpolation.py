@@ -41,7 +41,7 @@ def try_interpolations(
         log.warning(f"No interpolation with the pretrained model is tried: {obstacles[0]}")
         return
     log.info("Interpolating between the pretrained model (weight 0) and the last one (weight 1)")
-    module.eval_bundle.model.to(device)  # Lightning has moved it to the CPU
+    module.eval_bundle.model.to(device)  # Lightning has moved the model to the CPU
     tried: Tried = {}
     for weight in weights:
         if any(ranks.gather(bool(ranks.stop.received))):
@@ -56,7 +56,7 @@ def try_interpolations(
 
 
 class Interpolator:
-    """It changes the model in place, and reads only those of the base's tensors that have trained.
+    """Interpolates in place, and reads only those of the base's tensors that have trained.
 
     A head that the base lacks stays as it was trained. Whatever rules it out is a `UserError`.
     """

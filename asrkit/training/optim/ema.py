@@ -28,11 +28,11 @@ class Ema(nn.Module):
         return super().train(False)
 
     def follow(self, trained: nn.Module) -> None:
-        """Call it once both models are on their device."""
+        """Pair the EMA's tensors with `trained`'s, once both models are on their device."""
         states = self.model.state_dict(), trained.state_dict()
         names = [name for name in self.names if states[0][name].is_floating_point()]
         self.averages, self.weights = ([state[name] for name in names] for state in states)
 
     def update(self, step: int) -> None:
-        # It remembers about a tenth of the run so far, so that the random start is forgotten.
+        # The EMA remembers about a tenth of the run so far, so that the random start is forgotten.
         torch._foreach_lerp_(self.averages, self.weights, max(1 - self.decay, 9 / (9 + step)))

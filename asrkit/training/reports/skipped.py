@@ -41,7 +41,7 @@ class NonFiniteSteps:
         self.unread: Step | None = None
 
     def start(self) -> None:
-        """Call it once the model is on its device."""
+        """Note the batch norms' statistics, once the model is on its device."""
         self.in_a_row = 0
         self.batches: list[tuple[Sequence[Any], Tensor]] = []
         self.statistics = running_statistics(self.module.model)
@@ -61,7 +61,7 @@ class NonFiniteSteps:
             torch._foreach_copy_(statistics, self.last_finite.split([len(x) for x in statistics]))
 
     def skip_if_non_finite(self, optimizer: Optimizer, gradient_norm: Tensor) -> None:
-        """Call it before the optimiser uses the gradients."""
+        """Make the coming optimiser step do nothing if `gradient_norm` is not finite."""
         self.report_last_step()
         bad = ~gradient_norm.isfinite()
         if optimizer.defaults.get("fused"):
@@ -75,7 +75,7 @@ class NonFiniteSteps:
         self.batches = []
 
     def report_last_step(self) -> None:
-        """Every rank must call it at the same point."""
+        """Warn if the last step was skipped. Every rank must call this at the same point."""
         step, self.unread = self.unread, None
         if step is None:
             return
@@ -143,7 +143,7 @@ class SkippedUtterances:
         return self.planned.dataset.utterance(key).origin if self.planned else key
 
     def add(self, batch: Batch, batch_idx: int, too_short: Tensor | None) -> None:
-        """Every rank must call it for each batch."""
+        """Count a batch's faults. Every rank must call this for each batch."""
         self.reads += self.module.batch_stats.reads
         if self.module.batch_stats.load_errors:
             for unreadable, clamped in self.module.ranks.gather((batch.unreadable, batch.clamped)):
