@@ -63,6 +63,10 @@ def test_each_holds_every_metric_once_across_a_kill(keys, tmp_path, ranks):
             assert (0 not in job.codes()) == bool(die_at), job.output
 
     run(die_at=5)
+    # As if the kill had come between sending a step and noting that.
+    stored = json.loads((folder / "loggers.json").read_text())
+    stored["mlflow"]["steps"] = dict.fromkeys(stored["mlflow"]["steps"], 3)
+    (folder / "loggers.json").write_text(json.dumps(stored))
     run(die_at=None)
     ids, found = in_wandb(tmp_path)
     assert_holds_the_csv(found, folder)
