@@ -23,12 +23,13 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(level: int = logging.INFO) -> None:
+    """Show the messages of `level` and above, but never those for debugging."""
     logger = logging.getLogger("asrkit")
     logger.setLevel(logging.DEBUG)  # a run's log file takes more than the screen does
     logger.propagate = False
     if not any(isinstance(handler, StderrHandler) for handler in logger.handlers):
-        logger.addHandler(StderrHandler(logging.INFO))
+        logger.addHandler(StderrHandler(max(level, logging.INFO)))
 
 
 @contextmanager

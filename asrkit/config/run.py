@@ -125,10 +125,6 @@ def compose_run(command: str, overrides: Overrides) -> Composed:
     return Composed(config, set(given), dict(config.hydra.runtime.choices))
 
 
-def given_keys(command: Command, overrides: Overrides) -> set[str]:
-    return compose_run(command, overrides).given
-
-
 def drop_inherited_keys(section: dict[str, Any], name: str, given: set[str]) -> None:
     """Drop the keys that came from asrkit's own files and that the `_target_` does not take."""
     del section["name"]

@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from asrkit.config.run import Command, Overrides, given_keys, run_config
+from asrkit.config.composition import clear_config_errors
+from asrkit.config.run import Command, Overrides, compose_run, run_config
 from asrkit.distributed.environment import prepare_environment
 from asrkit.distributed.launch import Job, launch, process_restored
-from asrkit.logs import StderrHandler, log_to_stderr, logging_to_stderr
+from asrkit.logs import log_to_stderr, logging_to_stderr
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback
@@ -122,8 +123,10 @@ def build(
         from asrkit.training.initial_model import build_for_users_trainer
 
         command: Command = "train" if model is None else "finetune"
-        config = run_config(command, overrides, model=model, optional=("run_dir", "data.val"))
-        return build_for_users_trainer(config, given_keys(command, overrides), loss_terms)
+        with clear_config_errors(command):
+            composed = compose_run(command, overrides)
+        config = run_config(command, composed, model=model, optional=("run_dir", "data.val"))
+        return build_for_users_trainer(config, composed.given, loss_terms)
 
 
 def listed(objects: Any) -> list[Any]:
@@ -132,7 +135,7 @@ def listed(objects: Any) -> list[Any]:
 
 
 def run(command: Command, overrides: Overrides, model: Any, extras: Extras) -> RunResult:
-    prepare = partial(log_as_caller, logging.getLogger("asrkit").level)
+    prepare = partial(log_to_stderr, logging.getLogger("asrkit").level)
     with logging_to_stderr(), process_restored(), ExitStack() as stack:
         prepare_environment()
         config = run_config(command, overrides, model=model)
@@ -143,12 +146,6 @@ def run(command: Command, overrides: Overrides, model: Any, extras: Extras) -> R
         work = partial(run_on_rank, config, extras)
         job = Job(work, prepare, "asrkit.training.run", resumable=True)
         return launch(job, config.get("trainer"))
-
-
-def log_as_caller(level: int) -> None:
-    """In a new rank's process, show no more than the caller's `level` lets through."""
-    logging.getLogger("asrkit").addHandler(StderrHandler(max(level, logging.INFO)))
-    log_to_stderr()
 
 
 def run_on_rank(config: dict[str, Any], extras: Extras, ranks: "Ranks") -> RunResult:

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asrkit.errors import UserError, did_you_mean
+from asrkit.errors import UserError
 from asrkit.heads import HEADS, heads_of
 from asrkit.heads.base import Forward, HeadLoss, WeightedTerms
 from asrkit.losses.ctc import too_short
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import construct
+from asrkit.settings import construct, unknown_key
 from asrkit.types import Batch, Padded
 
 
@@ -112,8 +112,7 @@ def head_options(section: Any, model: SpeechModel) -> dict[str, Any]:
         raise UserError(f"loss is a group of keys and cannot be {section!r}. Set loss.KEY.")
     owners = {key.name: name for name, kind in HEADS.items() for key in fields(kind.Options)}
     if unknown := [key for key in section if key not in owners]:
-        hint = did_you_mean(f"loss.{unknown[0]}", [f"loss.{key}" for key in owners])
-        raise UserError(f"There is no key loss.{unknown[0]}.{hint}")
+        raise unknown_key(f"loss.{unknown[0]}", [f"loss.{key}" for key in owners])
     options = {}
     for name, kind in HEADS.items():
         own = {key: value for key, value in section.items() if owners[key] == name}

@@ -1,5 +1,6 @@
 """A run's folder, and the rule that keeps one run from overwriting another."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -103,3 +104,11 @@ class RunFolder:
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
         write_text(self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+
+def read_json(path: Path, default: Any) -> Any:
+    """One of the run folder's small JSON files, without which a run can still resume."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else default
+    except ValueError as error:
+        raise UserError(f"{path}: it is damaged ({error}). Delete it.") from error

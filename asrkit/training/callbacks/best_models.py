@@ -10,9 +10,8 @@ from typing import Any
 from asrkit.checkpoint.load import top_file
 from asrkit.checkpoint.model_file import ModelBundle, stored_step, write_model_file
 from asrkit.distributed.collectives import Ranks
-from asrkit.errors import UserError
 from asrkit.files import link_file, make_folder, write_text
-from asrkit.training.run_folder import RunFolder
+from asrkit.training.run_folder import RunFolder, read_json
 from asrkit.training.validation.report import pooled_wer
 from asrkit.training.validation.scorer import Scorer
 
@@ -123,9 +122,6 @@ class BestModels:
             path = self.folder.interpolations
             if self.validations.untouched_wer is None:
                 path.unlink(missing_ok=True)
-            try:
-                return json.loads(path.read_bytes()) if path.exists() else []
-            except ValueError as error:
-                raise UserError(f"{path}: it is damaged ({error}). Delete it.") from error
+            return read_json(path, [])
 
         self.interpolations = self.ranks.broadcast(read)

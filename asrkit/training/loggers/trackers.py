@@ -19,7 +19,7 @@ from asrkit.training import lightning_compat
 from asrkit.training.config import instantiate
 from asrkit.training.loggers.files import RunFolderLogger
 from asrkit.training.loggers.wandb_file import last_steps_in
-from asrkit.training.run_folder import RunFolder
+from asrkit.training.run_folder import RunFolder, read_json
 from asrkit.training.validation.scorer import Scorer
 
 EXTRAS: dict[type[Logger], str] = {WandbLogger: "wandb", MLFlowLogger: "mlflow"}
@@ -61,10 +61,7 @@ class Trackers:
 
     def __init__(self, files: RunFolderLogger) -> None:
         self.files, self.path = files, files.folder.loggers
-        try:
-            self.runs = json.loads(self.path.read_bytes()) if self.path.exists() else {}
-        except ValueError as error:
-            raise UserError(f"{self.path}: it is damaged ({error}). Delete it.") from error
+        self.runs: dict[str, dict[str, Any]] = read_json(self.path, {})
 
     @contextmanager
     def started(self, loggers: Sequence[Logger], config: dict[str, Any]) -> Iterator[None]:
