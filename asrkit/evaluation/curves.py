@@ -34,7 +34,8 @@ def run_charts(metrics: Path) -> dict[str, str]:
                     if math.isfinite(value := float(text) * (100 if name.endswith("wer") else 1)):
                         curves.setdefault(name, []).append((float(row["step"]), value))
     losses = {name: x for name, x in curves.items() if name.endswith("loss")}
-    rates = {name: x for name, x in curves.items() if name.endswith("wer")}
+    # Not val/wer: with one validation set, it would lie on that set's own curve.
+    rates = {name: x for name, x in curves.items() if name.endswith("wer") and name != "val/wer"}
     groups = {"Loss by step": losses, "WER in percent by step": rates}
     return {title: chart(group) for title, group in groups.items() if group}
 

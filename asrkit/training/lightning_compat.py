@@ -32,8 +32,8 @@ PRIVATE_NAMES: dict[type, tuple[str, ...]] = {
         "automatic_optimization",
     ),
     DDPStrategy: ("_configure_launcher", "_setup_model", "_ddp_kwargs"),
-    WandbLogger: ("_experiment", "_id", "_wandb_init"),
-    MLFlowLogger: ("_run_id", "_initialized"),
+    WandbLogger: ("_experiment", "_id", "_prefix", "_wandb_init"),
+    MLFlowLogger: ("_run_id", "_initialized", "_prefix"),
 }
 
 
@@ -115,6 +115,12 @@ def start_tracker(logger: Any, stored_id: str | None) -> tuple[str, bool]:
     if logger._id is None:
         logger._wandb_init["id"] = stored_id
     return logger.experiment.id, is_ours
+
+
+def without_prefix(logger: Any, metrics: dict[str, int]) -> dict[str, int]:
+    """Metrics as a W&B or MLflow run has stored them, by the names that they were logged under."""
+    prefix = logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR
+    return {name.removeprefix(prefix): value for name, value in metrics.items()}
 
 
 def finish_tracker(logger: Any, succeeded: bool) -> None:

@@ -299,6 +299,8 @@ def test_the_report_in_a_browser(cli, train, speech, tmp_path):
     )
     page = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", shown.stdout, re.DOTALL)[1]))
     assert [page[key] for key in ("scripts", "outside", "charts", "players")] == [0, 0, 2, 30]
+    assert "val/dev/transducer_wer" in page["text"]
+    assert "val/wer" not in page["text"]
     assert page["colours"][0] != page["colours"][1]
     assert page["first"].count("<script>alert(1)</script>") == 3
     assert all(

@@ -79,6 +79,21 @@ def test_each_holds_every_metric_once_across_a_kill(keys, tmp_path, ranks):
     assert len([*folder.glob("mlartifacts/*/artifacts/val/dev/transcripts/*.txt")]) == 3
 
 
+def test_a_prefix_does_not_make_a_killed_run_repeat_its_metrics(keys, tmp_path):
+    overrides = "trainer.max_steps=60", "trainer.log_every_n_steps=1", "data.batch_duration=2"
+    overrides = keys(*overrides, "checkpoint.every_n_steps=25", "logger=mlflow", "+logger.prefix=a")
+
+    def work(die_at):
+        logger = WandbLogger(save_dir=tmp_path, offline=True, prefix="a")
+        asrkit.train(overrides, callbacks=[Seen(die_at)], loggers=[logger])
+
+    assert run_forked(lambda: work(55)).returncode != 0
+    assert in_wandb(tmp_path)[1]["a-train/loss"], "the kill should leave whole blocks of the file"
+    assert run_forked(lambda: work(None)).returncode == 0
+    for _, found in (in_wandb(tmp_path), in_mlflow(tmp_path / "run")):
+        assert [step for step, _ in found["a-train/loss"]] == [*range(1, 61)]
+
+
 def test_what_a_kill_leaves_of_a_long_wandb_file_is_read(tmp_path):
     def work():
         import wandb

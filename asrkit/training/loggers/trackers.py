@@ -92,10 +92,12 @@ class Trackers:
         run = self.runs[name] = {"id": run_id, "steps": {}} if is_new else stored
         is_offline = isinstance(logger, WandbLogger) and logger.experiment.offline
         if (killed := run.pop("unfinished", None)) and Path(killed["file"]).exists():
-            run["steps"] = killed["steps"] | last_steps_in(Path(killed["file"]))
+            written = last_steps_in(Path(killed["file"]))
+            run["steps"] = killed["steps"] | lightning_compat.without_prefix(logger, written)
         if name == "mlflow" and not is_new:  # a kill can leave its store a step ahead
             latest = logger.experiment.get_run(run_id).to_proto().data.metrics
-            run["steps"] |= {metric.key: metric.step for metric in latest}
+            written = {metric.key: metric.step for metric in latest}
+            run["steps"] |= lightning_compat.without_prefix(logger, written)
         if is_offline:  # W&B writes this file in blocks, and a kill loses the last
             file = logger.experiment.settings.sync_file
             run["unfinished"] = {"file": file, "steps": dict(run["steps"])}
