@@ -163,6 +163,7 @@ def test_callbacks_and_loggers_from_the_command_line(train, tmp_path):
     result = train(*shared, f"trainer.callbacks=[{{{patient},monitor:val/wer}}]")
     assert "A callback stopped the run at step 10." in result.stderr, result.stderr
     elsewhere = f"run_dir={tmp_path / 'other'}"
+    pruner = "_target_:pytorch_lightning.callbacks.ModelPruning,pruning_fn:l1_unstructured"
     for callbacks, phrase in [
         ("[EarlyStopping]", "trainer.callbacks.0 cannot be 'EarlyStopping'"),
         ("[{_target_:pytorch_lightning.callbacks.WeightAveraging}]", "Here, set ema.decay"),
@@ -171,6 +172,7 @@ def test_callbacks_and_loggers_from_the_command_line(train, tmp_path):
         (f"[{{{stopper},monitor:val/wer,patiense:2}}]", "trainer.callbacks.0.patience?"),
         (f"[{{{stopper},monitor:val_wer}}]", "monitors val_wer, which was not logged"),
         ("[{_target_:pytorch_lightning.callbacks.ModelCheckpoint,monitor:wer}]", "monitors wer,"),
+        (f"[{{{pruner}}}]", "the model's structure"),
     ]:
         assert_refused(train(*shared, elsewhere, f"trainer.callbacks={callbacks}"), phrase)
 

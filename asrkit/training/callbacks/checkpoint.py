@@ -6,9 +6,10 @@ from typing import Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint, LambdaCallback, Timer
+from torch import Tensor
 
 from asrkit.checkpoint.run_checkpoint import RunCheckpoint, write_run_checkpoint
-from asrkit.errors import Preempted
+from asrkit.errors import Preempted, UserError
 from asrkit.training.callbacks.best_models import BestModels
 from asrkit.training.callbacks.states import CallbackStates, loss_term_states, serialized
 from asrkit.training.module import SpeechModule
@@ -42,7 +43,9 @@ class RunCheckpointer(Checkpoint):
         self.callbacks.load()
 
     def on_train_start(self, *_: Any) -> None:
-        self.callbacks.state_dict()  # refuses now what it would refuse at the first checkpoint
+        # Refuse now what the first checkpoint would refuse.
+        self.callbacks.state_dict()
+        self.trained_weights()
 
     def before_batch(self, trainer: Trainer, _: Any, batch: Any, batch_idx: int) -> None:
         self.module.on_train_batch_start(batch, batch_idx)
@@ -125,9 +128,17 @@ class RunCheckpointer(Checkpoint):
         # Outranked models go only now: until this checkpoint was whole, the last one named them.
         self.best.delete_outranked()
 
-    def write(self, training: dict[str, Any]) -> None:
+    def trained_weights(self) -> dict[str, Tensor]:
         state = self.module.model.state_dict()
-        trained = {name: state[name] for name in self.module.changing}
+        if gone := [name for name in self.module.changing if name not in state]:
+            raise UserError(
+                f"A callback has replaced the model's {gone[0]}, so last.ckpt cannot hold it. One "
+                "that changes the model's structure needs asrkit.build and a Trainer of your own."
+            )
+        return {name: state[name] for name in self.module.changing}
+
+    def write(self, training: dict[str, Any]) -> None:
+        trained = self.trained_weights()
         if not all(x.isfinite().all() for x in trained.values()):
             raise diverged(f"the weights are not finite at step {training['step']}")
         if self.module.ema:
