@@ -17,6 +17,7 @@ from pytorch_lightning.callbacks import (
 )
 from pytorch_lightning.loggers import CSVLogger, Logger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn.utils import prune
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
@@ -175,6 +176,16 @@ def test_callbacks_and_loggers_from_the_command_line(train, tmp_path):
         (f"[{{{pruner}}}]", "the model's structure"),
     ]:
         assert_refused(train(*shared, elsewhere, f"trainer.callbacks={callbacks}"), phrase)
+
+
+def test_a_structure_changed_in_setup_is_refused_before_the_first_step(keys, tmp_path):
+    class Pruner(Callback):
+        def setup(self, trainer, module, stage):
+            prune.identity(module.model.encoder.blocks[0].attention.output, "weight")
+
+    with pytest.raises(asrkit.UserError, match="the model's structure"):
+        asrkit.train(keys(EVERY_STEP), callbacks=[Pruner()])
+    assert not metrics(tmp_path / "run")
 
 
 def test_fast_dev_run_keeps_nothing_and_leaves_a_run_in_its_place_alone(train, keys, tmp_path):
