@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
@@ -24,6 +24,7 @@ KEYS_HELP = """keys:
   decoding.cuda_graphs for greedy transducer search on a GPU (false)
   decoding.stream      cache-aware streaming, with a model trained for it; see lookahead
   data.batch_duration  padded seconds of audio in a batch (200)
+  data.channels        average, a channel's number from 0, or split for an utterance a channel
   data.num_workers     processes that load audio (0)
   data.allow_commands  run the commands that DATA names (false)
   trainer.accelerator  auto, cpu or gpu
@@ -48,6 +49,11 @@ def parse(
     options = parser.parse_intermixed_args(rest)
     options.config = config
     return options
+
+
+def reader_keys(options: argparse.Namespace) -> dict[str, Any]:
+    """The `data` keys that `open_corpus` and `open_input` take."""
+    return {key: options.config["data"][key] for key in ("allow_commands", "channels")}
 
 
 Command = Callable[[argparse.Namespace, "Recognizer"], int]

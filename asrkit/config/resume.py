@@ -36,7 +36,8 @@ LATER_KEYS: dict[str, Any] = {
     | dict.fromkeys(["profiler", "callbacks", "logger"]),
     "speed": {"compile": False, "activation_checkpointing": False},
     "ema": {"decay": None},
-    "data": {"normalize": [], "augment": {"join_share": 0.0}},
+    "data": {"normalize": [], "channels": "average", "keep_empty_text": False}
+    | {"augment": {"join_share": 0.0}},
     "scoring": {"normalize": "auto", "substitutions": None},
     "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0},
 }

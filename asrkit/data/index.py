@@ -26,6 +26,7 @@ from tqdm import tqdm
 
 from asrkit import __version__
 from asrkit.data.cache import cache_file, evict_unused, file_lock
+from asrkit.data.channels import Channels, choose_channels
 from asrkit.data.corpus import COLUMNS, Block, Corpus
 from asrkit.data.records import Items, Utterance
 from asrkit.data.scan import scan_in_blocks, source_files
@@ -44,19 +45,24 @@ Pack = Callable[[IO[bytes]], Corpus]  # reads DATA, and writes its rows to the f
 
 
 def open_corpus(
-    path: str | Path, *, allow_commands: bool = False, normalize: Sequence[Name] = ()
+    path: str | Path,
+    *,
+    allow_commands: bool = False,
+    channels: Channels = "average",
+    normalize: Sequence[Name] = (),
 ) -> Corpus:
     """Open DATA whose rows all have a transcript and an audio file.
 
     With `normalize`, its texts, their lengths and its fingerprint are of the normalised text.
     """
     path = str(path)
-    pack = partial(_pack, path, True, allow_commands, normalize)
+    pack = partial(_pack, path, True, allow_commands, channels, normalize)
     sources = _describe_sources(path)  # first, so that an edit during the scan shows next time
     if sum(size for _, size, *_ in sources) < MIN_BYTES_TO_INDEX:
         return _in_memory(pack)
     # Relative audio paths may be meant from the working directory.
-    if not (file := cache_file(".index", Path.cwd(), path, allow_commands, *sorted(normalize))):
+    key = Path.cwd(), path, allow_commands, channels, *sorted(normalize)
+    if not (file := cache_file(".index", *key)):
         return _in_memory(pack)
     normalizer = version("whisper-normalizer") if "english" in normalize else None
     stamp = ascii([__version__, sys.version, Utterance._fields, COLUMNS, normalizer, sources])
@@ -69,12 +75,14 @@ def open_corpus(
     return _in_memory(pack)
 
 
-def open_input(path: str | Path, *, allow_commands: bool = False) -> Corpus:
+def open_input(
+    path: str | Path, *, allow_commands: bool = False, channels: Channels = "average"
+) -> Corpus:
     """Open something to transcribe: DATA, an audio file or a folder of audio.
 
     Transcripts may be absent, and bad audio is left to be reported when it is read.
     """
-    return _in_memory(partial(_pack, str(path), False, allow_commands, ()))
+    return _in_memory(partial(_pack, str(path), False, allow_commands, channels, ()))
 
 
 def _in_memory(pack: Pack) -> Corpus:
@@ -83,9 +91,14 @@ def _in_memory(pack: Pack) -> Corpus:
 
 
 def _pack(
-    path: str, strict: bool, allow_commands: bool, normalize: Sequence[Name], blob: IO[bytes]
+    path: str,
+    strict: bool,
+    allow_commands: bool,
+    channels: Channels,
+    normalize: Sequence[Name],
+    blob: IO[bytes],
 ) -> Corpus:
-    pack = partial(_normalized_block, normalize) if normalize else Block
+    pack = partial(_block, strict, channels, normalize)
     blocks = scan_in_blocks(path, pack, strict=strict, allow_commands=allow_commands)
     with tqdm(desc=f"Reading {path}", unit=" rows", delay=3, leave=False, disable=None) as bar:
         corpus = Corpus.join(path, _refuse_problems(blocks, bar), blob)
@@ -96,11 +109,13 @@ def _pack(
     return corpus
 
 
-def _normalized_block(names: Sequence[Name], items: Items) -> Block:
-    return Block(
-        x._replace(text=normalize_target(x.text, names)) if isinstance(x, Utterance) else x
-        for x in items
-    )
+def _block(strict: bool, channels: Channels, names: Sequence[Name], items: Items) -> Block:
+    if names:
+        items = (
+            x._replace(text=normalize_target(x.text, names)) if isinstance(x, Utterance) else x
+            for x in items
+        )
+    return Block(choose_channels(items, channels, strict=strict))
 
 
 def _refuse_problems(blocks: Iterator[Block], bar: tqdm) -> Iterator[Block]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asrkit.checkpoint.load import load_bundle
+from asrkit.data.channels import Channels
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import Accelerator, device_of_rank
 from asrkit.distributed.environment import Devices, Nodes
@@ -18,6 +19,7 @@ class DataConfig:
     batch_duration: Positive
     num_workers: CountOrZero
     allow_commands: bool
+    channels: Channels
 
 
 @dataclass(frozen=True)

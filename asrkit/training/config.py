@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from asrkit.data.channels import Channels
 from asrkit.distributed.device import Accelerator, Precision
 from asrkit.distributed.environment import Devices, Nodes
 from asrkit.errors import UserError, first_line
@@ -56,6 +57,8 @@ class DataConfig:
     weights: list[NonNegative] | None
     temperature: Positive
     allow_commands: bool
+    channels: Channels
+    keep_empty_text: bool
     normalize: Name | list[Name]
     batch_duration: Positive | Literal["auto"]
     batch_tokens: Count | None

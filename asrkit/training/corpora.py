@@ -26,7 +26,7 @@ TEXTS_FOR_A_STYLE = 2000  # of each corpus
 
 class Corpora:
     def __init__(self, config: DataConfig) -> None:
-        read = partial(open_corpus, allow_commands=config.allow_commands)
+        read = partial(open_corpus, allow_commands=config.allow_commands, channels=config.channels)
         normalize = as_names(config.normalize)
         self.train = [read(path, normalize=normalize) for path in as_list(config.train)]
         val = [read(path) for path in as_list(config.val)]
@@ -40,10 +40,11 @@ class Corpora:
     def find_usable(self, corpus: Corpus, config: DataConfig) -> np.ndarray:
         shortest, longest = max(config.min_duration, SHORTEST_SPEECH_SECONDS), config.max_duration
         no_text = "with no text after data.normalize" if config.normalize else "with no text"
+        is_empty = corpus.columns["characters"] == 0
         faults = {
             f"under {shortest:g} s (data.min_duration)": corpus.durations < shortest,
             f"over {longest:g} s (data.max_duration)": corpus.durations > longest,
-            no_text: corpus.columns["characters"] == 0,
+            f"{no_text} (data.keep_empty_text)": is_empty & (not config.keep_empty_text),
         }
         kept, own = np.ones(len(corpus), bool), {}
         for reason, faulty in faults.items():

@@ -37,8 +37,8 @@ def align(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     from asrkit.data.index import open_corpus
     from asrkit.inference.aligning import align_corpus
 
-    allow_commands = options.config["data"]["allow_commands"]
-    corpora = [open_corpus(path, allow_commands=allow_commands) for path in options.inputs]
+    keys = model_arguments.reader_keys(options)
+    corpora = [open_corpus(path, **keys) for path in options.inputs]
 
     def work() -> list["Outcome"]:
         return [outcome for corpus in corpora for outcome in align_corpus(recognizer, corpus)]

@@ -57,9 +57,9 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
 
     scoring = construct(ScoringConfig, options.config["scoring"], "scoring")
     normalizer = scoring.normalizer()
-    allow_commands = options.config["data"]["allow_commands"]
+    keys = model_arguments.reader_keys(options)
     is_rank_zero = recognizer.ranks.is_rank_zero
-    corpora = [open_corpus(path, allow_commands=allow_commands) for path in options.inputs]
+    corpora = [open_corpus(path, **keys) for path in options.inputs]
     evaluations = []
     # Opened first, so that a report that cannot be written is refused before the work.
     with atomic_write(options.report) if options.report and is_rank_zero else nullcontext() as page:

@@ -37,7 +37,7 @@ def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     def opened(path: str) -> Corpus:
         if has_audio_suffix(path) and "{" not in path and not exists(path):
             return Corpus.of([Utterance(path, path, path, 0, duration=0.0)])  # it fails alone
-        return open_input(path, allow_commands=options.config["data"]["allow_commands"])
+        return open_input(path, **model_arguments.reader_keys(options))
 
     corpora = [*map(opened, options.inputs)]
     work = partial(recognizer.transcribe_corpora, corpora)

@@ -106,6 +106,11 @@ def native_rate(utterance: Utterance) -> int:
         return file.samplerate
 
 
+def count_channels(utterance: Utterance) -> int:
+    with _open(utterance) as (file, _):
+        return file.channels
+
+
 def is_clamped(utterance: Utterance, seconds_read: float) -> bool:
     """Whether the row ran past the end of its file, by less than the tolerance."""
     return seconds_read < utterance.duration - _ROUNDING
