@@ -4,6 +4,9 @@
 SHORTEST_SPEECH_SECONDS = 0.05
 # The memory that attention takes grows with the square of the length.
 LONGEST_UTTERANCE_SECONDS = 300.0
+# Of audio, in Hz. Resampled from a damaged header's 1 Hz, a second's samples would last for hours.
+SAMPLE_RATES = range(1_000, 768_001)
+SAMPLE_RATES_IN_WORDS = f"{SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,} Hz"
 MAX_SYMBOLS_PER_STEP = 10  # a transducer's search then moves on
 
 

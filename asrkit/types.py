@@ -72,6 +72,7 @@ class Batch:
         unreadable: The reason for each row that was skipped, by its position.
         clamped: The rows that ran just past their file's end.
         fields: Each row's other fields, such as `language`.
+        differing_channels: The recordings whose channels hold different speech, and were averaged.
     """
 
     audio: Padded
@@ -82,6 +83,7 @@ class Batch:
     unreadable: dict[int, str] = field(default_factory=dict)
     clamped: list[int] = field(default_factory=list)
     fields: list[dict[str, Any]] = field(default_factory=list)
+    differing_channels: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -1,30 +1,30 @@
 """`data.channels`: which channels of a recording make an utterance."""
 
-from typing import Literal
-
 from asrkit.data.audio.loading import count_channels
-from asrkit.data.records import Items, Problem, RowError, Utterance
-from asrkit.settings import CountOrZero
-
-Channels = Literal["average", "split"] | CountOrZero
+from asrkit.data.records import Channels, Items, Problem, RowError, Utterance
 
 
 def choose_channels(items: Items, channels: Channels, *, strict: bool) -> Items:
-    """A row that names one channel keeps it. Of a row that names several, only those are split."""
+    """A row that names channels of its own has only those to choose from."""
     for item in items:
-        if isinstance(item, Problem) or channels == "average" or len(item.channels or ()) == 1:
+        if channels == "average" or isinstance(item, Problem):
             yield item
-        elif channels != "split":
-            yield item._replace(channels=(channels,))
-        else:
+        elif channels == "split":
             try:
                 yield from _split(item)
             except RowError as error:  # without `strict`, loading the audio will report it
                 yield item.problem(str(error)) if strict else item
+        elif item.channels is None or channels in item.channels:
+            yield item._replace(channels=(channels,))
+        else:
+            named = " and ".join(map(str, item.channels))
+            yield item.problem(
+                f"the row is of channel {named}, and data.channels={channels}. Leave that key out."
+            )
 
 
 def _split(utterance: Utterance) -> list[Utterance]:
     numbers = utterance.channels or range(count_channels(utterance))
     if len(numbers) == 1:
         return [utterance]
-    return [utterance._replace(channels=(number,)) for number in numbers]
+    return [utterance._replace(channels=(number,), is_split=True) for number in numbers]

@@ -12,7 +12,7 @@ from typing import IO, Protocol, Self, SupportsIndex
 
 import numpy as np
 
-from asrkit.data.records import Problem, Utterance
+from asrkit.data.records import Problem, Skipped, Utterance
 
 COLUMNS = np.dtype(
     [
@@ -42,6 +42,7 @@ class Corpus:
     blob: Blob  # each utterance as a marshalled tuple; a large corpus's stays on disk
     fingerprint: str  # of the durations and texts alone; stored runs are resumed by it
     alphabet_rows: list[int]  # a few rows that hold every character between them
+    skipped: int  # rows that were marked to be left out
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -67,7 +68,7 @@ class Corpus:
     @classmethod
     def join(cls, path: str, blocks: Iterable["Block"], blob_file: IO[bytes]) -> Self:
         """Write the rows to `blob_file`. The result's blob is empty, for the caller to supply."""
-        columns, digest, end = bytearray(), hashlib.sha256(), 0
+        columns, digest, end, skipped = bytearray(), hashlib.sha256(), 0, 0
         first_rows: dict[str, int] = {}
         shards: dict[str, int] = {}
         for block in blocks:
@@ -80,8 +81,10 @@ class Corpus:
             columns += block.columns
             end += blob_file.write(block.blob)
             digest.update(block.content)
+            skipped += block.skipped
         alphabet_rows = sorted(set(first_rows.values()))
-        return cls(path, np.frombuffer(columns, COLUMNS), b"", digest.hexdigest(), alphabet_rows)
+        summary = digest.hexdigest(), alphabet_rows, skipped
+        return cls(path, np.frombuffer(columns, COLUMNS), b"", *summary)
 
 
 class Block:
@@ -90,6 +93,7 @@ class Block:
     def __init__(self, items: Iterable[Utterance | Problem]) -> None:
         self.blob, self.columns, self.content = bytearray(), bytearray(), bytearray()
         self.problems: list[Problem] = []
+        self.skipped = 0
         self.shards: dict[str, int] = {}
         self.first_rows: dict[str, int] = {}  # of each character
         alphabet: set[str] = set()
@@ -97,7 +101,10 @@ class Block:
         real_folder = functools.cache(os.path.realpath)
         for row, item in enumerate(items):
             if isinstance(item, Problem):
-                self.problems.append(item)
+                if isinstance(item, Skipped):
+                    self.skipped += 1
+                else:
+                    self.problems.append(item)
                 continue
             text, member = item.text, item.member
             self.blob += marshal.dumps(item[:])  # in a fifth of JSON's time

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -39,6 +40,7 @@ class SpeechDataset(Dataset[Batch]):
         *,
         sample_rate: int,
         tokenize: Callable[[str], list[int]] | None = None,
+        effects: Callable[..., np.ndarray] | None = None,  # called as effects(samples, row=row)
     ) -> None:
         self.corpora = tuple(corpora)
         self.sample_rate = sample_rate
@@ -47,7 +49,7 @@ class SpeechDataset(Dataset[Batch]):
         self.first_rows = np.cumsum([0, *map(len, corpora)])
         self._speeds = np.broadcast_to(1.0, len(self))
         self._partners = np.broadcast_to(ALONE, len(self))
-        self._effects: Callable[..., np.ndarray] | None = None
+        self._effects = effects
 
     def augmented(
         self,
@@ -86,11 +88,11 @@ class SpeechDataset(Dataset[Batch]):
 
     def __getitem__(self, rows: Iterable[int]) -> Batch:
         """Bad audio never raises: its row is left out and named in `Batch.unreadable`."""
-        examples, unreadable, clamped = [], {}, []
+        examples, unreadable, clamped, differing = [], {}, [], set[str]()
         for row in map(int, rows):
             utterance, speed = self.utterance(row), self._speeds[row]
             try:
-                samples = load_audio(utterance, self.sample_rate, speed)
+                samples = load_audio(utterance, self.sample_rate, speed, differing)
             except RowError as error:
                 unreadable[row] = f"{utterance.origin}: {error}"
                 continue
@@ -102,7 +104,7 @@ class SpeechDataset(Dataset[Batch]):
             speaker = {"speaker": utterance.speaker} if utterance.speaker else {}
             fields = (utterance.fields or {}) | speaker
             examples.append(Example(row, utterance.id, samples, text, self.tokens(text), fields))
-        return collate(examples, unreadable, clamped)
+        return replace(collate(examples, unreadable), clamped=clamped, differing_channels=differing)
 
     def joined(self, samples: np.ndarray, text: str, partner: int) -> tuple[np.ndarray, str]:
         if partner != ALONE:
@@ -123,9 +125,7 @@ def batch_loader(
     return loader(dataset, sampler=batches, **options)
 
 
-def collate(
-    examples: Sequence[Example], unreadable: dict[int, str], clamped: Sequence[int] = ()
-) -> Batch:
+def collate(examples: Sequence[Example], unreadable: dict[int, str]) -> Batch:
     return Batch(
         audio=_stack([torch.from_numpy(x.samples) for x in examples], torch.float32),
         tokens=_stack([torch.tensor(x.tokens, dtype=torch.int64) for x in examples], torch.int64),
@@ -133,7 +133,6 @@ def collate(
         ids=[x.id for x in examples],
         rows=[x.row for x in examples],
         unreadable=unreadable,
-        clamped=list(clamped),
         fields=[x.fields for x in examples],
     )
 

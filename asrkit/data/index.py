@@ -1,21 +1,21 @@
 """Open DATA as a `Corpus`. A large one is read once, and cached on disk as an index.
 
-An index is one file: a line that identifies its sources, a line of JSON, the columns as a NumPy
-array, and the blob.
+An index is one file: a line that identifies its sources, a line of JSON, the number of rows,
+the columns, the blob, and a CRC-32 of all that.
 """
 
 import io
 import json
 import logging
 import os
-import shutil
 import sys
 import tempfile
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
@@ -26,10 +26,10 @@ from tqdm import tqdm
 
 from asrkit import __version__
 from asrkit.data.cache import cache_file, evict_unused, file_lock
-from asrkit.data.channels import Channels, choose_channels
+from asrkit.data.channels import choose_channels
 from asrkit.data.corpus import COLUMNS, Block, Corpus
-from asrkit.data.records import Items, Utterance
-from asrkit.data.scan import scan_in_blocks, source_files
+from asrkit.data.records import Channels, Items, Skipped, Utterance
+from asrkit.data.scan import nothing_in, scan_in_blocks, source_files
 from asrkit.errors import UserError
 from asrkit.files import atomic_write, write_text
 from asrkit.text.normalization import Name, normalize_target
@@ -41,6 +41,7 @@ MIN_ROWS_TO_INDEX = 20_000
 MIN_BYTES_TO_INDEX = 100_000  # of manifests; it spares a small corpus the cache altogether
 DAYS_KEPT = 30
 _MAX_PROBLEMS_COUNTED = 1000
+_CRC_RESIDUE = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own
 Pack = Callable[[IO[bytes]], Corpus]  # reads DATA, and writes its rows to the file
 
 
@@ -57,20 +58,28 @@ def open_corpus(
     """
     path = str(path)
     pack = partial(_pack, path, True, allow_commands, channels, normalize)
+    corpus = _open(path, pack, (allow_commands, channels, *sorted(normalize)))
+    if corpus.skipped:
+        log.info("%s: rows marked %s are left out: %s.", path, Skipped.KEY, f"{corpus.skipped:,}")
+    return corpus
+
+
+def _open(path: str, pack: Pack, options: tuple[object, ...]) -> Corpus:
     sources = _describe_sources(path)  # first, so that an edit during the scan shows next time
     if sum(size for _, size, *_ in sources) < MIN_BYTES_TO_INDEX:
         return _in_memory(pack)
     # Relative audio paths may be meant from the working directory.
-    key = Path.cwd(), path, allow_commands, channels, *sorted(normalize)
-    if not (file := cache_file(".index", *key)):
+    if not (file := cache_file(".index", Path.cwd(), path, *options)):
         return _in_memory(pack)
-    normalizer = version("whisper-normalizer") if "english" in normalize else None
+    normalizer = version("whisper-normalizer") if "english" in options else None
     stamp = ascii([__version__, sys.version, Utterance._fields, COLUMNS, normalizer, sources])
     small = file.with_suffix(".index-small")  # marks a corpus that ranks may read all at once
+    if (corpus := _load(path, file, stamp)) is not None:  # so that ranks verify it side by side
+        return corpus
     with file_lock(file):
         if (corpus := _load(path, file, stamp)) is not None:
             return corpus
-        if not (small.exists() and small.read_text() == stamp):
+        if not (small.exists() and small.read_bytes() == stamp.encode()):
             return _build(path, file, small, stamp, pack)
     return _in_memory(pack)
 
@@ -104,7 +113,7 @@ def _pack(
         corpus = Corpus.join(path, _refuse_problems(blocks, bar), blob)
     if not len(corpus):
         wanted = "utterances" if strict else "audio files or utterances"
-        raise UserError(f"{path}: there are no {wanted} in it. Check the path.")
+        raise nothing_in(path, wanted, corpus.skipped)
     blob.seek(0)
     return corpus
 
@@ -152,26 +161,39 @@ def _build(path: str, file: Path, small: Path, stamp: str, pack: Pack) -> Corpus
         if len(corpus) < MIN_ROWS_TO_INDEX:
             write_text(small, stamp)
             return replace(corpus, blob=blob.read())
+        summary = json.dumps([corpus.fingerprint, corpus.alphabet_rows, corpus.skipped])
+        head = f"{stamp}\n{summary}\n{len(corpus)}\n".encode()
         with atomic_write(file) as index:
-            summary = json.dumps([corpus.fingerprint, corpus.alphabet_rows])
-            index.write(f"{stamp}\n{summary}\n".encode())
-            np.save(index, corpus.columns)
-            blob_start = index.tell()
-            shutil.copyfileobj(blob, index)
+            checksum = 0
+            for part in chain[Any]([head, corpus.columns], _blocks(blob)):
+                index.write(part)
+                checksum = zlib.crc32(part, checksum)
+            index.write(checksum.to_bytes(4, "little"))
     evict_unused(file, DAYS_KEPT)
     log.info("Indexed %s (%s utterances) in %s", path, f"{len(corpus):,}", file.parent)
-    return replace(corpus, blob=_FileBlob(file, blob_start))
+    return replace(corpus, blob=_FileBlob(file, len(head) + corpus.columns.nbytes))
 
 
 def _load(path: str, file: Path, stamp: str) -> Corpus | None:
     """None if there is no index, or it is out of date or damaged."""
-    with suppress(OSError, ValueError, EOFError), file.open("rb") as index:
-        if index.readline(len(stamp) + 1) == f"{stamp}\n".encode():
-            summary, columns = json.loads(index.readline()), np.load(index)
-            if index.tell() + columns["end"][-1] == file.stat().st_size:
-                file.touch()
-                return Corpus(path, columns, _FileBlob(file, index.tell()), *summary)
+    with suppress(OSError), file.open("rb") as index:
+        if index.readline(len(stamp) + 1) != f"{stamp}\n".encode():
+            return None
+        index.seek(0)
+        if reduce(lambda crc, block: zlib.crc32(block, crc), _blocks(index), 0) != _CRC_RESIDUE:
+            log.warning("The index of %s is damaged, and is built again.", path)
+            file.unlink()
+            return None
+        index.seek(len(stamp) + 1)
+        summary, rows = json.loads(index.readline()), int(index.readline())
+        columns = np.fromfile(index, COLUMNS, rows)
+        file.touch()
+        return Corpus(path, columns, _FileBlob(file, index.tell()), *summary)
     return None
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(file.read, 2**20), b"")
 
 
 class _FileBlob:

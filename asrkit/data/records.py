@@ -3,9 +3,12 @@
 import math
 import os.path
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from asrkit.settings import CountOrZero
 
 UNKNOWN_DURATION = math.nan
+Channels = Literal["average", "split"] | CountOrZero  # `data.channels`
 Member = tuple[str, int, int]  # of a tar archive: its name, its first byte and its size
 
 
@@ -27,6 +30,7 @@ class Utterance(NamedTuple):
     is_command: bool = False  # `audio` is a shell command that writes the file
     has_own_id: bool = True  # otherwise `id` is the audio's path, which its other parts share
     fields: dict[str, Any] | None = None  # the row's other keys or columns, such as `language`
+    is_split: bool = False  # `data.channels=split` made it, so other channels share its id
 
     @property
     def source(self) -> str:
@@ -39,7 +43,7 @@ class Utterance(NamedTuple):
     def unique_id(self) -> str:
         """The id, or where that is only a path as written, the audio and the part of it."""
         if self.has_own_id:
-            return self.id
+            return f"{self.id}#{self.channels[0]}" if self.is_split and self.channels else self.id
         name = os.path.normpath(self.audio)
         for part in (self.member or ())[:1] + (self.channels or ()):
             name += f"#{part}"
@@ -69,6 +73,17 @@ class Problem(NamedTuple):
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
         return f"{place}: {self.reason}"
+
+
+class Skipped(Problem):
+    """A row that its corpus marks to be left out. It is counted, and is no fault."""
+
+    KEY = "_skipme"  # NeMo's, whose value is true, 1 or a reason
+
+    @classmethod
+    def is_marked(cls, row: dict[str, Any] | None) -> bool:
+        mark = row and row.get(cls.KEY)
+        return bool(mark) and str(mark).strip().lower() not in ("", "0", "false")
 
 
 Items = Iterator[Utterance | Problem]  # what a reader yields

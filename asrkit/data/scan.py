@@ -18,7 +18,7 @@ from asrkit.data.readers.lines import Line, read_lines
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.readers.nemo import nemo_locator, read_nemo, read_nemo_rows
 from asrkit.data.readers.tarred import read_nemo_tars
-from asrkit.data.records import Items, Problem, RowError
+from asrkit.data.records import Items, Problem, RowError, Skipped
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError
 from asrkit.files import expand_home
@@ -67,10 +67,12 @@ def _pack_lines(
 
 
 def _complete(items: Items, strict: bool, allow_commands: bool, measure: bool) -> Items:
-    """Refuse commands that are not allowed, and fill in missing durations."""
+    """Skip marked rows, refuse commands that are not allowed, and fill in missing durations."""
     for item in items:
         if isinstance(item, Problem):
             yield item
+        elif strict and item.fields and Skipped.is_marked(item.fields):
+            yield Skipped(item.file, item.line, item.id, Skipped.KEY)
         elif item.is_command and not allow_commands:
             yield item.problem(_COMMAND)
         elif measure and math.isnan(item.duration):
@@ -80,6 +82,12 @@ def _complete(items: Items, strict: bool, allow_commands: bool, measure: bool) -
                 yield item.problem(str(error)) if strict else item._replace(duration=0.0)
         else:
             yield item
+
+
+def nothing_in(path: str, wanted: str, skipped: int) -> UserError:
+    if skipped:
+        return UserError(f"{path}: every row is marked {Skipped.KEY}. Take the mark off some.")
+    return UserError(f"{path}: there are no {wanted} in it. Check the path.")
 
 
 def expand(path: str) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asrkit.checkpoint.load import load_bundle
-from asrkit.data.channels import Channels
+from asrkit.data.records import Channels
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import Accelerator, device_of_rank
 from asrkit.distributed.environment import Devices, Nodes

@@ -1,7 +1,7 @@
 """A loaded model that turns audio into text."""
 
+import logging
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,18 +13,20 @@ from tqdm import tqdm
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.data.audio.loading import as_samples, prepare_samples
-from asrkit.data.audio.vad import chunks_of, find_chunks, levels_of
+from asrkit.data.audio.downmix import describe_differing
+from asrkit.data.audio.levels import levels_of, with_agc
+from asrkit.data.audio.loading import check_sample_rate
+from asrkit.data.audio.vad import chunks_of, find_chunks
 from asrkit.data.corpus import Corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
-from asrkit.data.index import open_input
-from asrkit.data.records import RowError, Utterance
+from asrkit.data.records import Channels, RowError, Utterance
 from asrkit.data.sampling.plan import plan_in_length_order
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
 from asrkit.heads import choose_head
 from asrkit.heads.search import search
+from asrkit.inference.inputs import Audio, read_inputs
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
 from asrkit.inference.stream import Stream, transcribe_in_blocks
@@ -32,7 +34,8 @@ from asrkit.inference.transcript import Outcome, Transcript
 from asrkit.settings import check_value
 from asrkit.types import Batch, Padded
 
-Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 
@@ -107,12 +110,16 @@ class Recognizer:
             raise UserError("A stream's search is greedy. Leave beam, lm and boost out.")
         if self.weight_type != torch.float32:
             raise UserError("A stream runs in float32. Leave precision out.")
-        if sample_rate is not None and not sample_rate > 0:
-            raise UserError(f"sample_rate is {sample_rate}. Give it in hertz, such as 16000.")
+        if sample_rate is not None:
+            check_sample_rate(sample_rate)
         return Stream(self.bundle, self.head, sample_rate or self.model.sample_rate)
 
     def transcribe(
-        self, inputs: Iterable[Audio] | Audio, *, sample_rate: int | None = None
+        self,
+        inputs: Iterable[Audio] | Audio,
+        *,
+        sample_rate: int | None = None,
+        channels: Channels = "average",
     ) -> list[Transcript]:
         """Transcribe audio of any length.
 
@@ -120,20 +127,17 @@ class Recognizer:
             inputs: One or more of: the path of an audio file, a folder or a corpus; an array or
                 tensor of floats from -1 to 1 or of integer PCM, (samples,) or with a channel axis.
             sample_rate: Of the arrays and tensors, in Hz. Files give their own.
+            channels: "average", a channel's number from 0, or "split" for an utterance a channel.
 
         Returns:
             A transcript for each utterance, in input order. Unreadable audio raises `UserError`.
         """
-        if isinstance(inputs, str | os.PathLike | np.ndarray | torch.Tensor):
-            inputs = [inputs]
-        corpora, clips = {}, {}
-        for position, audio in enumerate(inputs):
-            if isinstance(audio, str | os.PathLike):
-                corpora[position] = open_input(os.fspath(audio))
-            else:
-                clips[position] = self.prepare_clip(audio, sample_rate, f"input {position}")
+        check_value("channels", channels, Channels)
+        corpora, clips = read_inputs(inputs, sample_rate, self.model.sample_rate, channels)
         owners = [position for position, corpus in corpora.items() for _ in range(len(corpus))]
-        results = list(self.transcribe_clips(clips))
+        ids = [str(position) for position, _ in clips]
+        found = self.transcribe_clips([clip for _, clip in clips], ids)
+        results = [*zip((position for position, _ in clips), found, strict=True)]
         outcomes = self.transcribe_corpora([*corpora.values()])
         for position, outcome in zip(owners, outcomes, strict=True):
             if isinstance(outcome, UserError):
@@ -144,26 +148,40 @@ class Recognizer:
     def transcribe_corpora(self, corpora: Sequence[Corpus]) -> list[Outcome]:
         """For each utterance in order, its transcript or the reason that it has none."""
         whole = SpeechDataset(corpora, sample_rate=self.model.sample_rate)
+        differing: set[str] = set()
         if self.decoding.stream:
             work = partial(transcribe_in_blocks, self.bundle, self.head)
-            return [*self.for_each(whole, [*range(len(whole))], work, "Streaming").values()]
-        is_long = whole.durations > self.longest_uncut
-        vad = partial(chunks_of, window=self.window)
+            outcomes = self.for_each(whole, [*range(len(whole))], work, "Streaming")
+        else:
+            outcomes = self.transcribe_in_batches(whole, differing)
+        differing = set().union(*self.ranks.gather(differing))
+        if differing and self.ranks.is_rank_zero:
+            log.warning(describe_differing(differing))
+        return [outcomes[row] for row in range(len(whole))]
+
+    def transcribe_in_batches(
+        self, whole: SpeechDataset, differing: set[str]
+    ) -> dict[int, Outcome]:
+        """By row. Long utterances are cut into chunks, which are batched with the short ones."""
+        is_long, rate = whole.durations > self.longest_uncut, whole.sample_rate
+        vad = partial(chunks_of, window=self.window, differing=differing)
         cut = self.for_each(whole, np.flatnonzero(is_long).tolist(), vad, "Finding speech (VAD)")
         chunks = [chunk for own in cut.values() if isinstance(own, list) for chunk in own]
-        dataset = SpeechDataset([*corpora, Corpus.of(chunks)], sample_rate=whole.sample_rate)
+        agc = partial(agc_from_row, len(whole), rate)
+        dataset = SpeechDataset([*whole.corpora, Corpus.of(chunks)], sample_rate=rate, effects=agc)
         chunk_rows = np.arange(len(whole), len(dataset))
         outcomes: dict[int, Outcome] = {}
         for batch in self.batches(dataset, np.concatenate([np.flatnonzero(~is_long), chunk_rows])):
             outcomes.update(zip(batch.rows, self.decode(batch.audio, batch.ids), strict=True))
             outcomes.update({row: UserError(why) for row, why in batch.unreadable.items()})
+            differing |= batch.differing_channels
         outcomes = self.ranks.merge(outcomes)
         of_chunks = (outcomes[row] for row in chunk_rows.tolist())
         for row, own in cut.items():
             outcomes[row] = (
                 own if isinstance(own, UserError) else joined(whole.utterance(row), own, of_chunks)
             )
-        return [outcomes[row] for row in range(len(whole))]
+        return outcomes
 
     def for_each(
         self, data: SpeechDataset, rows: list[int], work: Callable[[Utterance], Result], title: str
@@ -192,43 +210,45 @@ class Recognizer:
         disable = None if self.show_progress else True  # with None, tqdm shows only on a terminal
         return tqdm(items, delay=2, leave=False, disable=disable, **options)
 
-    def prepare_clip(self, audio: Audio, sample_rate: int | None, name: str) -> np.ndarray:
-        """`audio` as float32 mono (samples,) at the model's rate. Errors call it `name`."""
-        if sample_rate is None or sample_rate <= 0:
-            raise UserError(f"{name} is an array, whose rate is unknown. Pass sample_rate= in Hz.")
-        return prepare_samples(as_samples(audio, name), sample_rate, self.model.sample_rate)
-
-    def transcribe_clips(self, clips: dict[int, np.ndarray]) -> Iterator[tuple[int, Transcript]]:
-        """Yield each key of `clips` with the transcript of its prepared audio (samples,)."""
+    def transcribe_clips(self, clips: list[np.ndarray], ids: list[str]) -> list[Transcript]:
+        """Transcribe mono `clips` (samples,) that are at the model's rate."""
         if self.decoding.stream:
-            for key, clip in clips.items():
-                (stream := self.stream()).feed(clip)
-                yield key, stream.finish(str(key))
-            return
+            return [*map(self.stream_clip, clips, ids)]
         rate, chunks = self.model.sample_rate, []
-        long = {key for key, clip in clips.items() if len(clip) > self.longest_uncut * rate}
-        for key, clip in clips.items():
-            spans = [(0.0, len(clip) / rate)]
+        long = {key for key, clip in enumerate(clips) if len(clip) > self.longest_uncut * rate}
+        for key, clip in enumerate(clips):
             if key in long:
-                spans = find_chunks(levels_of(clip, rate), self.window)
-            chunks += [(key, a, clip[round(a * rate) : round(b * rate)]) for a, b in spans]
+                for a, b in find_chunks(levels_of(clip, rate), self.window):
+                    chunks.append((key, a, with_agc(clip[round(a * rate) : round(b * rate)], rate)))
+            else:
+                chunks.append((key, 0.0, clip))
         durations = np.array([len(samples) / rate for *_, samples in chunks])
-        found: dict[int, dict[float, Transcript]] = defaultdict(dict)
+        found: list[dict[float, Transcript]] = [{} for _ in clips]
         for members in plan_in_length_order(durations, batch_duration=self.batch_duration):
             keys, starts, samples = zip(*(chunks[member] for member in members), strict=True)
             audio = Padded.stack([*map(torch.from_numpy, samples)]).to(self.device)
-            transcripts = self.decode(audio, [*map(str, keys)])
+            transcripts = self.decode(audio, [ids[key] for key in keys])
             for key, start, transcript in zip(keys, starts, transcripts, strict=True):
                 found[key][start] = transcript
-        for key in clips:
-            own = sorted(found[key].items())
-            yield key, Transcript.join(str(key), own) if key in long else own[0][1]
+        return [
+            Transcript.join(ids[key], sorted(own.items())) if key in long else own[0.0]
+            for key, own in enumerate(found)
+        ]
+
+    def stream_clip(self, clip: np.ndarray, clip_id: str) -> Transcript:
+        (stream := self.stream()).feed(clip)
+        return stream.finish(clip_id)
 
     def decode(self, audio: Padded, ids: Sequence[str]) -> list[Transcript]:
         """Transcribe one batch of `audio` (B, samples), without cutting it, under these `ids`."""
         found = search(self.model, audio, [self.head], self.precision, self.method)[self.head]
         spell = partial(Transcript.from_hypothesis, bundle=self.bundle, nbest=self.decoding.nbest)
         return [*map(spell, ids, found, audio.lengths.tolist())]
+
+
+def agc_from_row(first: int, rate: int, samples: np.ndarray, *, row: int) -> np.ndarray:
+    """For chunks alone: an uncut utterance reaches the model as it does in validation."""
+    return with_agc(samples, rate) if row >= first else samples
 
 
 def joined(utterance: Utterance, chunks: list[Utterance], outcomes: Iterator[Outcome]) -> Outcome:

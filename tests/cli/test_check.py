@@ -94,7 +94,7 @@ def test_rows_without_ids_are_known_by_their_audio(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "fault", ["characters long", "the limit is 10,000", "does not end", "15,000,000"]
+    "fault", ["characters long", "the limit is 10,000", "gzip data expand", "15,000,000"]
 )
 @pytest.mark.slow
 def test_input_past_a_limit_is_refused_in_little_memory(tmp_path, fault):
@@ -104,7 +104,7 @@ def test_input_past_a_limit_is_refused_in_little_memory(tmp_path, fault):
         "the limit is 10,000": json.dumps(row(text="a " * 5_000_000)).encode(),
         "15,000,000": gzip.compress(b'path,text\na.wav,"oh\n')
         + gzip.compress(b"a.wav," + "\N{GRINNING FACE}".encode() + b"x" * 14_999_999 + b"\n") * 40,
-        "does not end": gzip.compress(b'[{"a": [\n') + gzip.compress(b"0,\n" * 2**20) * 2000,
+        "gzip data expand": gzip.compress(b'[{"a": [\n') + gzip.compress(b"0,\n" * 2**20) * 2000,
     }
     (tmp_path / "m").write_bytes(content[fault])
     result = subprocess.run(

@@ -19,8 +19,9 @@ from hypothesis import strategies as st
 
 import asrkit
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.data.audio.levels import HOP
 from asrkit.data.audio.loading import load_audio
-from asrkit.data.audio.vad import HOP, find_chunks
+from asrkit.data.audio.vad import find_chunks
 from asrkit.data.index import open_corpus
 from asrkit.inference.aligning import spell_out
 from asrkit.inference.formats import lines_of, subtitles

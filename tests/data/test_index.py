@@ -79,6 +79,17 @@ def test_a_damaged_one_is_made_again(manifest, cache, kept):
     assert open_corpus(manifest)[0] == expected
 
 
+@pytest.mark.parametrize("place", [-20_000, -2000, -20, -1])
+def test_one_with_a_changed_byte_is_made_again(manifest, cache, caplog, place):
+    expected = [*open_corpus(manifest)]
+    [file] = cache.glob("*.index")
+    content = bytearray(whole := file.read_bytes())
+    content[place] ^= 1
+    file.write_bytes(content)
+    assert [*open_corpus(manifest)] == expected
+    assert (file.read_bytes(), "is damaged" in caplog.text) == (whole, True)
+
+
 def test_of_ranks_that_start_together_one_makes_it(manifest, cache, tmp_path):
     fork = multiprocessing.get_context("fork")
     barrier, log = fork.Barrier(3), tmp_path / "log"

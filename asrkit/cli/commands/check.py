@@ -11,6 +11,7 @@ from contextlib import nullcontext
 
 from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
 from asrkit.config.composition import split_overrides
+from asrkit.data.records import Channels
 from asrkit.files import atomic_write
 from asrkit.logs import printable
 from asrkit.settings import CountOrZero, NonNegative, Positive, construct
@@ -18,6 +19,8 @@ from asrkit.settings import CountOrZero, NonNegative, Positive, construct
 KEYS_HELP = """keys:
   data.min_duration    training drops shorter utterances (0.1 s)
   data.max_duration    and longer ones (30 s)
+  data.channels        average, a channel's number from 0, or split
+  data.keep_empty_text rows with no text are no fault (false)
   data.num_workers     processes that read audio (one a core)
   data.allow_commands  run the commands that DATA names (false)"""
 
@@ -49,6 +52,8 @@ def main(arguments: list[str]) -> int:
         max_duration: Positive,
         num_workers: CountOrZero | None,
         allow_commands: bool,
+        channels: Channels,
+        keep_empty_text: bool,
     ) -> int:
         # These imports are deferred, so that --help answers at once.
         from asrkit.data.validation.check import Checker
@@ -62,7 +67,9 @@ def main(arguments: list[str]) -> int:
 
             bundle = load_bundle(options.model, trust_code=options.trust_code)
             tokenizer, frame_seconds = bundle.tokenizer, shortest_token_seconds(bundle.model)
-        checker = Checker(min_duration, max_duration, tokenizer, frame_seconds)
+        checker = Checker(
+            min_duration, max_duration, tokenizer, frame_seconds, channels, keep_empty_text
+        )
         workers = usable_cores() if num_workers is None else num_workers
         faulty = False
         with atomic_write(output) if output else nullcontext() as good:

@@ -3,37 +3,27 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from asrkit.data.audio.levels import HOP, QUIETEST, SYLLABLE, levels_of, smoothed
 from asrkit.data.audio.loading import load_blocks, native_rate
 from asrkit.data.records import Utterance
 
-HOP = 0.01  # seconds, of each level
-RATE = 8000  # at which levels are measured
-QUIETEST = -90.0  # dB of full scale; 16 bits hold next to nothing below it
-SILENT_BELOW_LOUDEST = 60.0  # dB
-# Steady noise is silence too, if it is this near the noise floor and this far below the peak (dB).
-ABOVE_FLOOR, NOISE_BELOW_LOUDEST, FLOOR_QUANTILE = 6.0, 20.0, 0.2
+RATE = 8000  # at which levels are measured, unless the file's own has whole hops
+# In dB. Silence varies by less than STEADY, as no speech does at any level. Steady sound that is
+# not far below the loudest may have speech under it.
+STEADY, BELOW_LOUDEST = 6.0, 20.0
 SHORTEST_SILENCE, MARGIN = 100, 20  # hops: of a silence that is left out, and kept at its ends
-PAUSES = (11, 41)  # hops. A cut must be quiet over both: so it prefers a long pause to a stop
+PAUSES = (SYLLABLE, 41)  # hops. A cut must be quiet over both: so it prefers a long pause to a stop
 
 
-def chunks_of(utterance: Utterance, window: float) -> list[Utterance]:
+def chunks_of(utterance: Utterance, window: float, differing: set[str]) -> list[Utterance]:
     """The utterance's chunks, each of at most `window` seconds. Bad audio raises `RowError`."""
     rate = native_rate(utterance)
     rate = rate if rate % 100 == 0 and utterance.speed == 1 else RATE
-    levels = np.concatenate([levels_of(block, rate) for block in load_blocks(utterance, rate)])
+    blocks = load_blocks(utterance, rate, differing)
+    levels = np.concatenate([levels_of(block, rate) for block in blocks])
     return [utterance.part(start, end) for start, end in find_chunks(levels, window)]
-
-
-def levels_of(samples: np.ndarray, rate: int) -> np.ndarray:
-    """Each hop's energy in dB, about its own mean so that a DC offset is not taken for sound."""
-    starts = (np.arange(round(len(samples) / rate / HOP)) * (rate * HOP)).round().astype(np.int64)
-    if not len(starts):
-        return np.zeros(0)
-    sizes = np.diff(starts, append=len(samples))
-    sums = (np.add.reduceat(x, starts, dtype=np.float64) for x in (samples, np.square(samples)))
-    mean, mean_square = (total / sizes for total in sums)
-    return 10 * np.log10(np.maximum(mean_square - mean**2, 10 ** (QUIETEST / 10)))
 
 
 def find_chunks(levels: np.ndarray, window: float) -> list[tuple[float, float]]:
@@ -41,7 +31,7 @@ def find_chunks(levels: np.ndarray, window: float) -> list[tuple[float, float]]:
     if not len(levels):
         return []
     longest = int(window / HOP + 1e-6)
-    loudness = np.add(*(_smoothed(levels, hops) for hops in PAUSES))
+    loudness = np.add(*(smoothed(levels, hops) for hops in PAUSES))
     chunks = []
     for start, end in _speech_regions(levels):
         while end - start > longest:
@@ -56,18 +46,17 @@ def find_chunks(levels: np.ndarray, window: float) -> list[tuple[float, float]]:
 
 def _speech_regions(levels: np.ndarray) -> Iterator[tuple[int, int]]:
     """In hops. Silence is left out, since feature normalisation would turn it into loud noise."""
-    smooth = _smoothed(levels, PAUSES[0])
-    is_loud = levels > max(QUIETEST, smooth.max() - SILENT_BELOW_LOUDEST) + 1e-6
-    if is_loud.any():
-        floor = np.quantile(levels[is_loud], FLOOR_QUANTILE)
-        is_loud &= np.maximum(smooth, levels - ABOVE_FLOOR) > min(
-            floor + ABOVE_FLOOR, smooth.max() - NOISE_BELOW_LOUDEST
-        )
-    loud = np.flatnonzero(is_loud)
-    for run in np.split(loud, np.flatnonzero(np.diff(loud) > SHORTEST_SILENCE) + 1):
-        if len(run):
+    smooth, span = smoothed(levels, SYLLABLE), min(SHORTEST_SILENCE, len(levels))
+    spans = sliding_window_view(smooth, span)
+    highest, loudest_silence = spans.max(1), max(QUIETEST, smooth.max() - BELOW_LOUDEST) + 1e-6
+    starts_silence = (highest - spans.min(1) < STEADY) & (highest < loudest_silence)
+    sound = np.flatnonzero(np.convolve(starts_silence, np.ones(span)) == 0)
+    for run in np.split(sound, np.flatnonzero(np.diff(sound) > 1) + 1):
+        if len(run) > SYLLABLE or (len(run) and not _is_step(smooth, run[0], run[-1])):
             yield max(0, int(run[0]) - MARGIN), min(len(levels), int(run[-1]) + 1 + MARGIN)
 
 
-def _smoothed(levels: np.ndarray, hops: int) -> np.ndarray:
-    return np.convolve(np.pad(levels, hops // 2, "edge"), np.ones(hops) / hops, "valid")
+def _is_step(levels: np.ndarray, first: int, last: int) -> bool:
+    """Whether these hops only lead from one noise floor to another."""
+    is_inside = first > 0 and last + 1 < len(levels)
+    return is_inside and levels[first : last + 1].max() <= max(levels[first - 1], levels[last + 1])

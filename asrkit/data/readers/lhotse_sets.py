@@ -7,26 +7,26 @@ from pathlib import Path
 
 from asrkit.data.readers import fields
 from asrkit.data.readers.cuts import id_of, read_cut_rows, read_cuts
+from asrkit.data.readers.folders import MANIFEST_SUFFIXES, manifests_like, warn_of_unused
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lines import parse_rows
 from asrkit.data.records import Items, Problem, RowError
 from asrkit.errors import UserError
 
 _PARTNERS = {"recordings": "supervisions", "supervisions": "recordings"}
-_SUFFIXES = (".jsonl.gz", ".jsonl", ".json.gz", ".json")
 
 
 def partner_of(file: Path) -> Path:
     """The other half of a pair, by lhotse's names for them, or else `file` itself."""
     name = re.sub("|".join(_PARTNERS), lambda kind: _PARTNERS[kind[0]], file.name)
-    names = [name, *(name.partition(".json")[0] + suffix for suffix in _SUFFIXES)]
+    names = [name, *(name.partition(".json")[0] + suffix for suffix in MANIFEST_SUFFIXES)]
     return next((other for other in map(file.with_name, names) if other.exists()), file)
 
 
 def manifests_in(folder: Path) -> list[Path]:
     """A Shar set's cuts, or else what could be the one corpus of the folder."""
     patterns = ("cuts.[0-9]*.jsonl*", "*cuts*.json*", "*supervisions*.json*")
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), [])
+    return next(filter(None, (manifests_like(folder, pattern) for pattern in patterns)), [])
 
 
 def read_folder(path: str, *, strict: bool) -> Items:
@@ -34,11 +34,18 @@ def read_folder(path: str, *, strict: bool) -> Items:
     if len(files) > 1 and not files[0].match("cuts.[0-9]*"):
         names = ", ".join(file.name for file in files[:8])
         raise UserError(f"{path}: this folder holds several corpora. Give one of them: {names}.")
+    archives = sorted(Path(path).glob("recording.*.tar"))
+    items = _read_files(Path(path), files, archives, strict=strict)
+    return warn_of_unused(items, (str(archive.absolute()) for archive in archives))
+
+
+def _read_files(folder: Path, files: list[Path], archives: list[Path], *, strict: bool) -> Items:
     for file in files:
         read = read_cuts if "cuts" in file.name else read_supervisions
         yield from read(str(file), strict=strict)
-    for archive in sorted(Path(path).glob("recording.*.tar")):
-        if not any(Path(path).glob(f"cuts.{archive.name.split('.')[1]}.jsonl*")):
+    listed = {file.name.split(".")[1] for file in files}
+    for archive in archives:
+        if archive.name.split(".")[1] not in listed:
             yield Problem(str(archive), 0, None, "this shard has lost its cuts. Copy them here.")
 
 

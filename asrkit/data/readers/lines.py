@@ -1,6 +1,5 @@
 """Read a text file by lines, with each failure as a `Problem`."""
 
-import gzip
 import io
 import json
 import zlib
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
+from asrkit.data.readers.gunzip import ExpandsTooFar, Gunzip
 from asrkit.data.records import Problem, RowError
 from asrkit.errors import UserError, first_line
 
@@ -18,7 +18,7 @@ Parsed = TypeVar("Parsed")
 
 # This fits a cut of many hours with its alignments, and stops one line from filling the memory.
 MAX_LINE_LENGTH = 16_000_000
-READ_ERRORS = (OSError, EOFError, zlib.error, UnicodeError)
+READ_ERRORS = (OSError, EOFError, zlib.error, UnicodeError, ExpandsTooFar)
 _NOT_TEXT = "this is not UTF-8 or UTF-16 text, or holds a NUL. Save it as plain UTF-8 text."
 
 
@@ -26,7 +26,7 @@ _NOT_TEXT = "this is not UTF-8 or UTF-16 text, or holds a NUL. Save it as plain 
 def open_text(path: str) -> Iterator[TextIO]:
     """Bytes that cannot be decoded become lone surrogates, so that an error can name their line."""
     with Path(path).open("rb") as file:
-        raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        raw: Any = io.BufferedReader(Gunzip(file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
         yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape")
 
 
@@ -55,6 +55,8 @@ def read_problem(path: str, lines_read: int, error: Exception) -> Problem:
     """Describe one of `READ_ERRORS`."""
     if isinstance(error, UnicodeError):
         return Problem(path, 0, None, _NOT_TEXT)
+    if isinstance(error, ExpandsTooFar):
+        return Problem(path, 0, None, str(error))
     if isinstance(error, OSError) and error.strerror:
         reason = f"cannot read it ({error.strerror}). Check the path and its permissions."
         return Problem(path, 0, None, reason)

@@ -11,7 +11,7 @@ from asrkit.data.readers import fields
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.records import UNKNOWN_DURATION, Items, Member, Problem, Utterance
+from asrkit.data.records import UNKNOWN_DURATION, Items, Member, Problem, Skipped, Utterance
 
 # Maps the path as written, and its row, to the file and any tar member. None skips the row.
 Locate = Callable[[str, Json], tuple[str, Member | None] | None]
@@ -54,6 +54,9 @@ def read_rows(path: str, rows: Iterable[Row | Problem], locate: Locate, *, stric
     def parse(line: int, original: Json) -> Items:
         is_plain = original.keys() == PLAIN_KEYS and type(original["duration"]) is float
         row = original if is_plain else lower_keys(original)
+        if strict and not is_plain and Skipped.is_marked(row):  # first, since it may be faulty
+            yield Skipped(path, line, None, Skipped.KEY)
+            return
         written = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
         own_id = None if is_plain else fields.label(row.get("id"), "id")
         text = fields.transcript(row, strict=strict)
@@ -99,7 +102,7 @@ def manifest_line(utterance: Utterance) -> bytes:
         "speed": None if utterance.speed == 1 else utterance.speed,
     }
     row = {
-        "id": utterance.id if utterance.has_own_id else None,
+        "id": utterance.unique_id if utterance.has_own_id else None,
         "audio_filepath": utterance.audio,
         "offset": None if whole else utterance.offset,
         "duration": round(utterance.duration, 6),

@@ -1,11 +1,14 @@
 """NeMo's tarred sets: `audio_N.tar` files, and one manifest for all or one for each."""
 
 import re
+from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 
 from asrkit.data.audio.sources import ARCHIVES_CACHED, list_members, missing_member
 from asrkit.data.readers import fields
+from asrkit.data.readers.audio_files import has_audio_suffix
+from asrkit.data.readers.folders import manifests_like, warn_of_unused
 from asrkit.data.readers.json_rows import Json, read_json_rows
 from asrkit.data.readers.nemo import read_rows
 from asrkit.data.records import Items, Member, Problem
@@ -14,6 +17,7 @@ from asrkit.errors import UserError
 MANIFEST = "tarred_audio_manifest"
 SHARDED_MANIFESTS = "sharded_manifests"
 _SHARD_NUMBER = re.compile(r"(\d+)\.tar$")
+_VERSION = re.compile(rf"{MANIFEST}(?:_version_(\d+))?\.json")
 _REPEAT = re.compile(r"-sub\d+(?=(\.\w+)?$)")  # marks a further row of the same member
 
 
@@ -33,18 +37,24 @@ def folder_of(file: Path) -> Path:
 
 def archives_in(folder: Path) -> dict[int, str]:
     """By shard number. Where there are other numbered archives too, `audio_N.tar` wins."""
-    files = sorted(folder.glob("*.tar"), key=lambda file: file.name.startswith("audio_"))
+    files = sorted(folder.glob("[!.]*.tar"), key=lambda file: file.name.startswith("audio_"))
     return {int(n[1]): str(f.absolute()) for f in files if (n := _SHARD_NUMBER.search(f.name))}
 
 
 def read_tarred_folder(path: str, *, strict: bool) -> Items:
     if not (archives := archives_in(Path(path))):
         raise UserError(f"{path}: this tarred set has no audio_N.tar files. Copy them here.")
-    whole, sharded = _whole_manifest(Path(path)), Path(path, SHARDED_MANIFESTS)
-    for manifest in [whole] if whole else sorted(sharded.glob("manifest_*.json*")):
+    return warn_of_unused(_read_folder(Path(path), archives, strict=strict), archives.values())
+
+
+def _read_folder(folder: Path, archives: dict[int, str], *, strict: bool) -> Items:
+    whole, sharded = _whole_manifest(folder), folder / SHARDED_MANIFESTS
+    manifests = [whole] if whole else manifests_like(sharded, "manifest_*.json*")
+    for manifest in manifests:
         yield from _read(str(manifest), archives, strict=strict)
+    listed = {manifest.name.partition(".")[0] for manifest in manifests}
     for number, archive in archives.items():
-        if not whole and not any(sharded.glob(f"manifest_{number}.json*")):
+        if not whole and f"manifest_{number}" not in listed:
             reason = f"this shard has lost its manifest. Copy it to {sharded}."
             yield Problem(archive, 0, None, reason)
 
@@ -75,11 +85,12 @@ def read_nemo_tars(paths: list[str], *, strict: bool) -> Items:
 def _read(
     manifest: str, archives: dict[int, str], wanted: set[int] | None = None, *, strict: bool
 ) -> Items:
-    members_of = lru_cache(ARCHIVES_CACHED)(list_members)
+    members_of = lru_cache(ARCHIVES_CACHED)(_members_by_name_and_stem)
     shard_of: dict[str, int] = {}  # for old manifests, whose rows name no shard
 
     def locate(written: str, row: Json) -> tuple[str, Member | None] | None:
         names = [written, _REPEAT.sub("", written), Path(written).name, written.replace("/", "_")]
+        names += map(_stem, names[:])
         if row.get("shard_id") is not None:
             shard = fields.whole_number(row["shard_id"], "shard_id")
         else:
@@ -100,5 +111,21 @@ def _read(
     return read_rows(manifest, read_json_rows(manifest), locate, strict=strict)
 
 
+def _members_by_name_and_stem(archive: str) -> dict[str, Member]:
+    """NeMo's --force_codec stores a.flac, and may leave a.wav in the manifest."""
+    members = list_members(archive)
+    audio = [name for name in members if has_audio_suffix(name)]
+    uses = Counter(map(_stem, audio))
+    return {_stem(name): members[name] for name in audio if uses[_stem(name)] == 1} | members
+
+
+def _stem(name: str) -> str:
+    """As NeMo's converter writes it, with no other dot."""
+    return (name.rpartition(".")[0] or name).replace(".", "_")
+
+
 def _whole_manifest(folder: Path) -> Path | None:
-    return min(folder.glob(f"{MANIFEST}.json*"), default=None)
+    """The latest. Concatenating sets writes a new version, with all rows, beside the older."""
+    files = manifests_like(folder, f"{MANIFEST}*")
+    versions = {f: int(found[1] or 0) for f in files if (found := _VERSION.match(f.name))}
+    return max(versions, key=versions.__getitem__, default=None)

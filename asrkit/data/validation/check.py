@@ -11,8 +11,9 @@ import numpy as np
 from more_itertools import chunked
 
 from asrkit.data.audio.loading import is_clamped, load_audio, native_rate, with_duration
+from asrkit.data.channels import choose_channels
 from asrkit.data.corpus import short_hash
-from asrkit.data.records import Problem, RowError, Utterance
+from asrkit.data.records import Channels, Problem, RowError, Utterance
 from asrkit.data.workers import map_on_cores
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
 from asrkit.text.tokenizer import Tokenizer
@@ -31,6 +32,7 @@ class RowResult:
     problems: list[Problem] = field(default_factory=list)
     unknown_characters: Counter[str] = field(default_factory=Counter)
     clamped: bool = False
+    differing_channels: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Checker:
     max_duration: float
     tokenizer: Tokenizer | None = None
     ctc_frame_seconds: float | None = None  # of a model with a CTC head
+    channels: Channels = "average"
+    keep_empty_text: bool = False
 
     def __post_init__(self) -> None:
         self.min_duration = max(self.min_duration, SHORTEST_SPEECH_SECONDS)
@@ -59,26 +63,30 @@ class Checker:
             yield result
 
     def _check_rows(self, items: list[Utterance | Problem]) -> list[RowResult]:
-        return [RowResult(None, [x]) if isinstance(x, Problem) else self._check(x) for x in items]
+        rows = choose_channels(iter(items), self.channels, strict=True)
+        return [RowResult(None, [x]) if isinstance(x, Problem) else self._check(x) for x in rows]
 
     def _check(self, utterance: Utterance) -> RowResult:
         unknown = self.tokenizer.unknown_characters(utterance.text) if self.tokenizer else Counter()
-        reasons, clamped = [], False
+        reasons, clamped, differing = [], False, set[str]()
         try:
-            utterance, clamped = self._check_audio(utterance)
+            utterance, clamped = self._check_audio(utterance, differing)
             self._check_density(utterance)
         except RowError as error:
             reasons.append(str(error))
-        if not utterance.text:
-            reasons.append("the transcript is empty. Write it or remove the row.")
+        if not (utterance.text or self.keep_empty_text):
+            reasons.append(
+                "the transcript is empty. Write it, or set data.keep_empty_text=true if the audio "
+                "has no speech."
+            )
         if unknown:
             reasons.append(
                 f"the model's tokenizer lacks {', '.join(map(repr, unknown))}. Change the text, or "
                 "train with another tokenizer."
             )
-        return RowResult(utterance, [*map(utterance.problem, reasons)], unknown, clamped)
+        return RowResult(utterance, [*map(utterance.problem, reasons)], unknown, clamped, differing)
 
-    def _check_audio(self, utterance: Utterance) -> tuple[Utterance, bool]:
+    def _check_audio(self, utterance: Utterance, differing: set[str]) -> tuple[Utterance, bool]:
         """The utterance with its duration, and whether its end had to be clamped."""
         if math.isnan(utterance.duration):
             utterance = with_duration(utterance)
@@ -93,8 +101,9 @@ class Checker:
                 f"it lasts {utterance.duration:g} s, and training drops what is under "
                 f"data.min_duration={self.min_duration:g}. Remove the row."
             )
-        samples = load_audio(utterance, rate)
-        if not len(samples) or np.ptp(samples) < SILENCE:
+        samples = load_audio(utterance, rate, differing=differing)
+        may_be_silent = self.keep_empty_text and not utterance.text
+        if not len(samples) or (np.ptp(samples) < SILENCE and not may_be_silent):
             raise RowError("the audio is silent. Check its channel and times, or remove the row.")
         return utterance, is_clamped(utterance, len(samples) / rate)
 

@@ -7,11 +7,11 @@ from typing import Any, BinaryIO
 
 from tqdm import tqdm
 
+from asrkit.data.audio.downmix import describe_differing
 from asrkit.data.readers.nemo import manifest_line
-from asrkit.data.records import Problem
-from asrkit.data.scan import scan
+from asrkit.data.records import Problem, Skipped
+from asrkit.data.scan import nothing_in, scan
 from asrkit.data.validation.check import Checker, RowResult
-from asrkit.errors import UserError
 from asrkit.logs import printable
 
 EDGES = (0, 1, 2, 3, 5, 8, 12, 16, 20, 30, 60, 300)  # seconds
@@ -25,6 +25,8 @@ class Report:
     seconds: float = 0.0  # of the usable rows, as the histogram is
     histogram: Counter[int] = field(default_factory=Counter)
     clamped: int = 0
+    skipped: int = 0
+    differing_channels: set[str] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
     unknown_characters: Counter[str] = field(default_factory=Counter)
 
@@ -33,7 +35,11 @@ class Report:
         return self.histogram.total()
 
     def add(self, result: RowResult) -> None:
+        if result.problems and isinstance(result.problems[0], Skipped):
+            self.skipped += 1
+            return
         self.problems += result.problems
+        self.differing_channels |= result.differing_channels
         self.unknown_characters.update(result.unknown_characters)
         if result.utterance and not result.problems:
             self.seconds += result.utterance.duration
@@ -46,6 +52,8 @@ class Report:
             "utterances": self.utterances,
             "hours": self.seconds / 3600,
             "clamped": self.clamped,
+            "skipped": self.skipped,
+            "differing_channels": sorted(self.differing_channels),
             "unknown_characters": dict(self.unknown_characters.most_common()),
             "problems": [problem._asdict() for problem in self.problems],
         }
@@ -63,6 +71,10 @@ class Report:
             lines.append(f"  {low:>3} to {high:>3} s {count:>10,}  {bar}".rstrip())
         if self.clamped:
             lines.append(f"  Rows that end just past their file, and are clamped: {self.clamped:,}")
+        if self.skipped:
+            lines.append(f"  Rows that are marked {Skipped.KEY}, and left out: {self.skipped:,}")
+        if self.differing_channels:
+            lines.append(f"  {describe_differing(self.differing_channels)}")
         if common := self.unknown_characters.most_common(MAX_CHARACTERS_SHOWN):
             listed = ", ".join(f"{character!r} ({count:,})" for character, count in common)
             more = ", ..." if len(self.unknown_characters) > len(common) else ""
@@ -82,5 +94,5 @@ def check_corpus(
         if good and result.utterance and not result.problems:
             good.write(manifest_line(result.utterance))
     if not report.utterances and not report.problems:
-        raise UserError(f"{path}: there are no utterances in it. Check the path.")
+        raise nothing_in(path, "utterances", report.skipped)
     return report

@@ -1,0 +1,156 @@
+"""Find the audio in a file's bytes, where libsndfile would trust the first header alone.
+
+A recorder that is killed leaves a stale size, and `cat` or a radio stream chains whole files.
+"""
+
+import os
+import re
+import struct
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import BinaryIO, NamedTuple
+
+
+class Stream(NamedTuple):
+    """The bytes of one audio file within another, which is usually all of it."""
+
+    start: int
+    stop: int
+    data_start: int = 0  # of the samples, if a header gives their size in bytes
+    surplus: int = 0  # bytes of samples beyond that size; negative if some are missing
+
+
+class _Chunks(NamedTuple):
+    """How a container lays out its chunks. Sizes are in bytes."""
+
+    first: int
+    header: struct.Struct  # a tag and a size
+    alignment: int = 2
+    before_samples: int = 0  # in the data chunk
+    counted: int = 0  # of the header, in the size
+
+
+_RIFF = _Chunks(12, struct.Struct("<4sI"))
+_LAYOUTS = {
+    b"RIFF": _RIFF,
+    b"RF64": _RIFF,
+    b"RIFX": _Chunks(12, struct.Struct(">4sI")),
+    b"FORM": _Chunks(12, struct.Struct(">4sI"), before_samples=8),  # AIFF
+    b"caff": _Chunks(8, struct.Struct(">4sQ"), alignment=1, before_samples=4),
+    b"riff": _Chunks(40, struct.Struct("<4s12xQ"), alignment=8, counted=24),  # Wave64
+}
+_AU = b".snd"
+_MAX_CHUNKS = 1000
+_CHUNK_TAG = re.compile(rb"\w[\w -]{3}")
+_LARGEST_METADATA = 2**24  # bytes; so samples are seldom taken for a chunk's tag and size
+_TAGS = re.compile(rb"LIST|ID3[\2-\4 ]|id3 |TAG|APETAGEX")  # their size is absent or often wrong
+# A program that writes to a pipe cannot know the size, and states about 2 or 4 GiB instead.
+_PLACEHOLDERS = (range(0x7F00_0000, 2**32), range(2**63 - 2**10, 2**64))
+_BLOCK = 2**20
+_OGG_START = b"OggS\0\x02" + bytes(8)  # a stream's first page, at granule position 0
+_OGG_PAGE = re.compile(rb"OggS\0[\0-\x07].{8}(.{4})", re.DOTALL)  # with its serial number
+_LARGEST_OGG_PAGE = 65_307
+
+
+def find_streams(raw: BinaryIO) -> list[Stream]:
+    size = raw.seek(0, os.SEEK_END)
+    if _read_at(raw, 0, len(_OGG_START)) == _OGG_START:
+        return _ogg_streams(raw, size)
+    streams = [_stream_at(raw, 0, size)]
+    while streams[-1].stop < size:
+        streams.append(_stream_at(raw, streams[-1].stop, size))
+    return streams
+
+
+def _stream_at(raw: BinaryIO, start: int, size: int) -> Stream:
+    head = _read_at(raw, start, 10)
+    after_id3 = start + 10 + sum(byte << 7 * n for n, byte in enumerate(head[:5:-1]))
+    header_start = after_id3 if head.startswith(b"ID3") else start
+    magic = _read_at(raw, header_start, 4)
+    if not (found := _stated_data(raw, header_start, magic)):
+        return Stream(start, size)
+    data_start, stated = found
+    if (end := data_start + stated) >= size:
+        is_unknown = magic != b"RF64" and any(stated in sizes for sizes in _PLACEHOLDERS)
+        return Stream(start, size, data_start, 0 if is_unknown else size - end)
+    layout = _LAYOUTS.get(magic, _RIFF)
+    after = place = _past_padding(raw, end, stated, layout)
+    for tag, body, length in _chunks(raw, after, layout):
+        if _stated_data(raw, place, tag):  # the next file of a chain
+            return Stream(start, place)
+        if not _CHUNK_TAG.fullmatch(tag) or body + length > size or length > _LARGEST_METADATA:
+            break
+        place = _past_padding(raw, body + length, length, layout)
+    if place > after or _TAGS.match(_read_at(raw, after, 8)) or _is_all_zeros(raw, end):
+        return Stream(start, size)
+    return Stream(start, size, data_start, size - end)
+
+
+def _stated_data(raw: BinaryIO, start: int, magic: bytes) -> tuple[int, int] | None:
+    """Where the samples start, and their size as the header at `start` gives it."""
+    if magic == _AU:
+        offset, size = (int.from_bytes(_read_at(raw, start + n, 4)) for n in (4, 8))
+        return start + offset, size
+    if layout := _LAYOUTS.get(magic):
+        for tag, body, size in _chunks(raw, start + layout.first, layout):
+            if tag in (b"data", b"SSND"):
+                if magic == b"RF64":
+                    size = int.from_bytes(_read_at(raw, start + 28, 8), "little")
+                return body + layout.before_samples, max(0, size - layout.before_samples)
+    return None
+
+
+def _chunks(raw: BinaryIO, place: int, layout: _Chunks) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's tag, and the start and size of its body."""
+    end = raw.seek(0, os.SEEK_END)
+    for _ in range(_MAX_CHUNKS):
+        if (body := place + layout.header.size) > end:
+            return
+        tag, size = layout.header.unpack(_read_at(raw, place, layout.header.size))
+        size = max(0, size - layout.counted)
+        yield tag, body, size
+        place = _past_padding(raw, body + size, size, layout)
+
+
+def _past_padding(raw: BinaryIO, end: int, size: int, layout: _Chunks) -> int:
+    """Where the chunk starts that follows one of `size`. Some writers leave the padding out."""
+    padding = -size % layout.alignment
+    if not padding or end >= raw.seek(0, os.SEEK_END) or _CHUNK_TAG.match(_read_at(raw, end, 4)):
+        return end
+    return end + padding
+
+
+def _is_all_zeros(raw: BinaryIO, place: int) -> bool:
+    raw.seek(place)
+    return not any(block.strip(b"\0") for block in iter(lambda: raw.read(2**16), b""))
+
+
+def _ogg_streams(raw: BinaryIO, size: int) -> list[Stream]:
+    """Chained streams have serial numbers of their own, so a large file is seldom read through."""
+    if size > _BLOCK:
+        last_serials = _OGG_PAGE.findall(_read_at(raw, size - _LARGEST_OGG_PAGE, _LARGEST_OGG_PAGE))
+        if last_serials[-1:] == [_read_at(raw, len(_OGG_START), 4)]:
+            return [Stream(0, size)]
+    return [Stream(*span) for span in pairwise([*ogg_starts(raw), size])]
+
+
+def ogg_starts(raw: BinaryIO) -> Iterator[int]:
+    """Of chained streams. First pages that follow each other are of streams that play together."""
+    page_end = -1
+    for place in find_all(raw, _OGG_START):
+        if place != page_end:
+            yield place
+        segments = _read_at(raw, place + 27, int.from_bytes(_read_at(raw, place + 26, 1)))
+        page_end = place + 27 + len(segments) + sum(segments)
+
+
+def find_all(raw: BinaryIO, marker: bytes) -> Iterator[int]:
+    for start in range(0, raw.seek(0, os.SEEK_END), _BLOCK):
+        block, place = _read_at(raw, start, _BLOCK + len(marker) - 1), -1
+        while (place := block.find(marker, place + 1)) >= 0:
+            yield start + place
+
+
+def _read_at(raw: BinaryIO, start: int, size: int) -> bytes:
+    raw.seek(start)
+    return raw.read(size)
