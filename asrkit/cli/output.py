@@ -75,6 +75,6 @@ def write(
         for failure in failures:
             log.error("%s", failure)
         texts = render(outcomes, chain(*corpora), kind)
-        file.writelines(text.encode(errors="surrogateescape") for text in texts)
+        file.writelines(text.encode() for text in texts)
         file.flush()
     return 1 if failures else 0

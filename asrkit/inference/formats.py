@@ -1,110 +1,97 @@
 """Transcripts as text, JSON, subtitles or CTM."""
 
-import dataclasses
-import html
 import json
+import logging
 import re
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import Any
+from urllib.parse import quote
 
-from asrkit.cjk import CJK
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
-from asrkit.inference.transcript import Outcome, Transcript, Word
+from asrkit.inference.subtitles import Part, parts_of, subtitles
+from asrkit.inference.transcript import Outcome, Transcript
+from asrkit.logs import CONTROL_CHARACTERS, printable
 
-LINE_LENGTH, LINES, LONGEST_CUE, LONGEST_PAUSE = 42, 2, 6.0, 0.8
-LINGER = 0.5  # seconds. A word's last token comes before the word has ended
-WIDE_STOPS = "\u3002\uff1f\uff01"  # full stop, question and exclamation mark
-WIDE_LINE = LINE_LENGTH // 2  # CJK characters
-CLAUSE = re.compile(f".{{1,{WIDE_LINE}}}?(?:[{WIDE_STOPS}\uff0c]|$)|.{{{WIDE_LINE}}}", re.DOTALL)
-WORD_JOINER = "\N{WORD JOINER}"
+log = logging.getLogger(__name__)
+
 SUBTITLES = ("srt", "vtt")
+# A space ends a field, and ;; starts a comment.
+NOT_IN_A_CTM_ID = re.compile(rf"\s|^;|{CONTROL_CHARACTERS.pattern}")
 
 
 def render(outcomes: Iterable[Outcome], utterances: Iterable[Utterance], kind: str) -> list[str]:
     """The parts of a file in the format `kind`, from one outcome for each utterance."""
-    parts, words = [], list[Word]()
-    for outcome, utterance in zip(outcomes, utterances, strict=True):
-        if isinstance(outcome, UserError):
-            parts.append("\n" if kind == "txt" else "")  # there, only its place identifies a line
-        elif kind in SUBTITLES:
-            words += (word.later_by(utterance.offset) for word in outcome.words)
-        elif kind == "ctm" and not utterance.has_own_id:
-            # Parts of a file that have no ids share its name, so their times must be the file's.
-            shifted = [word.later_by(utterance.offset) for word in outcome.words]
-            parts.append(lines_of(dataclasses.replace(outcome, words=shifted), kind))
-        else:
-            parts.append(lines_of(outcome, kind))
-    return [subtitles(sorted(words, key=lambda w: w.start), kind)] if kind in SUBTITLES else parts
-
-
-def lines_of(transcript: Transcript, kind: str) -> str:
-    """For txt, jsonl and ctm, in which each utterance stands by itself."""
-    if kind == "txt":
-        return f"{transcript.text}\n"
+    rows = zip(outcomes, utterances, strict=True)
+    if kind in SUBTITLES:
+        return [subtitles(words_by_channel(rows), kind)]
+    if kind == "ctm":
+        return ctm([(x, utterance) for x, utterance in rows if isinstance(x, Transcript)])
     if kind == "jsonl":
-        fields = dataclasses.asdict(transcript)
-        if not transcript.nbest:
-            del fields["nbest"]
-        return json.dumps(fields, ensure_ascii=False) + "\n"
-    name = re.sub(r"\s|^;", "_", transcript.id)  # a space ends a field, and ;; starts a comment
+        return [as_json(json_row(*row)) + "\n" for row in rows]
+    # Only its place identifies a line of text, so a row that failed has an empty one.
+    return [lines_of(x, kind) if isinstance(x, Transcript) else "\n" for x, _ in rows]
+
+
+def lines_of(transcript: Transcript, kind: str, channel: int = 1) -> str:
+    """For a `kind` of txt or ctm."""
+    if kind == "txt":
+        return f"{printable(transcript.text)}\n"
+    source = f"{NOT_IN_A_CTM_ID.sub('_', transcript.id)} {channel}"
     return "".join(
-        f"{name} 1 {w.start:.3f} {w.end - w.start:.3f} {w.word} {w.confidence:.4f}\n"
+        f"{source} {w.start:.3f} {w.end - w.start:.3f} {printable(w.word)} {w.confidence:.4f}\n"
         for w in transcript.words
     )
 
 
-def subtitles(words: Sequence[Word], kind: str) -> str:
-    """The whole file, for a `kind` of srt or vtt."""
-    cues, blocks = list(_cues(words)), ["WEBVTT\n"] if kind == "vtt" else []
-    for number, cue in enumerate(cues, start=1):
-        following = cues[number][0].start if number < len(cues) else cue[-1].end + LINGER
-        end = max(min(cue[-1].end + LINGER, following), cue[0].start + 0.001)
-        times = " --> ".join(_clock(t, "." if kind == "vtt" else ",") for t in (cue[0].start, end))
-        text = "\n".join(_as_text(line, kind) for line in _wrapped(cue))
-        blocks.append(f"{number}\n{times}\n{text}\n")
-    return "\n".join(blocks)
+def json_row(outcome: Outcome, utterance: Utterance) -> dict[str, Any]:
+    row: dict[str, Any] = {"id": utterance.id}
+    if utterance.offset or not utterance.to_end:
+        row |= {"offset": round(utterance.offset, 9), "duration": round(utterance.duration, 9)}
+    if channels := utterance.channels:
+        row["channel"] = channels[0] if len(channels) == 1 else channels
+    if isinstance(outcome, UserError):
+        return row | {"text": "", "words": [], "error": str(outcome)}
+    row |= asdict(outcome)
+    if not outcome.nbest:
+        del row["nbest"]
+    return row
 
 
-def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
-    cue: list[Word] = []
-    for word in (part for whole in words for part in _clauses(whole)):
-        if cue and (
-            word.start - cue[-1].end > LONGEST_PAUSE
-            or word.end - cue[0].start > LONGEST_CUE
-            or cue[-1].word.endswith((".", "?", "!", *WIDE_STOPS))
-            or len(_wrapped([*cue, word])) > LINES
-        ):
-            yield cue
-            cue = []
-        cue.append(word)
-    if cue:
-        yield cue
+def as_json(value: Any) -> str:
+    """With letters as they are. `json` alone would leave the control characters above 31 too."""
+    text = json.dumps(value, ensure_ascii=False)
+    return CONTROL_CHARACTERS.sub(lambda match: json.dumps(match[0])[1:-1], text)
 
 
-def _clauses(word: Word) -> Iterator[Word]:
-    """Text without spaces is one long word. Its parts get times in proportion."""
-    if not CJK.search(word.word):
-        yield word
-        return
-    pace = (word.end - word.start) / len(word.word)
-    for part in CLAUSE.finditer(word.word):
-        start, end = (word.start + pace * place for place in part.span())
-        yield Word(part[0], start, end, word.confidence)
+def ctm(rows: list[tuple[Transcript, Utterance]]) -> list[str]:
+    names = {transcript.id: transcript.id for transcript, _ in rows}
+    if len({NOT_IN_A_CTM_ID.sub("_", name) for name in names}) < len(names):
+        log.warning("CTM has _ for a space, which would merge some ids, so they have %20 instead.")
+        unsafe = re.compile(f"%|{NOT_IN_A_CTM_ID.pattern}")
+        names = {n: unsafe.sub(lambda x: quote(x[0], errors="surrogatepass"), n) for n in names}
+    parts = []
+    for transcript, utterance in rows:
+        # Parts of a file that have no ids share its name, so their times must be the file's.
+        shift = 0.0 if utterance.has_own_id else utterance.offset
+        words = [word.later_by(shift) for word in transcript.words]
+        named = replace(transcript, id=names[transcript.id], words=words)
+        parts.append(lines_of(named, "ctm", channel_of(utterance)))
+    return parts
 
 
-def _wrapped(words: list[Word]) -> list[str]:
-    text = " ".join(part for word in words for part in word.word.split())
-    return textwrap.wrap(text, LINE_LENGTH, break_on_hyphens=False)
+def channel_of(utterance: Utterance) -> int:
+    """Counted from 1, as in CTM. An average of several is 1."""
+    first, *others = utterance.channels or (0,)
+    return 1 if others else first + 1
 
 
-def _as_text(line: str, kind: str) -> str:
-    if kind == "vtt":
-        return html.escape(line, quote=False)
-    # SubRip has no escapes. An invisible character keeps players from seeing a tag or a time.
-    return re.sub(r"<|\{|--(?=>)", rf"\g<0>{WORD_JOINER}", line)
-
-
-def _clock(seconds: float, point: str) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"
+def words_by_channel(rows: Iterable[tuple[Outcome, Utterance]]) -> list[Part]:
+    """The words of one recording's utterances, with times from its start."""
+    channels: dict[int, list[tuple[float, Transcript]]] = defaultdict(list)
+    for outcome, utterance in sorted(rows, key=lambda row: row[1].offset):
+        if isinstance(outcome, Transcript):
+            channels[channel_of(utterance)].append((utterance.offset, outcome))
+    return [part for n, own in channels.items() for part in parts_of(Transcript.join("", own), n)]

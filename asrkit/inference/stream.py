@@ -12,6 +12,7 @@ from asrkit.decoding.search import refuse_bad_scores, refuse_non_finite
 from asrkit.errors import UserError
 from asrkit.heads import choose_head
 from asrkit.inference.transcript import Transcript
+from asrkit.inference.words import token_texts
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.nn.streaming import EncoderStream, FeatureStream, obstacles_to_streaming
 
@@ -68,7 +69,8 @@ class Stream:
             return
         cut, gap = spans[-OPEN_WORDS:][0].start, " "
         if spans[-1].stop - spans[-1].start > 2 * OPEN_TOKENS:  # the text has no spaces
-            cut, gap = spans[-1].stop - OPEN_TOKENS, ""
+            starts = [own.start for _, own in token_texts(self.tokenizer, tokens, spans[-1])]
+            cut, gap = max(x for x in starts if x <= spans[-1].stop - OPEN_TOKENS), ""
         if cut:
             self.settled_text, self.gap = self.followed_by(tokens[:cut]), gap
             self.settled += cut

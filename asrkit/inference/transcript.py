@@ -1,18 +1,21 @@
 """A hypothesis as text, with a time and a confidence for each word."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.errors import UserError
+from asrkit.inference.words import MARKS, join_texts, split_unspaced, spoken_ends
 from asrkit.types import Hypothesis
 
 
 @dataclass(frozen=True)
 class Word:
-    """A word with its timestamps.
+    """A word with its timestamps, or in a script without spaces a character or a piece.
+
+    Tokens of punctuation have no say in the timestamps.
 
     Attributes:
         word: Its text, with any punctuation that is attached to it.
@@ -73,12 +76,12 @@ class Transcript:
         """Time the words of `hypothesis`, or those of `spelling`, in audio of `samples`."""
         tokenizer, frame_seconds = bundle.tokenizer, bundle.model.frame_seconds
         duration, words = samples / bundle.model.sample_rate, []
-        for word, span in spelling or tokenizer.words(hypothesis.tokens):
-            frames = hypothesis.frames[span]
-            if len(frames) > 1 and tokenizer.is_space(hypothesis.tokens[span.start]):
-                frames = frames[1:]  # a space may be emitted anywhere in the pause before a word
-            end = min((frames[-1] + 1) * frame_seconds, duration)
-            start = min(frames[0] * frame_seconds, max(0, end - frame_seconds / 2))
+        tokens, frames = hypothesis.tokens, hypothesis.frames
+        spelling = spelling or tokenizer.words(tokens)
+        for word, span in (x for own in spelling for x in split_unspaced(tokenizer, tokens, *own)):
+            first, last = spoken_ends(tokenizer, tokens, word, span)
+            end = min((frames[last] + 1) * frame_seconds, duration)
+            start = min(frames[first] * frame_seconds, max(0, end - frame_seconds / 2))
             confidence = math.exp(min(hypothesis.log_probs[span]))
             words.append(Word(word, round(start, 3), round(end, 3), round(confidence, 4)))
         alternatives: dict[str, Alternative] = {}  # different tokens can spell one text
@@ -86,17 +89,29 @@ class Transcript:
             for other in [hypothesis, *hypothesis.runners_up]:
                 text = tokenizer.decode(other.tokens)
                 alternatives.setdefault(text, Alternative(text, round(other.score, 4)))
-        text = " ".join(word.word for word in words)
-        return cls(utterance_id, text, words, [*alternatives.values()][:nbest])
+        text = " ".join(word for word, _ in spelling)
+        return cls(utterance_id, text, marks_attached(words), [*alternatives.values()][:nbest])
 
     @classmethod
     def join(cls, utterance_id: str, chunks: Sequence[tuple[float, Self]]) -> Self:
         """Join the transcripts of a long utterance's chunks, each given with its start time."""
-        words = [word.later_by(start) for start, chunk in chunks for word in chunk.words]
-        text = " ".join(word.word for word in words)
+        words = marks_attached(w.later_by(start) for start, chunk in chunks for w in chunk.words)
+        text = join_texts([chunk.text for _, chunk in chunks])
         scores = [chunk.nbest[0].score for _, chunk in chunks if chunk.nbest]
         nbest = [Alternative(text, round(sum(scores), 4))] if scores else []
         return cls(utterance_id, text, words, nbest)
+
+
+def marks_attached(words: Iterable[Word]) -> list[Word]:
+    """Give the combining marks that start a word, after a stray space or a cut, to the last."""
+    attached: list[Word] = []
+    for word in words:
+        if attached and (marks := MARKS.match(word.word)[0]):
+            attached[-1] = replace(attached[-1], word=attached[-1].word + marks)
+            word = replace(word, word=word.word.removeprefix(marks))
+        if word.word:
+            attached.append(word)
+    return attached
 
 
 Outcome = Transcript | UserError  # an utterance's transcript, or the reason that it has none

@@ -7,7 +7,6 @@ example:
 """
 
 import argparse
-import json
 import logging
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
@@ -54,6 +53,7 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     from asrkit.evaluation.evaluate import evaluate
     from asrkit.evaluation.report import report_page
     from asrkit.evaluation.scoring import ScoringConfig
+    from asrkit.inference.formats import as_json
 
     scoring = construct(ScoringConfig, options.config["scoring"], "scoring")
     normalizer = scoring.normalizer()
@@ -69,16 +69,13 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
             if is_rank_zero:
                 for reason in evaluation.unreadable:
                     log.error("Not scored: %s", reason)
-                print(as_json(evaluation) if options.json else describe(evaluation), flush=True)
+                text = as_json(evaluation.summary()) if options.json else describe(evaluation)
+                print(text, flush=True)
         if page:
-            page.write(report_page(options.model, evaluations).encode(errors="replace"))
+            page.write(printable(report_page(options.model, evaluations)).encode())
     if page:
         log.info("Wrote %s", options.report)
     return int(any(evaluation.unreadable for evaluation in evaluations))
-
-
-def as_json(evaluation: "Evaluation") -> str:
-    return json.dumps(evaluation.summary(), ensure_ascii=False)
 
 
 def describe(evaluation: "Evaluation") -> str:
