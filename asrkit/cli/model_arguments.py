@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
 from asrkit.distributed.launch import Job, launch
+from asrkit.errors import UserError
 from asrkit.files import expand_home
 from asrkit.logs import log_to_stderr
+from asrkit.memory import is_out_of_memory
+from asrkit.settings import flatten
 
 if TYPE_CHECKING:
     from asrkit.distributed.collectives import Ranks
@@ -56,19 +59,48 @@ def reader_keys(options: argparse.Namespace) -> dict[str, Any]:
     return {key: options.config["data"][key] for key in ("allow_commands", "channels")}
 
 
+def paths_read(options: argparse.Namespace) -> list[str]:
+    """MODEL, the inputs, and the files that keys name."""
+    keys = flatten(options.config)
+    files = [keys.get(key) for key in ("decoding.lm", "decoding.boost", "scoring.substitutions")]
+    return [options.model, *options.inputs, *(file for file in files if isinstance(file, str))]
+
+
 Command = Callable[[argparse.Namespace, "Recognizer"], int]
 
 
-def run_with_recognizer(command: Command, options: argparse.Namespace) -> int:
-    """On every rank, each with a recognizer for its shard of the input."""
-    job = Job(partial(_on_rank, command, options), log_to_stderr, "asrkit.inference.config")
+def run_with_recognizer(command: Command, options: argparse.Namespace, *, cuts: bool = True) -> int:
+    """On every rank, each with a recognizer for its shard of the input.
+
+    `cuts` says whether the command cuts long audio, and so whether `decoding.window` saves memory.
+    """
+    job = Job(partial(_on_rank, command, options, cuts), log_to_stderr, "asrkit.inference.config")
     return launch(job, options.config["trainer"])
 
 
-def _on_rank(command: Command, options: argparse.Namespace, ranks: "Ranks") -> int:
+def _on_rank(command: Command, options: argparse.Namespace, cuts: bool, ranks: "Ranks") -> int:
     from asrkit.inference.config import configured_recognizer  # loads torch
 
     trust_code = options.trust_code
-    return command(
-        options, configured_recognizer(options.model, options.config, ranks, trust_code=trust_code)
-    )
+    recognizer = configured_recognizer(options.model, options.config, ranks, trust_code=trust_code)
+    try:
+        return command(options, recognizer)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(_less_memory(recognizer, cuts)) from error
+
+
+def _less_memory(recognizer: "Recognizer", cuts: bool) -> str:
+    """What to change, among the keys that have an effect on this command."""
+    decoding, remedies = recognizer.decoding, []
+    if not decoding.stream:
+        remedies.append(f"lower data.batch_duration (now {recognizer.batch_duration:g})")
+    if not cuts:
+        remedies.append("cut the longest utterances, whose memory grows faster than their length")
+    elif not decoding.stream:
+        remedies.append(f"lower decoding.window (now {recognizer.window:g})")
+    if decoding.beam > 1:
+        remedies.append(f"lower decoding.beam (now {decoding.beam})")
+    remedies.append("give the job more memory")
+    return f"Out of memory with the model on {recognizer.device}. To fit, {', or '.join(remedies)}."

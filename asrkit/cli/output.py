@@ -8,7 +8,9 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
+from asrkit.cli.console import Parser, user_path
+from asrkit.cli.model_arguments import paths_read
+from asrkit.cli.overwriting import refuse_to_overwrite, refuse_to_overwrite_audio
 from asrkit.errors import UserError
 from asrkit.files import atomic_write
 
@@ -35,9 +37,7 @@ def check_arguments(parser: Parser, options: argparse.Namespace, formats: Sequen
     suffix = ""
     if options.output:
         suffix = options.output.suffix.lower()[1:]
-        keys = options.config["decoding"]
-        files = [keys[key] for key in ("lm", "boost") if isinstance(keys.get(key), str)]
-        refuse_to_overwrite(options.output, [options.model, *options.inputs, *files])
+        refuse_to_overwrite(options.output, paths_read(options))
     named = "jsonl" if suffix == "json" else suffix
     options.format = options.format or (named if named in FORMATS else formats[0])
     if options.format not in formats:
@@ -62,6 +62,8 @@ def write(
             f"A {kind} file is for one recording, and the input has {count}. Give one at a time, "
             "or use --format jsonl or ctm."
         )
+    if options.output:
+        refuse_to_overwrite_audio(options.output, chain(*corpora))
     if not is_rank_zero:
         work()
         return 0

@@ -13,6 +13,9 @@ from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Hypothesis, Padded
 
+# The scores that one step of a beam search holds at once. With its copies, each takes 40 bytes.
+MAX_CANDIDATES = 2**24
+
 Search = Callable[[Padded], list[Hypothesis]]
 
 
@@ -24,6 +27,7 @@ class Method:
     nbest: int = 1
     fusion: Fusion | None = None
     graphed: Search | None = None  # from `Head.graphed_search`, for that head's greedy search
+    utterances_at_once: int | None = None  # or the whole batch
 
     @property
     def is_greedy(self) -> bool:

@@ -29,7 +29,12 @@ def decode(
     model: SpeechModel, encoded: Padded, heads: Sequence[str], method: Method = GREEDY
 ) -> dict[str, list[Hypothesis]]:
     """As `search`, from the states that `encode` gives."""
+    size = method.utterances_at_once or len(encoded)
+    parts = [*map(Padded, encoded.values.split(size), encoded.lengths.split(size))]
     with torch.autocast(encoded.values.device.type, enabled=False):
-        found = {head: heads_of(model)[head].search(encoded, method) for head in heads}
+        found = {
+            head: [x for part in parts for x in heads_of(model)[head].search(part, method)]
+            for head in heads
+        }
     refuse_bad_scores(hypothesis for own in found.values() for hypothesis in own)
     return found

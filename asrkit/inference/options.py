@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import torch
@@ -12,7 +12,7 @@ from asrkit.data.readers.fields import clean_text
 from asrkit.data.readers.lines import text_lines
 from asrkit.decoding.lm.arpa import read_arpa
 from asrkit.decoding.lm.fusion import Automaton, Fusion, phrase_automaton
-from asrkit.decoding.search import Method
+from asrkit.decoding.search import MAX_CANDIDATES, Method
 from asrkit.errors import UserError
 from asrkit.files import expand_home
 from asrkit.heads import Head, HeadName
@@ -92,7 +92,14 @@ class Decoding:
         return window * DEFAULT_WINDOW_SLACK, window
 
     def method(self, bundle: ModelBundle, head: Head, device: torch.device) -> Method:
-        parts = []
+        size, parts = len(bundle.tokenizer), []
+        candidates = self.beam * max(size, self.beam)  # a step also compares the beam with itself
+        if self.beam > 1 and candidates > MAX_CANDIDATES:
+            raise UserError(
+                f"decoding.beam={self.beam} times this model's {size:,} tokens is more than the "
+                f"{MAX_CANDIDATES:,} that a search holds. Lower it to "
+                f"{max(1, MAX_CANDIDATES // size)} or less."
+            )
         if self.lm is not None:
             parts.append((read_arpa(self.lm, bundle.tokenizer.pieces), self.lm_weight))
         if self.boost is not None:
@@ -102,6 +109,8 @@ class Decoding:
         # Keep the whole beam, since several of its hypotheses may spell the same text.
         nbest = self.beam if self.nbest > 1 else 1
         method = Method(self.beam, nbest, Fusion(parts, bonus) if parts else None)
+        if not method.is_greedy:
+            method = replace(method, utterances_at_once=max(1, MAX_CANDIDATES // candidates))
         graphed = head.graphed_search() if method.is_greedy and device.type == "cuda" else None
         if graphed and self.cuda_graphs:
             log.info("Greedy search runs with CUDA graphs (decoding.cuda_graphs).")

@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
         if key != "head" and keys.get(key) != default:
             parser.error(f"decoding.{key} has no effect here, since nothing is searched for")
     output.check_arguments(parser, options, FORMATS)
-    return model_arguments.run_with_recognizer(align, options)
+    return model_arguments.run_with_recognizer(align, options, cuts=False)
 
 
 def align(options: argparse.Namespace, recognizer: "Recognizer") -> int:

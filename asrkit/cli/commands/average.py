@@ -11,6 +11,7 @@ import math
 from pathlib import Path
 
 from asrkit.cli.console import Parser, user_path
+from asrkit.cli.overwriting import refuse_to_overwrite
 from asrkit.files import expand_home
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def main(arguments: list[str]) -> int:
         parser.error(f"{output} will be a model file, so end its name in .safetensors")
 
     # These imports are deferred, so that --help answers at once.
-    from asrkit.checkpoint.average import average, best_of_run, refuse_to_replace
+    from asrkit.checkpoint.average import average, best_of_run
     from asrkit.checkpoint.load import is_transformers_folder
     from asrkit.checkpoint.model_file import write_model_file
 
@@ -52,7 +53,7 @@ def main(arguments: list[str]) -> int:
             f"--weights has {len(weights)} numbers, and needs one for each of "
             f"{', '.join(map(str, models))}"
         )
-    refuse_to_replace(output, models)
+    refuse_to_overwrite(output, models, text=False)
     write_model_file(average(models, trust_code=options.trust_code, weights=weights), output)
     if options.weights:
         parts = zip(models, weights, strict=True)

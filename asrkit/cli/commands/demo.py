@@ -13,8 +13,9 @@ import shlex
 
 from asrkit.cli.console import Parser, user_path
 from asrkit.cli.main import run
+from asrkit.cli.overwriting import refuse_to_overwrite
 from asrkit.config.overrides import is_override
-from asrkit.data.public.demo import PARTS, unpack
+from asrkit.data.public.demo import CORPUS, PARTS, unpack
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args([argument for argument in arguments if argument not in overrides])
     folder = user_path(options.folder)
     data, run_dir = folder / "demo-data", folder / "run"
+    for part in PARTS:
+        refuse_to_overwrite(data / f"{part}.jsonl", CORPUS.iterdir())
     log.info("Writing the demo's synthetic speech to %s", data)
     train, dev, test = (unpack(part, data) for part in PARTS)
     rows = [json.loads(line) for line in test.read_text().splitlines()[:EXAMPLES]]

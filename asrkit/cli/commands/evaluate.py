@@ -9,10 +9,12 @@ example:
 import argparse
 import logging
 from contextlib import nullcontext
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from asrkit.cli import model_arguments
-from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
+from asrkit.cli.console import Parser, user_path
+from asrkit.cli.overwriting import refuse_to_overwrite, refuse_to_overwrite_audio
 from asrkit.files import atomic_write
 from asrkit.logs import printable
 from asrkit.settings import construct
@@ -43,7 +45,7 @@ def main(arguments: list[str]) -> int:
     if options.report:
         if options.report.suffix.lower() not in (".html", ".htm"):
             parser.error(f"{options.report} will be a web page, so end its name in .html")
-        refuse_to_overwrite(options.report, [options.model])
+        refuse_to_overwrite(options.report, model_arguments.paths_read(options))
     return model_arguments.run_with_recognizer(score, options)
 
 
@@ -60,6 +62,8 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     keys = model_arguments.reader_keys(options)
     is_rank_zero = recognizer.ranks.is_rank_zero
     corpora = [open_corpus(path, **keys) for path in options.inputs]
+    if options.report:
+        refuse_to_overwrite_audio(options.report, chain(*corpora))
     evaluations = []
     # Opened first, so that a report that cannot be written is refused before the work.
     with atomic_write(options.report) if options.report and is_rank_zero else nullcontext() as page:

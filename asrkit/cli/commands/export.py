@@ -16,6 +16,7 @@ import logging
 from typing import Any
 
 from asrkit.cli.console import Parser, user_path
+from asrkit.cli.overwriting import refuse_a_runs_file
 from asrkit.config.composition import split_overrides
 from asrkit.errors import UserError
 from asrkit.export import FORMAT_NAMES, NEMO, ONNX, RUNTIMES
@@ -31,6 +32,7 @@ KEYS_HELP = """keys:
 
 def main(arguments: list[str]) -> int:
     options, decoding = parse(arguments)
+    refuse_a_runs_file(options.output)  # an export replaces nothing, but a run needs its names
 
     # These imports are deferred, so that --help answers at once.
     from asrkit.checkpoint.load import load_bundle

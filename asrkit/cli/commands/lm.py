@@ -6,7 +6,8 @@ example:
 
 import logging
 
-from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
+from asrkit.cli.console import Parser, user_path
+from asrkit.cli.overwriting import refuse_to_overwrite
 from asrkit.files import expand_home
 
 log = logging.getLogger(__name__)

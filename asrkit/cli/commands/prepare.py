@@ -8,6 +8,7 @@ import importlib
 import logging
 
 from asrkit.cli.console import Parser, user_path
+from asrkit.cli.overwriting import refuse_to_overwrite, refuse_to_overwrite_audio
 from asrkit.files import atomic_write, make_folder
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,10 @@ def main(arguments: list[str]) -> int:
 
     recipe = importlib.import_module(f"asrkit.data.public.{options.corpus}")
     for part, utterances in recipe.prepare(folder, options.source, url, options.parts):
-        with atomic_write(manifest := folder / f"{part}.jsonl") as file:
+        manifest = folder / f"{part}.jsonl"
+        refuse_to_overwrite(manifest, {utterance.file for utterance in utterances} - {""})
+        refuse_to_overwrite_audio(manifest, utterances)
+        with atomic_write(manifest) as file:
             file.writelines(map(manifest_line, utterances))
         hours = sum(utterance.duration for utterance in utterances) / 3600
         print(f"{manifest}: {len(utterances):,} utterances, {hours:.2f} h", flush=True)

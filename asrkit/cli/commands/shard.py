@@ -10,6 +10,7 @@ import logging
 import math
 
 from asrkit.cli.console import Parser, user_path
+from asrkit.cli.overwriting import refuse_a_runs_file
 from asrkit.config.composition import split_overrides
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder
@@ -27,6 +28,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("folder", metavar="DIR", type=user_path, help="a new or empty folder")
     rest, config = split_overrides(arguments, "shard")
     options = parser.parse_args(rest)
+    refuse_a_runs_file(options.folder)  # shards replace nothing, but a run needs its names
 
     def shard(shard_size: Count, allow_commands: bool) -> int:
         from asrkit.data.index import open_corpus  # deferred, for a quick --help
