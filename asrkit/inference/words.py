@@ -1,5 +1,6 @@
 """What is timed as a word, by which tokens, and where a space belongs."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -55,7 +56,7 @@ def split_unspaced(
     # A reference may differ from its tokens in case, and by characters that the model lacks.
     tokens_at = {
         block.dest_start + n: tokens_of_spelt[block.src_start + n]
-        for block in Levenshtein.opcodes(spelt, word)
+        for block in Levenshtein.opcodes(spelt, word, processor=_folded)
         if block.tag in ("equal", "replace")
         for n in range(block.src_end - block.src_start)
     }
@@ -68,6 +69,10 @@ def split_unspaced(
             used = tokens_at[places[-1]].stop
     for (start, first), (end, stop) in pairwise([*cuts, (len(word), span.stop)]):
         yield word[start:end], slice(first, stop)
+
+
+def _folded(text: str) -> list[str]:
+    return [unicodedata.normalize("NFKC", character).casefold() for character in text]
 
 
 def spoken_ends(tokenizer: Tokenizer, tokens: list[int], word: str, span: slice) -> tuple[int, int]:

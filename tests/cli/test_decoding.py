@@ -143,7 +143,8 @@ def test_long_audio_keeps_its_words_and_times(cli, model, long_audio, tmp_path):
     files = folder / "long.flac", tmp_path / "broken.flac", folder / "clip.flac"
     result = cli("transcribe", model, *files, "decoding.window=6", "--format=jsonl")
     assert (result.returncode, result.stderr.count("error: ")) == (1, 1)
-    long, clip = map(json.loads, result.stdout.splitlines())
+    long, broken, clip = map(json.loads, result.stdout.splitlines())
+    assert "broken.flac" in broken["error"]
     assert jiwer.wer(reference, long["text"]) < 0.04
     late = [word for word in long["words"] if word["start"] > 200]
     assert [word["word"] for word in late] == clip["text"].split()
@@ -242,7 +243,7 @@ def test_alignment_agrees_with_decoding_and_keeps_the_spelling(
     rows.append({"audio_filepath": clip, "text": "one two " * 99, "offset": 0, "duration": 0.01})
     result = cli("align", model, write_rows(tmp_path / "m.jsonl", rows), key)
     assert (result.returncode, "m.jsonl:2: its text has more tokens" in result.stderr) == (1, True)
-    words = json.loads(result.stdout)["words"]
+    words = json.loads(result.stdout.splitlines()[0])["words"]
     assert [word["word"] for word in words] == rows[0]["text"].split()
     assert [word["start"] for word in words] == [word["start"] for word in decoded["words"]]
 

@@ -1,4 +1,4 @@
-"""Greedy searches as plain loops over one utterance's encoder states (T, dim)."""
+"""Searches and alignment as plain loops over one utterance's encoder states (T, dim)."""
 
 from itertools import product
 
@@ -102,3 +102,26 @@ def arpa_score(text, words):
 
     words = ["<s>", *(word if (word,) in table else "<unk>" for word in words), "</s>"]
     return sum(after(tuple(words[:place]), words[place]) for place in range(1, len(words)))
+
+
+def viterbi(transducer, encoded, tokens):
+    """The best path through `tokens`, node by node, from all the joint's logits."""
+    joint, count = transducer.joint, len(encoded)
+    [states], [prefixes] = transducer(encoded[None], torch.tensor([tokens]))
+    logits = joint(states[:, None], prefixes).tensor_split([joint.blank + 1], -1)
+    classes, durations = (x.log_softmax(-1).tolist() for x in logits)
+    best = {(0, 0): (0.0, [])}  # by frame and prefix: the score, and each token's frame
+    for t in range(count):
+        for u in range(len(tokens) + 1):
+            score, frames = best[t, u]
+            jumps = [*zip(joint.durations, durations[t][u], strict=True)]
+            arcs = [(t + d, u, classes[t][u][-1] + x) for d, x in jumps or [(1, 0)] if d]
+            for d, x in (jumps or [(0, 0)]) if u < len(tokens) else []:
+                if t + d < count:
+                    arcs.append((t + d, u + 1, classes[t][u][tokens[u]] + x))
+            for to_t, to_u, x in arcs:
+                path = score + x, frames + [t] * (to_u - u)
+                best[to_t, to_u] = max(path, best.get((to_t, to_u), path))
+    score, frames = best[count, len(tokens)]
+    log_probs = [classes[t][u][tokens[u]] for u, t in enumerate(frames)]
+    return Hypothesis(tokens, frames, log_probs, score)

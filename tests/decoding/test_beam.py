@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asrkit.decoding.alignment import align_ctc, align_transducer
+from asrkit.decoding.alignment import NODES_AT_ONCE, align_ctc, align_transducer
 from asrkit.decoding.ctc_beam import beam_ctc
 from asrkit.decoding.greedy import greedy_transducer
 from asrkit.decoding.lm.fusion import Automaton, Fusion, phrase_automaton
@@ -138,6 +138,18 @@ def test_transducer_alignment_is_the_best_path(durations, seed, frames, tokens):
     best_frames, score = max(paths, key=lambda path: path[1])
     actual = align_transducer(transducer, encoded, tokens)
     assert (actual.score, actual.frames) == (pytest.approx(score, abs=1e-4), best_frames)
+
+
+@pytest.mark.parametrize("durations", [None, [0, 1, 2, 4]], ids=["plain", "tdt"])
+@torch.no_grad()
+def test_a_long_alignment_is_that_of_the_whole_lattice(durations):
+    transducer = random_transducer(0, durations, vocabulary_size=2)
+    encoded, tokens = torch.randn(150, 5), torch.randint(2, (40,)).tolist()
+    assert len(encoded) * len(tokens) > NODES_AT_ONCE
+    expected = reference.viterbi(transducer, encoded, tokens)
+    actual = align_transducer(transducer, encoded, tokens)
+    assert (actual.frames, actual.score) == (expected.frames, pytest.approx(expected.score))
+    assert actual.log_probs == pytest.approx(expected.log_probs, abs=1e-5)
 
 
 @torch.no_grad()
