@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import filelock
 import platformdirs
 
+from asrkit.locks import locked
+
 log = logging.getLogger(__name__)
+
+LOCK_SECONDS = 600
 
 
 def cache_file(suffix: str, *key: object) -> Path | None:
@@ -30,9 +33,15 @@ def cache_file(suffix: str, *key: object) -> Path | None:
 def file_lock(file: Path) -> Iterator[None]:
     """When ranks start together, one builds `file` while the others wait for it."""
     with ExitStack() as stack:
-        # Files are replaced atomically, so on a filesystem without locks only work is wasted.
-        with suppress(OSError, NotImplementedError):
-            stack.enter_context(filelock.FileLock(f"{file}.lock"))
+        # Files are replaced atomically, so without the lock only work is wasted.
+        with suppress(OSError):
+            try:
+                stack.enter_context(locked(Path(f"{file}.lock"), LOCK_SECONDS))
+            except TimeoutError:
+                log.warning(
+                    f"Another process has not finished {file} in {LOCK_SECONDS} s, so this one "
+                    "makes it too."
+                )
         yield
 
 

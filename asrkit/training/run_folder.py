@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
 from asrkit.checkpoint.load import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL, TOP
 from asrkit.config.resume import comparable, may_change, with_later_keys
 from asrkit.errors import UserError
 from asrkit.files import PARTIAL_SUFFIX, write_text
+from asrkit.locks import locked
 from asrkit.settings import flatten
 
 UNSET = "unset"
@@ -74,19 +74,18 @@ class RunFolder:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other runs out of a folder that has one, and out of a new one from its `claim`."""
-        self.lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
+        with ExitStack() as self.locks:
+            self.is_locked = False
             if self.checkpoint.exists():
                 self.take_lock()
             yield
-        finally:
-            self.lock.release()
 
     def take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.lock.acquire()
-        except filelock.Timeout as error:
+            self.locks.enter_context(locked(self.path / ".lock", timeout=0))
+            self.is_locked = True
+        except TimeoutError as error:
             raise UserError(
                 f"{self.path}: another process is training here. {ELSEWHERE}"
             ) from error
@@ -97,7 +96,7 @@ class RunFolder:
 
     def claim(self, config: Mapping[str, Any]) -> None:
         """Make the folder this run's. Nothing is written before."""
-        if not self.lock.is_locked:
+        if not self.is_locked:
             self.take_lock()
             self.refuse_any([self.checkpoint], "another run came and went while this one started")
         for folder in (self.path, self.top):
