@@ -4,19 +4,44 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
-from asrkit.distributed.signals import signals_blocked
+from asrkit.distributed.signals import signals_blocked, signals_handled
+from asrkit.errors import UserError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 MAX_WORKERS = 8
+
+
+class WorkerDied(UserError):
+    """A worker process was killed, or has crashed."""
+
+
+OnDeath = Callable[[WorkerDied], Any]
+_on_death: ContextVar[OnDeath | None] = ContextVar("on_death", default=None)
+
+
+@contextmanager
+def worker_deaths_handled(handler: OnDeath) -> Iterator[None]:
+    """In the block, a loader of batches tells `handler` of a death, and goes on with new workers.
+
+    What `handler` returns, unless it is None, is yielded in place of the next batch.
+    """
+    token = _on_death.set(handler)
+    try:
+        yield
+    finally:
+        _on_death.reset(token)
 
 
 def usable_cores() -> int:
@@ -44,7 +69,7 @@ class _Tasks:
         return task
 
 
-def loader(dataset: Any, **options: Any) -> DataLoader:
+def loader(dataset: Any, **options: Any) -> "_Loader":
     """A loader of whole items, whose workers leave a signal to stop to their parent."""
     # It draws a seed at each start. From the global generator, that would change dropout.
     options["generator"] = torch.Generator()
@@ -55,12 +80,63 @@ class _Loader(DataLoader):
     """A loader whose workers outlive Slurm's stop signal, so that their rank can still save."""
 
     def __iter__(self) -> Any:
+        return self.surviving(self.start()) if self.num_workers else super().__iter__()
+
+    def start(self) -> Any:
         with signals_blocked():
-            return super().__iter__()
+            batches: Any = super().__iter__()
+        # Or torch would raise a worker's death at any line, such as within an optimiser step.
+        _remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+        return batches
+
+    def surviving(self, batches: Any) -> Iterator[Any]:
+        done, last_death = 0, None
+        while True:
+            try:
+                batch = _next_from_live_workers(batches)
+            except StopIteration:
+                return
+            except WorkerDied as death:
+                for worker in batches._workers:  # they may wait for a lock that the dead one holds
+                    worker.kill()
+                handler = _on_death.get()
+                if not (handler and isinstance(self.sampler, Sized)) or done == last_death:
+                    raise
+                if (stand_in := handler(death)) is not None:
+                    yield stand_in
+                rest = [*islice(self.sampler, done, None)]
+                options = {"num_workers": self.num_workers, "pin_memory": self.pin_memory}
+                batches, last_death = loader(self.dataset, sampler=rest, **options).start(), done
+            else:
+                done += 1
+                yield batch
 
     def check_worker_number_rationality(self) -> None:
         if not isinstance(self.dataset, _Tasks):  # on slow storage, `check` gains from many workers
             super().check_worker_number_rationality()
+
+
+def _next_from_live_workers(batches: Any) -> Any:
+    """SIGCHLD ends the wait, which would last for ever if the worker had sent half a batch."""
+
+    def check(*_: Any) -> None:
+        if codes := [worker.exitcode for worker in batches._workers if worker.exitcode]:
+            how = signal.strsignal(-codes[0]) if codes[0] < 0 else f"exit code {codes[0]}"
+            raise WorkerDied(
+                f"A worker process that loads data has died ({how}), most likely for lack of "
+                "memory. Give the job more, or lower data.num_workers or data.batch_duration."
+            ) from None
+
+    try:
+        with signals_handled({signal.SIGCHLD: check}):
+            check()
+            return next(batches)
+    except (RuntimeError, OSError, EOFError):
+        for worker in batches._workers:  # a dying process closes its sockets before it has ended
+            worker.join(0.5)
+        check()
+        raise
 
 
 def _stop_only_with_parent(_: int) -> None:

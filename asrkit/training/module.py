@@ -50,6 +50,7 @@ class BatchStats(NamedTuple):
     reads: int = 0  # utterances, readable or not
     load_errors: int = 0
     stop_signals: int = 0
+    dead_workers: int = 0
 
 
 class SpeechModule(LightningModule):
@@ -99,6 +100,7 @@ class SpeechModule(LightningModule):
         self.scorers: dict[str, Scorer] = {}  # by validation set
         self.latest_batch: Batch | None = None
         self.is_accumulating = False  # gradients that no optimiser step has used yet
+        self.worker_death = ""  # the message, once one of this rank's loader workers has died
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -196,6 +198,7 @@ class SpeechModule(LightningModule):
             len(batch) + len(batch.unreadable),
             len(batch.unreadable) + len(batch.clamped),
             len(self.ranks.stop.received),
+            bool(self.worker_death),
         )
         self.batch_stats = BatchStats(*map(int, sums))
         if self.freezing:

@@ -20,6 +20,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.config.resume import with_later_keys
+from asrkit.data.workers import worker_deaths_handled
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import autocast_type, device_of_rank
 from asrkit.errors import UserError
@@ -82,6 +83,7 @@ def train(raw_config: dict[str, Any], extras: Extras, ranks: Ranks) -> RunResult
             folder.claim(raw_config)
             log_file.start_writing(folder.log)
         ranks.stop.defer()
+        stack.enter_context(worker_deaths_handled(run.checkpointer.on_worker_death))
         with ranks.watchdog.timeout(config.monitor.stall_seconds):
             run.fit(stack)
         return ranks.broadcast(run.result)

@@ -9,12 +9,15 @@ from pytorch_lightning.callbacks import Checkpoint, LambdaCallback, Timer
 from torch import Tensor
 
 from asrkit.checkpoint.run_checkpoint import RunCheckpoint, write_run_checkpoint
+from asrkit.data.dataset import collate
+from asrkit.data.workers import WorkerDied
 from asrkit.errors import Preempted, UserError
 from asrkit.training.callbacks.best_models import BestModels
 from asrkit.training.callbacks.states import CallbackStates, loss_term_states, serialized
 from asrkit.training.module import SpeechModule
 from asrkit.training.planned_epochs import PlannedEpochs
 from asrkit.training.reports.skipped import diverged
+from asrkit.types import Batch
 
 
 class RunCheckpointer(Checkpoint):
@@ -50,11 +53,22 @@ class RunCheckpointer(Checkpoint):
     def before_batch(self, trainer: Trainer, _: Any, batch: Any, batch_idx: int) -> None:
         self.module.on_train_batch_start(batch, batch_idx)
         # A save at the end of the batch before would let a resume skip that validation.
-        if self.module.batch_stats.stop_signals and not self.module.is_accumulating:
+        stats = self.module.batch_stats
+        if (stats.stop_signals or stats.dead_workers) and not self.module.is_accumulating:
             self.save(trainer)
-            self.module.ranks.barrier()
-            raise Preempted
+            death = max(self.module.ranks.gather(self.module.worker_death))
+            if stats.stop_signals:
+                raise Preempted
+            step = trainer.global_step
+            raise UserError(f"{death} The run is saved at step {step:,}, and resumes from there.")
         self.save_if_due(trainer)
+
+    def on_worker_death(self, death: WorkerDied) -> Batch | None:
+        """The run stops before its next step, and needs new workers only to get there."""
+        module = self.module
+        module.worker_death = str(death)
+        can_stop = module.trainer.training and not module.is_accumulating
+        return collate([], {}) if can_stop else None
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         # Lightning would take a fraction of what a resume has left of the epoch.

@@ -7,9 +7,14 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 
 from asrkit.errors import Preempted, UserError
+from asrkit.logs import printable
 
 
 class _File(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        """Later lines are indented, so that users' text cannot pass for a record."""
+        return "\n  ".join(printable(super().format(record)).splitlines())
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by whatever must be saved next."""
 
