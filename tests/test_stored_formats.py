@@ -39,8 +39,9 @@ def test_a_run_resumes_under_the_settings_that_started_it(folder, train, speech,
     run = shutil.copytree(folder, tmp_path / "run")
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("/corpus", str(speech.parent)))
-    result = train("optim=adamw", "model.augment.time_masks=10", "trainer.max_steps=6")
+    result = train("trainer.max_steps=6")
     assert "Resuming from step 3." in result.stderr, result.stderr
+    assert "optim.name=adamw (default: muon)" in result.stderr
     assert [row["step"] for row in metrics(run)] == ["1", "3", "4", "6"]
 
 

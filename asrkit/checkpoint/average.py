@@ -7,9 +7,10 @@ from pathlib import Path
 from torch import Tensor
 
 from asrkit.checkpoint.build import only_affects_training, with_defaults
-from asrkit.checkpoint.load import LAST_CHECKPOINT, is_transformers_folder, load_bundle, top_file
+from asrkit.checkpoint.load import is_transformers_folder, load_bundle
 from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, ModelBundle, longest_of
-from asrkit.checkpoint.run_checkpoint import read_run_checkpoint
+from asrkit.checkpoint.run_checkpoint import DamagedCheckpoint, read_content, unpack
+from asrkit.checkpoint.run_models import LAST_CHECKPOINT, ranked_files, top_file
 from asrkit.checkpoint.vocabulary import weights_for
 from asrkit.errors import UserError
 from asrkit.settings import flatten
@@ -17,13 +18,15 @@ from asrkit.settings import flatten
 
 def best_of_run(run_dir: Path, count: int | None, *, trust_code: bool) -> list[Path]:
     """The `count` best models in the run's `top` folder, or all of them."""
-    if not (run_dir / LAST_CHECKPOINT).is_file():
+    if not (checkpoint := run_dir / LAST_CHECKPOINT).is_file():
         raise UserError(
             f"{run_dir}: only its {LAST_CHECKPOINT} ranks its models. Name their files."
         )
-    saved = read_run_checkpoint(run_dir / LAST_CHECKPOINT, trust_code=trust_code)
-    steps = [entry["step"] for entry in saved.training["validations"]["ranking"]]
-    files = [file for step in steps if (file := top_file(run_dir, step)).exists()]
+    try:
+        saved = unpack(read_content(checkpoint), checkpoint, trust_code=trust_code)
+    except DamagedCheckpoint as error:
+        raise UserError(f"{error} Only it ranks the run's models. Name their files.") from error
+    files = ranked_files(run_dir, saved.training)
     # A fine-tuning run's step 0 is the pretrained model, whose parts may differ from later ones'.
     pretrained = top_file(run_dir, 0)
     if pretrained in files and (

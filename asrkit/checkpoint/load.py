@@ -9,13 +9,13 @@ from typing import Protocol
 from asrkit.checkpoint import model_file, run_checkpoint
 from asrkit.checkpoint.card import CARD, card_field
 from asrkit.checkpoint.hub import TESTED_MODELS, Repository, is_repository_id
-from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, BaseModel, ModelBundle
+from asrkit.checkpoint.model_file import BEST_MODEL, BaseModel, ModelBundle
 from asrkit.checkpoint.nemo import archive as nemo
+from asrkit.checkpoint.run_models import LAST_CHECKPOINT, is_run_folder, model_of_run
 from asrkit.checkpoint.transformers import folder as transformers
 from asrkit.errors import UserError
 from asrkit.files import expand_home
 
-LAST_CHECKPOINT, TOP = "last.ckpt", "top"
 KINDS = (
     "Give an asrkit .safetensors file, a run's .ckpt file or folder, a .nemo file, a Transformers "
     "folder, or a Hugging Face id."
@@ -52,7 +52,7 @@ def load_bundle(model: str | os.PathLike[str], *, trust_code: bool = False) -> M
 
 def load_path(path: Path, trust_code: bool) -> ModelBundle:
     try:
-        path = best_in_run_folder(path) or path
+        path = model_of_run(path) if is_run_folder(path) else path
         for model_format in FORMATS:
             if model_format.recognizes(path):
                 return model_format.load(path, trust_code=trust_code)
@@ -86,15 +86,5 @@ def fetch_from(repository: Repository) -> tuple[Path, BaseModel]:
     )
 
 
-def best_in_run_folder(folder: Path) -> Path | None:
-    """A run that has never validated has no best model, so its latest is used."""
-    files = (folder / name for name in (BEST_MODEL, LAST_MODEL, LAST_CHECKPOINT))
-    return next(filter(Path.is_file, files), None)
-
-
 def is_transformers_folder(path: Path) -> bool:
-    return transformers.recognizes(path) and not best_in_run_folder(path)
-
-
-def top_file(run_dir: Path, step: int) -> Path:
-    return run_dir / TOP / f"step-{step:07d}.safetensors"
+    return transformers.recognizes(path) and not is_run_folder(path)

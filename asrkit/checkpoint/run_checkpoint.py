@@ -12,16 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.serialization import config as serialization
 
 from asrkit.checkpoint.hub import Repository
-from asrkit.checkpoint.model_file import ModelBundle, check_version, reading
+from asrkit.checkpoint.model_file import DAMAGE, ModelBundle, check_version, reading
 from asrkit.checkpoint.tensor_file import SMALLEST_MAPPED, torch_save
-from asrkit.errors import UserError
-from asrkit.files import atomic_write
+from asrkit.errors import UserError, first_line
+from asrkit.files import atomic_write, link_file
+from asrkit.memory import is_out_of_memory
 from asrkit.nn.lora import adapters, merged
 
 FORMAT_VERSION = 2
 VERSION_KEY = "asrkit_checkpoint_version"
+
+
+class DamagedCheckpoint(UserError):
+    """Its bytes are not those that were written."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,10 @@ class RunCheckpoint:
     training: dict[str, Any]  # tensors and plain values only, so that loading runs no code
 
 
-def write_run_checkpoint(checkpoint: RunCheckpoint, path: Path) -> None:
+def write_run_checkpoint(
+    checkpoint: RunCheckpoint, path: Path, previous: Path | None = None
+) -> None:
+    """The checkpoint at `path` lives on as `previous`, if it is whole."""
     header, tensors = checkpoint.bundle.pack()
     content = {
         VERSION_KEY: FORMAT_VERSION,
@@ -38,8 +47,11 @@ def write_run_checkpoint(checkpoint: RunCheckpoint, path: Path) -> None:
         "tensors": tensors,
         "training": checkpoint.training | {"lora": adapters(checkpoint.bundle.model)},
     }
-    with atomic_write(path) as file:
+    with_checksums = serialization.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
+    with atomic_write(path) as file, with_checksums:
         torch_save(content, file)
+        if previous and path.exists() and not damage_in(path):
+            link_file(path, previous)  # not a rename, so that `path` is never absent
 
 
 def recognizes(path: Path) -> bool:
@@ -53,16 +65,20 @@ def fetch(repository: Repository) -> Path | None:
 
 
 def load(path: Path, *, trust_code: bool) -> ModelBundle:
-    return read_run_checkpoint(path, trust_code=trust_code).bundle
+    try:
+        return unpack(read_content(path), path, trust_code=trust_code).bundle
+    except DamagedCheckpoint as error:
+        raise UserError(
+            f"{error} Copy it again from where it was made, or give another of its run's models."
+        ) from error
 
 
-def read_run_checkpoint(path: Path, *, trust_code: bool, to_resume: bool = False) -> RunCheckpoint:
+def unpack(
+    content: dict[str, Any], path: Path, *, trust_code: bool, to_resume: bool = False
+) -> RunCheckpoint:
     """`to_resume` leaves LoRA's adapters unmerged, since merging cannot be undone exactly."""
     with reading(path):
-        # A resumed run replaces this file, and on NFS that would end the other nodes' maps of it.
-        content = read_content(path, not to_resume and path.stat().st_size >= SMALLEST_MAPPED)
-        check_version(version := content[VERSION_KEY], FORMAT_VERSION)
-        tensors, training = content["tensors"], content["training"]
+        version, tensors, training = content[VERSION_KEY], content["tensors"], content["training"]
         lora = training.get("lora", {})
         if version == 1 and to_resume:
             for name, layer in lora.items():
@@ -75,14 +91,38 @@ def read_run_checkpoint(path: Path, *, trust_code: bool, to_resume: bool = False
         return RunCheckpoint(replace(bundle, step=training.get("step")), training)
 
 
-def read_content(path: Path, is_mapped: bool) -> dict[str, Any]:
-    if not zipfile.is_zipfile(path):
-        raise ValueError("it is not a whole zip archive")
-    with suppress(pickle.UnpicklingError):
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
-        if isinstance(content, dict) and VERSION_KEY in content:
-            return content
-    raise UserError(
-        "this checkpoint was not written by asrkit. Give one that `asrkit train` made, such as "
-        "RUN_DIR/last.ckpt."
-    )
+def read_content(path: Path, *, may_map: bool = True) -> dict[str, Any]:
+    content, is_mapped = None, may_map and path.stat().st_size >= SMALLEST_MAPPED
+    if not (damage := damage_in(path)):
+        try:
+            with suppress(pickle.UnpicklingError):
+                content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
+        except DAMAGE as error:  # in a header that torch's reader heeds, and zipfile does not
+            if is_out_of_memory(error):
+                raise
+            damage = first_line(error)
+    if damage:
+        raise DamagedCheckpoint(f"{path} is truncated or damaged ({damage}).")
+    with reading(path):
+        if not (isinstance(content, dict) and VERSION_KEY in content):
+            raise UserError(
+                "this checkpoint was not written by asrkit. Give one that `asrkit train` made, "
+                "such as RUN_DIR/last.ckpt."
+            )
+        check_version(content[VERSION_KEY], FORMAT_VERSION)
+    return content
+
+
+def damage_in(path: Path) -> str | None:
+    """`torch.load` does not compare the zip archive's checksums."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                for member in archive.infolist():
+                    # torch leaves a tensor's memory unset if its member is flagged as a folder.
+                    if member.compress_type != zipfile.ZIP_STORED or member.external_attr & 0x10:
+                        return f"the header of {member.filename} is not as torch writes it"
+                bad = archive.testzip()
+        except (zipfile.BadZipFile, OSError, OverflowError, *DAMAGE):
+            return "it is not a whole zip archive"
+    return bad and f"{bad} fails its checksum"

@@ -1,6 +1,16 @@
-"""The keys in which a command may differ from the run that it resumes."""
+"""The keys in which a command may differ from the run that it resumes, and those that stay."""
 
+import copy
+import os
+import re
+from functools import reduce
+from operator import getitem
+from pathlib import Path
 from typing import Any
+
+from asrkit.config.given import UNSET, Given
+from asrkit.config.overrides import MODEL_KEY, PATH_KEYS, exists
+from asrkit.settings import TARGET, flatten
 
 LENGTH_KEYS = {"trainer.max_epochs", "trainer.max_steps", "trainer.max_time"}
 BATCH_SIZE_KEYS = {"data.batch_duration", "data.batch_tokens", "trainer.accumulate_grad_batches"}
@@ -29,6 +39,13 @@ CHANGEABLE_KEYS = {
     "trainer.logger",
     "logger",
 }
+# These are never taken from a stored config. They hold for one command, or let it run code.
+PER_COMMAND_KEYS = {
+    *("run_dir", "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.max_time"),
+    *("checkpoint.accept_changed_data", "trainer.fast_dev_run"),
+    *("trainer.profiler", "trainer.callbacks", "trainer.logger", "logger"),
+    *("data.allow_commands", "finetune.trust_code", MODEL_KEY),
+}
 # Keys that a stored config may lack, each with the value that its absence means.
 LATER_KEYS: dict[str, Any] = {
     "monitor": {"stall_seconds": 600, "max_bad_steps": 20, "train_wer_every_n_steps": 100},
@@ -45,6 +62,65 @@ LATER_KEYS: dict[str, Any] = {
 
 def may_change(key: str) -> bool:
     return any(key == known or key.startswith(f"{known}.") for known in CHANGEABLE_KEYS)
+
+
+def with_stored_values(
+    config: dict[str, Any], stored: dict[str, Any], given: Given, earlier: Given | None
+) -> dict[str, Any]:
+    """`config`, with the stored value of each key that the user has not given.
+
+    To leave out an `earlier` override of a key that may change is to change it, to its default.
+    Where those overrides are not known, the length and the batch size stay as they were.
+    """
+    if earlier:
+        withdrawn = {key for key in earlier.overrides if may_change(key)}
+    else:
+        withdrawn = CHANGEABLE_KEYS - LENGTH_KEYS - BATCH_SIZE_KEYS
+    foreign_classes = {
+        key
+        for key, x in flatten(stored).items()
+        if key.endswith(TARGET) and not re.fullmatch(r"asrkit\.nn\.\w+", str(x))
+    }
+    keys = given.keys_since(earlier) | withdrawn | PER_COMMAND_KEYS | foreign_classes
+
+    def merged(new: Any, old: Any, path: str) -> Any:
+        if isinstance(new, dict) and isinstance(old, dict):
+            parts = {
+                name: merged(new.get(name, ...), old.get(name, ...), f"{path}{name}.")
+                for name in new | old
+            }
+            return {name: x for name, x in parts.items() if x is not ...}
+        is_given = any(path.startswith(f"{key}.") or key.startswith(path) for key in keys)
+        return new if is_given else old
+
+    return merged(config, stored, "")
+
+
+def with_moved_paths(stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """`stored`, with the new place of each file that has moved together with the run folder."""
+
+    def moved(path: Any, now: Any) -> Any:
+        if isinstance(path, list):
+            return [moved(item, now) for item in path]
+        named = now if isinstance(now, list) else [now]
+        if not (isinstance(path, str) and Path(path).is_absolute()) or path in named:
+            return path
+        new = os.path.normpath(Path(config["run_dir"], os.path.relpath(path, old_run_dir)))
+        return new if new in named or (exists(new) and not exists(path)) else path
+
+    stored, old_run_dir, paths = copy.deepcopy(stored), stored["run_dir"], flatten(config)
+    for key in PATH_KEYS & flatten(stored).keys():
+        *sections, name = key.split(".")
+        section = reduce(getitem, sections, stored)
+        section[name] = moved(section[name], paths.get(key))
+    return stored
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The two values of each key in which the configs differ."""
+    old, new = flatten(comparable(before)), flatten(comparable(after))
+    pairs = {key: (old.get(key, UNSET), new.get(key, UNSET)) for key in old | new}
+    return {key: (one, other) for key, (one, other) in pairs.items() if one != other}
 
 
 def comparable(config: Any) -> Any:

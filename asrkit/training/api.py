@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asrkit.config.composition import clear_config_errors
+from asrkit.config.given import Given
 from asrkit.config.run import Command, Overrides, compose_run, run_config
 from asrkit.distributed.environment import prepare_environment
 from asrkit.distributed.launch import Job, launch, process_restored
@@ -27,20 +28,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunResult:
-    """What a finished run leaves.
+    """What a run leaves.
 
     Attributes:
         run_dir: Its folder.
-        best_model: The model file with the lowest validation WER, or the last one if nothing was
+        best_model: The model file that did best in validation, or the last one if nothing was
             validated. `trainer.fast_dev_run` keeps none.
         step: The optimiser steps taken, in all its starts.
         metrics: The last value of each column of `metrics.csv`, such as "val/wer".
+        finished: False if `trainer.max_time` stopped it early. The same call then continues it.
     """
 
     run_dir: Path
     best_model: Path | None
     step: int
     metrics: dict[str, float]
+    finished: bool = True
 
 
 @dataclass(frozen=True)
@@ -138,17 +141,19 @@ def run(command: Command, overrides: Overrides, model: Any, extras: Extras) -> R
     prepare = partial(log_to_stderr, logging.getLogger("asrkit").level)
     with logging_to_stderr(), process_restored(), ExitStack() as stack:
         prepare_environment()
-        config = run_config(command, overrides, model=model)
+        with clear_config_errors(command):
+            composed = compose_run(command, overrides)
+        config = run_config(command, composed, model=model)
         if extras.loggers:
             from asrkit.training.lightning_compat import pickled_unstarted
 
             stack.enter_context(pickled_unstarted(extras.loggers))
-        work = partial(run_on_rank, config, extras)
+        work = partial(run_on_rank, config, Given.of(command, composed), extras)
         job = Job(work, prepare, "asrkit.training.run", resumable=True)
         return launch(job, config.get("trainer"))
 
 
-def run_on_rank(config: dict[str, Any], extras: Extras, ranks: "Ranks") -> RunResult:
+def run_on_rank(config: dict[str, Any], given: Given, extras: Extras, ranks: "Ranks") -> RunResult:
     from asrkit.training.run import train
 
-    return train(config, extras, ranks)
+    return train(config, given, extras, ranks)

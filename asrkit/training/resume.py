@@ -1,13 +1,15 @@
 """Take up the state that `last.ckpt` holds."""
 
 import logging
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from pytorch_lightning import Callback
 
 from asrkit.checkpoint.build import names_foreign_class
-from asrkit.checkpoint.run_checkpoint import RunCheckpoint, read_run_checkpoint
+from asrkit.checkpoint.run_checkpoint import DamagedCheckpoint, RunCheckpoint, read_content, unpack
 from asrkit.config.resume import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later_keys
+from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.settings import flatten
 from asrkit.training.callbacks.best_models import BestModels, Validations
@@ -15,15 +17,46 @@ from asrkit.training.callbacks.states import load_loss_terms
 from asrkit.training.config import RunConfig
 from asrkit.training.module import SpeechModule
 from asrkit.training.planned_epochs import PlannedEpochs, ranks_in
-from asrkit.training.run_folder import RunFolder
+from asrkit.training.run_folder import ELSEWHERE, RunFolder
 
 log = logging.getLogger(__name__)
 
 
-def read_checkpoint(folder: RunFolder, config: RunConfig) -> RunCheckpoint:
+class Saved(NamedTuple):
+    path: Path
+    content: dict[str, Any]
+
+
+def read_checkpoint(folder: RunFolder, ranks: Ranks) -> Saved:
+    """The latest one that is whole on every rank."""
+    faults: list[str] = []
+    for path in (folder.checkpoint, folder.previous_checkpoint):
+        fault = ""
+        try:
+            # The run replaces this file, and on NFS that would end the other nodes' maps of it.
+            content = read_content(path, may_map=False)
+        except DamagedCheckpoint as error:
+            fault = str(error)
+        except FileNotFoundError:
+            fault = f"There is no {path.name}."
+        except OSError as error:
+            raise UserError(f"{path}: cannot read it ({error.strerror}). {ELSEWHERE}") from error
+        if fault := max(ranks.gather(fault)):
+            faults.append(fault)
+            continue
+        if faults:
+            log.warning(f"{faults[0]} The run goes back to {path.name}.")
+        return Saved(path, content)
+    raise UserError(
+        f"{' '.join(faults)} Restore a copy to resume the run, or fine-tune one of its models in "
+        "another run_dir."
+    )
+
+
+def unpack_checkpoint(saved: Saved, config: RunConfig) -> RunCheckpoint:
     # Outside fine-tuning, a foreign class is one that the user's own config names.
     trusted = config.finetune.trust_code if config.finetune else names_foreign_class(config.model)
-    return read_run_checkpoint(folder.checkpoint, trust_code=trusted, to_resume=True)
+    return unpack(saved.content, saved.path, trust_code=trusted, to_resume=True)
 
 
 def changed_keys(state: dict[str, Any], config: dict[str, Any], keys: set[str]) -> set[str]:
@@ -57,8 +90,9 @@ def restore(
     else:
         best.validations = Validations(**state["validations"])
     planned.load_state_dict(state["data"])
-    # A run from before this key has ranked its models by the raw WER, and goes on so.
+    # A run from before these keys has ranked its models by the raw WER, and goes on so.
     module.scoring.normalizes_unasked = state["data"].get("normalizes_unasked", False)
+    module.scoring.ranks_by = state["data"].get("ranks_by", "wer")
     if module.ema:
         trained = {name: state["unaveraged"][name] for name in module.changing}
         module.model.load_state_dict(trained, strict=False)

@@ -1,6 +1,7 @@
 """A training run on one rank, from its config to its last model."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,11 +20,13 @@ from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.config.given import Given
 from asrkit.config.resume import with_later_keys
 from asrkit.data.workers import worker_deaths_handled
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import autocast_type, device_of_rank
 from asrkit.errors import UserError
+from asrkit.files import write_text
 from asrkit.training import lightning_compat, resume
 from asrkit.training.api import Extras, RunResult
 from asrkit.training.callbacks.best_models import BestModels
@@ -58,7 +61,7 @@ from asrkit.training.validation.standalone import validate_pretrained
 log = logging.getLogger(__name__)
 
 
-def train(raw_config: dict[str, Any], extras: Extras, ranks: Ranks) -> RunResult:
+def train(raw_config: dict[str, Any], given: Given, extras: Extras, ranks: Ranks) -> RunResult:
     """Start the run, or resume it. All that can refuse it comes before the first write.
 
     Every rank runs this, and rank 0 alone writes.
@@ -77,14 +80,14 @@ def train(raw_config: dict[str, Any], extras: Extras, ranks: Ranks) -> RunResult
         folder = RunFolder(Path(path))
         if ranks.is_rank_zero:
             stack.enter_context(folder.held())
-        run = Run(config, raw_config, extras, folder, ranks)
+        run = Run(raw_config, given, extras, folder, ranks)
         ranks.barrier()
         if ranks.is_rank_zero:
-            folder.claim(raw_config)
+            folder.claim(run.raw_config, given)
             log_file.start_writing(folder.log)
         ranks.stop.defer()
         stack.enter_context(worker_deaths_handled(run.checkpointer.on_worker_death))
-        with ranks.watchdog.timeout(config.monitor.stall_seconds):
+        with ranks.watchdog.timeout(run.config.monitor.stall_seconds):
             run.fit(stack)
         return ranks.broadcast(run.result)
 
@@ -92,27 +95,33 @@ def train(raw_config: dict[str, Any], extras: Extras, ranks: Ranks) -> RunResult
 class Run:
     def __init__(
         self,
-        config: RunConfig,
-        raw: dict[str, Any],
+        asked: dict[str, Any],
+        given: Given,
         extras: Extras,
         folder: RunFolder,
         ranks: Ranks,
     ) -> None:
-        self.config, self.raw_config, self.extras = config, raw, extras
-        self.folder, self.ranks = folder, ranks
-        changes = ranks.broadcast(lambda: folder.changes(raw))
+        self.extras, self.folder, self.ranks = extras, folder, ranks
+        self.is_new = not folder.checkpoint.exists()
+        refuse_other_views(ranks, {"run_dir": self.is_new})
+        read = None if self.is_new else resume.read_checkpoint(folder, ranks)
+        self.must_save = not read or read.path != folder.checkpoint
+        saved_config = read.content["training"]["config"] if read else None
+        raw, changes = ranks.broadcast(lambda: folder.settle(asked, given, saved_config))
+        self.raw_config = raw
+        self.unfinished = ""  # the message, on rank 0, if the time has run out
+        self.config = config = RunConfig.parse(raw)
         self.device = device_of_rank(
             config.trainer.accelerator, config.trainer.devices, ranks.world
         )
-        self.is_new = not folder.checkpoint.exists()
         # Callbacks and the pretrained model come before the data, since they fail faster.
         callbacks = self.users_callbacks()
         self.pretrained = load_pretrained(config) if config.finetune and self.is_new else None
         scoring = ValidationScoring(config.scoring)
         self.corpora = corpora = Corpora(config.data)
         fingerprints = corpora.fingerprints | scoring.fingerprints
-        refuse_other_views(ranks, {"run_dir": self.is_new, **fingerprints})
-        saved = None if self.is_new else resume.read_checkpoint(folder, config)
+        refuse_other_views(ranks, fingerprints)
+        saved = resume.unpack_checkpoint(read, config) if read else None
         state = saved.training if saved else {}
         if saved:
             resume.forget_changed_callbacks(state, raw, self.extras.callbacks)
@@ -127,11 +136,11 @@ class Run:
             adapters=state.get("lora"),
         )
         self.data = SpeechDataModule(config, corpora, bundle, ranks)
-        self.best = BestModels(folder, config.checkpoint.keep_best, ranks)
+        self.best = BestModels(folder, config.checkpoint.keep_best, ranks, scoring, self.data.val)
         planned, states = self.data.planned, CallbackStates(callbacks, state.get("callbacks", {}))
-        position = position_of(state) if saved else None
+        position = None if self.must_save else position_of(state)
         self.checkpointer = RunCheckpointer(
-            module, planned, self.best, states, fingerprints, position
+            module, planned, self.best, states, raw, fingerprints, position
         )
         callbacks = [self.checkpointer.first_callback, *callbacks, self.checkpointer]
         self.trainer = build_trainer(config, self.device, ranks, callbacks)
@@ -154,7 +163,7 @@ class Run:
         module.schedule = build_schedule(config.schedule, module.optimizer, total_steps)
         log_start(corpora, module, planned)
         if saved:
-            resume.log_resuming(state, [*changes.values()], len(ranks), total_steps)
+            resume.log_resuming(state, changes, len(ranks), total_steps)
 
     def users_callbacks(self) -> list[Callback]:
         for name, kind in (("callbacks", Callback), ("loggers", Logger)):
@@ -208,12 +217,13 @@ class Run:
     def fit(self, stack: ExitStack) -> None:
         trainer, module, best = self.trainer, self.module, self.best
         first_step = trainer.global_step
-        if self.is_new:
+        best.load_interpolations()
+        best.restore_best_model(first_step)
+        if self.must_save:
             self.checkpointer.save(trainer)  # so that a folder with results can always resume
         scorers = self.choose_scoring() if best.validations.last_step is None else None
         with self.ranks.no_timeout():
             self.start_loggers(stack)
-        best.load_interpolations()
         if scorers:
             self.rank_pretrained(scorers)
         self.pretrained = scorers = None
@@ -228,9 +238,22 @@ class Run:
                 f"A callback stopped the run at step {step:,}. It goes on only with other "
                 "callbacks, or another trainer.max_epochs or trainer.max_steps."
             )
+        if self.ranks.is_rank_zero:
+            self.mark_if_unfinished()
         best.save_last_model(module.eval_bundle, step, has_trained=step > first_step)
         try_interpolations(module, self.data, best, self.device)
-        log_end(module, best)
+        log_end(module, best, self.unfinished)
+
+    def mark_if_unfinished(self) -> None:
+        step, total = self.trainer.global_step, self.module.schedule.total_steps
+        if self.checkpointer.is_out_of_time(self.trainer):
+            self.unfinished = (
+                f"The run is not finished: trainer.max_time stopped it at step {step:,} of "
+                f"{total:,}. Run the same command again to continue it."
+            )
+            write_text(self.folder.unfinished, f"{self.unfinished}\n")
+        else:
+            self.folder.unfinished.unlink(missing_ok=True)
 
     def train_until_done_or_full(self) -> Shape | None:
         """Return any batch for which memory ran out. An error would keep its tensors alive."""
@@ -257,6 +280,7 @@ class Run:
         if self.config.trainer.limit_val_batches == 0:
             return None
         targets, scoring = self.corpora.target_style(), self.module.scoring
+        scoring.choose_rate(self.corpora.val.values())
         if not self.config.finetune:
             scoring.choose(targets, self.corpora.reference_styles(), {})
             return None
@@ -283,7 +307,7 @@ class Run:
         if self.config.trainer.fast_dev_run:
             return RunResult(Path(self.config.run_dir), None, step, metrics)
         best = folder.best_model if folder.best_model.exists() else folder.last_model
-        return RunResult(folder.path, best, step, metrics)
+        return RunResult(folder.path, best, step, metrics, finished=not self.unfinished)
 
 
 def refuse_unknown_monitor(trainer: Any, error: Exception) -> None:
@@ -298,7 +322,7 @@ def refuse_unknown_monitor(trainer: Any, error: Exception) -> None:
             ) from error
 
 
-def refuse_other_views(ranks: Ranks, seen: dict[str, object]) -> None:
+def refuse_other_views(ranks: Ranks, seen: Mapping[str, object]) -> None:
     first, *others = ranks.gather(seen)
     for rank, other in enumerate(others, start=1):
         if differing := [key for key in first if first[key] != other[key]]:

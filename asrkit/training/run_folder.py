@@ -1,75 +1,133 @@
 """A run's folder, and the rule that keeps one run from overwriting another."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from asrkit.checkpoint.load import BEST_MODEL, LAST_CHECKPOINT, LAST_MODEL, TOP
-from asrkit.config.resume import comparable, may_change, with_later_keys
+from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL
+from asrkit.checkpoint.run_models import (
+    CONFIG,
+    LAST_CHECKPOINT,
+    PREVIOUS_CHECKPOINT,
+    TOP,
+    UNFINISHED,
+)
+from asrkit.config.given import Given
+from asrkit.config.overrides import PATH_KEYS
+from asrkit.config.resume import (
+    differences,
+    may_change,
+    with_later_keys,
+    with_moved_paths,
+    with_stored_values,
+)
 from asrkit.errors import UserError
-from asrkit.files import PARTIAL_SUFFIX, write_text
+from asrkit.files import PARTIAL_SUFFIX, link_file, write_text
 from asrkit.locks import locked
 from asrkit.settings import flatten
 
-UNSET = "unset"
+log = logging.getLogger(__name__)
+
 ELSEWHERE = "Give this run another run_dir."
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config = path / "config.yaml"
+        self.config = path / CONFIG
+        self.given = path / "given.json"
         self.log = path / "train.log"
         self.metrics = path / "metrics.csv"
         self.tensorboard = path / "tensorboard"
         self.checkpoint = path / LAST_CHECKPOINT
+        self.previous_checkpoint = path / PREVIOUS_CHECKPOINT
         self.best_model = path / BEST_MODEL
         self.last_model = path / LAST_MODEL
         self.top = path / TOP
         self.interpolations = path / "interpolations.json"
         self.loggers = path / "loggers.json"
+        self.unfinished = path / UNFINISHED
+        self.is_config_damaged = False
 
-    def changes(self, config: Mapping[str, Any]) -> dict[str, str]:
-        """How `config` differs from the run that is here, if it may resume it. Writes nothing."""
+    def settle(
+        self, config: dict[str, Any], given: Given, saved: dict[str, Any] | None
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The config with which the command may run here, and its changes. Writes nothing.
+
+        `saved` is the config in the checkpoint, if there is one.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path}: this is a file, not a folder. {ELSEWHERE}")
-        results = [self.best_model, self.last_model, self.top, self.metrics, self.interpolations]
-        if not self.config.exists():
-            self.refuse_any([*results, self.checkpoint], f"no {self.config.name} says whose it is")
-            return {}
-        before, after = flatten(comparable(self.stored_config())), flatten(comparable(config))
-        differences = {
-            key: f"{key} was {before.get(key, UNSET)}, is now {after.get(key, UNSET)}"
-            for key in {**before, **after}
-            if before.get(key, UNSET) != after.get(key, UNSET) and key != "run_dir"
+        stored = self.stored_config(saved)
+        if saved is None:
+            if self.previous_checkpoint.exists():
+                raise UserError(
+                    f"{self.path} would be overwritten: it has no {LAST_CHECKPOINT}. To resume "
+                    f"its run, give {PREVIOUS_CHECKPOINT} that name. Or give another run_dir."
+                )
+            results = [self.best_model, self.last_model, self.top, self.metrics]
+            reason = f"no run can resume without {LAST_CHECKPOINT}"
+            self.refuse_any([*results, self.interpolations], reason)
+        if stored is None:
+            return config, []
+        stored = with_moved_paths(stored, config)
+        settled = with_stored_values(config, stored, given, self.stored_given())
+        changes = {
+            key: f"{key} was {before}, is now {after}"
+            for key, (before, after) in differences(stored, settled).items()
         }
-        if refused := [text for key, text in differences.items() if not may_change(key)]:
+        if refused := [text for key, text in changes.items() if not may_change(key)]:
             more = f"; and {len(refused) - 5} more" if len(refused) > 5 else ""
             raise UserError(
                 f"{self.path} holds a different run: {'; '.join(refused[:5])}{more}. "
                 "Undo that to resume it, or give this run another run_dir."
             )
-        if not self.checkpoint.exists():
-            self.refuse_any(results, f"its run cannot resume without {self.checkpoint.name}")
-        return differences
+        if kept := differences(settled, config):
+            values = (f"{key}={own} (default: {default})" for key, (own, default) in kept.items())
+            log.warning(f"The run keeps its own values of keys not given: {', '.join(values)}.")
+        return settled, [*changes.values()]
 
     def refuse_any(self, paths: list[Path], reason: str) -> None:
         for path in paths:
             if path.exists():
                 raise UserError(f"{path} would be overwritten: {reason}. {ELSEWHERE}")
 
-    def stored_config(self) -> dict[str, Any]:
+    def stored_config(self, saved: dict[str, Any] | None) -> dict[str, Any] | None:
+        """That of `config.yaml`, or the checkpoint's if that file is lost or damaged."""
         try:
             config = yaml.safe_load(self.config.read_bytes())
-        except (OSError, yaml.YAMLError):
+        except (OSError, ValueError, yaml.YAMLError):
             config = None
-        if not isinstance(config, dict) or not {"run_dir", "model"} <= config.keys():
-            raise UserError(f"{self.config}: this is not the config of an asrkit run. {ELSEWHERE}")
+        is_a_runs = isinstance(config, dict) and {"run_dir", "model"} <= config.keys()
+        if saved is None:
+            if self.config.exists() and not is_a_runs:
+                raise UserError(
+                    f"{self.config}: this is not the config of an asrkit run. {ELSEWHERE}"
+                )
+            return with_later_keys(config)
+        fixed = {key for key in flatten(saved) if not may_change(key)}
+        if not (is_a_runs and fixed <= flatten(with_later_keys(config)).keys()):
+            self.is_config_damaged = self.config.exists()
+            log.warning(f"{self.config} is lost or damaged, so the checkpoint's config is used.")
+            return with_later_keys(saved)
+        if edited := fixed & differences(saved, config).keys() - PATH_KEYS:
+            log.warning(
+                f"{self.config} has been edited ({', '.join(sorted(edited))}), which changes "
+                "neither the model nor the optimiser in the checkpoint."
+            )
         return with_later_keys(config)
+
+    def stored_given(self) -> Given | None:
+        with suppress(OSError, ValueError, TypeError):
+            return Given(**json.loads(self.given.read_bytes()))
+        return None
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -94,7 +152,7 @@ class RunFolder:
                 f"{self.path}: cannot write here ({error.strerror}). {ELSEWHERE}"
             ) from error
 
-    def claim(self, config: Mapping[str, Any]) -> None:
+    def claim(self, config: Mapping[str, Any], given: Given) -> None:
         """Make the folder this run's. Nothing is written before."""
         if not self.is_locked:
             self.take_lock()
@@ -102,12 +160,26 @@ class RunFolder:
         for folder in (self.path, self.top):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
+        if self.is_config_damaged:
+            log.warning(f"The damaged one is kept as {keep_copy(self.config).name}.")
+        write_text(self.given, json.dumps(asdict(given), indent=2) + "\n")
         write_text(self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+
+def keep_copy(path: Path) -> Path:
+    """Of a file that is about to be replaced, as `metrics.1.csv` or the next free number."""
+    copies = (path.with_suffix(f".{number}{path.suffix}") for number in count(1))
+    link_file(path, copy := next(x for x in copies if not x.exists()))
+    return copy
 
 
 def read_json(path: Path, default: Any) -> Any:
     """One of the run folder's small JSON files, without which a run can still resume."""
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else default
-    except ValueError as error:
-        raise UserError(f"{path}: it is damaged ({error}). Delete it.") from error
+    if not path.exists():
+        return default
+    with suppress(ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), type(default)):
+            return content
+    log.warning(f"{path} is damaged, and starts anew. It is kept as {keep_copy(path).name}.")
+    path.unlink()
+    return default

@@ -68,13 +68,13 @@ def test_a_different_run_is_refused_by_name_and_changes_nothing(train, speech, t
     assert saved_state(tmp_path / "run")["step"] == 5
 
 
-@pytest.mark.parametrize("lost", ["last.ckpt", "config.yaml"])
-def test_models_are_kept_when_their_run_cannot_resume(train, tmp_path, lost):
+def test_models_are_kept_when_their_run_cannot_resume(train, tmp_path):
     train()
-    (tmp_path / "run" / lost).unlink()
-    before = snapshot(tmp_path / "run")
-    assert_refused(train(), "would be overwritten", lost)
-    assert snapshot(tmp_path / "run") == before
+    for lost, remedy in (("last.ckpt", "previous.ckpt"), ("previous.ckpt", "another run_dir")):
+        (tmp_path / "run" / lost).unlink()
+        before = snapshot(tmp_path / "run")
+        assert_refused(train(), "would be overwritten", "last.ckpt", remedy)
+        assert snapshot(tmp_path / "run") == before
 
 
 def test_other_files_in_the_folder_are_left_alone(train, tmp_path):

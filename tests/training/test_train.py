@@ -23,7 +23,7 @@ def test_a_run_folder_and_what_the_run_prints(train_arguments, speech, tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"run"}
     assert {path.name for path in run.glob("[!.]*")} == {
         *("config.yaml", "train.log", "metrics.csv", "tensorboard", "top"),
-        *("last.ckpt", "best.safetensors", "last.safetensors"),
+        *("last.ckpt", "previous.ckpt", "best.safetensors", "last.safetensors", "given.json"),
     }
     assert len(list((run / "top").iterdir())) == 3
     assert (run / "best.safetensors").read_bytes() in [

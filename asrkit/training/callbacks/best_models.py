@@ -1,49 +1,59 @@
-"""The models that a run keeps: the best ones by validation WER, and the last."""
+"""The models that a run keeps: the best ones in validation, and the last."""
 
 import json
+import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from asrkit.checkpoint.load import top_file
 from asrkit.checkpoint.model_file import ModelBundle, stored_step, write_model_file
+from asrkit.checkpoint.run_models import top_file, top_files
+from asrkit.data.dataset import SpeechDataset
 from asrkit.distributed.collectives import Ranks
 from asrkit.files import link_file, make_folder, write_text
+from asrkit.metrics.error_counts import Score
 from asrkit.training.run_folder import RunFolder, read_json
-from asrkit.training.validation.report import pooled_wer
 from asrkit.training.validation.scorer import Scorer
+from asrkit.training.validation.scoring import ValidationScoring
+
+log = logging.getLogger(__name__)
 
 Tried = dict[float, dict[str, Scorer]]  # by an interpolation's weight, then by validation set
 
 
 @dataclass
 class Validations:
-    """The validated steps with the lowest WER, best first. `last.ckpt` stores these fields."""
+    """The validated steps with the fewest errors, best first. `last.ckpt` stores these fields."""
 
-    ranking: list[dict[str, Any]] = field(default_factory=list)  # each: step, wer by head
+    ranking: list[dict[str, Any]] = field(default_factory=list)  # each: step, `BestModels.scores`
     last_step: int | None = None
+    # These two hold the CER if the run ranks by that.
     last_wer: dict[str, float] | None = None
     untouched_wer: dict[str, float] | None = None  # of the pretrained model
 
-    def add(self, step: int, wer: dict[str, float], keep: int) -> int | None:
+    def add(self, step: int, scores: dict[str, Any], keep: int) -> int | None:
         """Rank `step`, and return its place if it is among the `keep` best."""
-        entry = {"step": step, "wer": wer}
+        entry = {"step": step, **scores}
         others = [other for other in self.ranking if other["step"] != step]
         ranked = sorted([*others, entry], key=sort_key)
-        self.ranking, self.last_step, self.last_wer = ranked[:keep], step, wer
+        self.ranking, self.last_step, self.last_wer = ranked[:keep], step, by_head(entry)
         return self.ranking.index(entry) if entry in self.ranking else None
 
 
 def sort_key(entry: dict[str, Any]) -> tuple[float, ...]:
-    """Of equals, the one that has trained longer comes first."""
-    return *rates(entry), -entry["step"]
+    """Of equals, the one that was scored on more comes first, then the later one."""
+    return *rates(entry), entry.get("unreadable", 0), -entry["step"]
+
+
+def by_head(entry: dict[str, Any]) -> dict[str, float]:
+    return entry["cer" if "cer" in entry else "wer"]
 
 
 def rates(entry: dict[str, Any]) -> list[float]:
     """The default head decides, then any other."""
-    return [*entry["wer"].values(), math.inf][:2]
+    return [*by_head(entry).values(), math.inf][:2]
 
 
 @dataclass
@@ -53,11 +63,31 @@ class BestModels:
     folder: RunFolder
     keep: int  # in top/
     ranks: Ranks
+    scoring: ValidationScoring
+    sets: dict[str, SpeechDataset]  # for validation, by name
     validations: Validations = field(default_factory=Validations)
-    interpolations: list[dict[str, Any]] = field(default_factory=list)  # each: step, weight, wer
+    interpolations: list[dict[str, Any]] = field(default_factory=list)  # as ranked, with a weight
+
+    def scores(self, scorers: dict[str, Scorer]) -> dict[str, Any]:
+        """Each head's error rate over all sets, with the unreadable utterances wholly wrong.
+
+        So a validation gains nothing by losing some, and those that lose the same stay in order.
+        """
+        totals: dict[str, Score] = {}
+        for name, scorer in scorers.items():
+            lost = [self.sets[name].utterance(row).text for row, _ in scorer.unreadable]
+            deleted = scorer.score(lost, [""] * len(lost))
+            for head, score in scorer.result().items():
+                totals[head] = totals.get(head, Score()) + score + deleted
+        rate = self.scoring.ranks_by
+        errors = {head: x.characters if rate == "cer" else x.words for head, x in totals.items()}
+        scores: dict[str, Any] = {rate: {head: x.rate for head, x in errors.items()}}
+        if unreadable := sum(len(scorer.unreadable) for scorer in scorers.values()):
+            scores["unreadable"] = unreadable
+        return scores
 
     def save_if_among_best(self, step: int, scorers: dict[str, Scorer]) -> None:
-        place = self.validations.add(step, pooled_wer(scorers), keep=max(1, self.keep))
+        place = self.validations.add(step, self.scores(scorers), keep=max(1, self.keep))
         if place is None or not self.ranks.is_rank_zero:
             return
         [first, *_] = scorers.values()
@@ -72,9 +102,30 @@ class BestModels:
         else:
             write_model_file(bundle, self.folder.best_model)
 
+    def restore_best_model(self, step: int) -> None:
+        """`best.safetensors` may be gone, or be from after the checkpoint of `step`."""
+        path, ranking = self.folder.best_model, self.validations.ranking
+
+        def is_intact() -> bool:
+            is_later = (stored_step(path) or 0) > step and not self.best_interpolation()
+            return not ranking or (path.exists() and not is_later)
+
+        def relink() -> list[dict[str, Any]]:
+            self.folder.interpolations.unlink(missing_ok=True)  # to be tried again
+            kept = [x for x in ranking if top_file(self.folder.path, x["step"]).exists()]
+            if not path.exists():
+                now = f"step {kept[0]['step']:,} from top/" if kept else "the next one validated"
+                log.warning(f"{path} is gone, so the best model is {now}.")
+            if kept:
+                link_file(top_file(self.folder.path, kept[0]["step"]), path)
+            return kept
+
+        if not self.ranks.broadcast(is_intact):
+            self.validations.ranking, self.interpolations = self.ranks.broadcast(relink), []
+
     def delete_outranked(self) -> None:
         best = {top_file(self.folder.path, entry["step"]) for entry in self.validations.ranking}
-        for path in set(self.folder.top.glob("step-*.safetensors")) - best:
+        for path in set(top_files(self.folder.path)) - best:
             path.unlink()
 
     def save_last_model(self, bundle: ModelBundle, step: int, *, has_trained: bool) -> None:
@@ -103,7 +154,7 @@ class BestModels:
         self, step: int, tried: Tried, at: Callable[[float], AbstractContextManager[ModelBundle]]
     ) -> None:
         """An interpolation is written only if it is the best model."""
-        entries = [{"step": step, "weight": w, "wer": pooled_wer(x)} for w, x in tried.items()]
+        entries = [{"step": step, "weight": w, **self.scores(x)} for w, x in tried.items()]
         self.interpolations += entries
         if not self.ranks.is_rank_zero:
             return

@@ -32,11 +32,12 @@ class RunCheckpointer(Checkpoint):
         planned: PlannedEpochs,
         best: BestModels,
         callbacks: CallbackStates,
+        config: dict[str, Any],
         fingerprints: dict[str, str],
         saved_position: dict[str, Any] | None,
     ) -> None:
         self.module, self.planned, self.best = module, planned, best
-        self.callbacks, self.fingerprints = callbacks, fingerprints
+        self.callbacks, self.config, self.fingerprints = callbacks, config, fingerprints
         self.saved_position = saved_position  # of the checkpoint on disk
         self.is_due = self.stop_is_held = False
         # Saving precedes the user's callbacks, so no saved state counts a batch not trained on.
@@ -101,14 +102,19 @@ class RunCheckpointer(Checkpoint):
         trainer.should_stop, self.stop_is_held = wanted and not must_wait, wanted and must_wait
 
     def is_finished(self, trainer: Trainer) -> bool:
-        is_last_step = trainer.global_step == trainer.max_steps
-        return trainer.should_stop or is_last_step or self.planned.epoch == trainer.max_epochs
+        return trainer.should_stop or self.is_at_end(trainer)
+
+    def is_at_end(self, trainer: Trainer) -> bool:
+        steps, epochs = trainer.max_steps, trainer.max_epochs or 0
+        return 0 <= steps <= trainer.global_step or 0 <= epochs <= self.planned.epoch
+
+    def is_out_of_time(self, trainer: Trainer) -> bool:
+        return trainer.should_stop and is_late(trainer) and not self.is_at_end(trainer)
 
     def stopped_by(self, trainer: Trainer) -> list[str]:
         """The user's callbacks, if one of them, and not the clock, has ended the run."""
-        timers = [x for x in trainer.callbacks if isinstance(x, Timer)]  # type: ignore[attr-defined]
-        is_late = any((left := x.time_remaining()) is not None and left <= 0 for x in timers)
-        return sorted(self.callbacks.callbacks) if trainer.should_stop and not is_late else []
+        is_stopped = trainer.should_stop and not is_late(trainer)
+        return sorted(self.callbacks.callbacks) if is_stopped else []
 
     def save_if_due(self, trainer: Trainer) -> None:
         if self.is_due and not self.module.is_accumulating:
@@ -121,17 +127,18 @@ class RunCheckpointer(Checkpoint):
         callbacks = self.callbacks.state_dict()
         if not module.ranks.is_rank_zero:
             return
-        normalizes_unasked = {"normalizes_unasked": module.scoring.normalizes_unasked}
+        scoring = module.scoring
+        ranking = {"normalizes_unasked": scoring.normalizes_unasked, "ranks_by": scoring.ranks_by}
         training = {
             "step": trainer.global_step,
             "total_steps": module.schedule.total_steps,
             "peak_lr": module.optimizer.defaults["lr"],
             "optimizer": module.optimizer.state_dict(),
             "precision": trainer.precision_plugin.state_dict(),
-            "data": self.planned.state_dict() | normalizes_unasked,
+            "data": self.planned.state_dict() | ranking,
             "fingerprints": self.fingerprints,
             "validations": asdict(self.best.validations),
-            "config": self.best.folder.stored_config(),
+            "config": self.config,
             "callbacks": callbacks,
             "stopped_by": self.stopped_by(trainer),
             "loss_terms": loss_term_states(module.objective),
@@ -158,7 +165,13 @@ class RunCheckpointer(Checkpoint):
         if self.module.ema:
             training = training | {"unaveraged": trained}
         bundle = replace(self.module.eval_bundle, step=training["step"])
-        write_run_checkpoint(RunCheckpoint(bundle, training), self.best.folder.checkpoint)
+        checkpoint, folder = RunCheckpoint(bundle, training), self.best.folder
+        write_run_checkpoint(checkpoint, folder.checkpoint, folder.previous_checkpoint)
+
+
+def is_late(trainer: Trainer) -> bool:
+    timers = [x for x in trainer.callbacks if isinstance(x, Timer)]  # type: ignore[attr-defined]
+    return any((left := x.time_remaining()) is not None and left <= 0 for x in timers)
 
 
 def position_of(training: dict[str, Any]) -> dict[str, Any]:
@@ -167,4 +180,5 @@ def position_of(training: dict[str, Any]) -> dict[str, Any]:
     for key in ("step", "total_steps", "fingerprints", "validations", "config"):
         position[key] = training[key]
     callbacks = serialized(training.get("callbacks", {}))
+    position.setdefault("ranks_by", "wer")
     return position | {"callbacks": callbacks, "stopped_by": training.get("stopped_by", [])}

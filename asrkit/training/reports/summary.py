@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from asrkit.text.tokenizer import Tokenizer
-from asrkit.training.callbacks.best_models import BestModels
+from asrkit.training.callbacks.best_models import BestModels, by_head
 from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.module import SpeechModule
 from asrkit.training.optim.schedules import TorchSchedule
@@ -118,21 +118,28 @@ def warn_of_unknown_characters(corpora: Corpora, tokenizer: Tokenizer) -> None:
         )
 
 
-def log_end(module: SpeechModule, models: BestModels) -> None:
+def log_end(module: SpeechModule, models: BestModels, unfinished: str) -> None:
     step, validations, folder = module.global_step, models.validations, models.folder
     if module.config.trainer.profiler and isinstance(module.config.trainer.profiler, str):
         log.info(f"Profile in {Path(module.config.run_dir) / 'fit-profile*'}")
     if module.config.trainer.fast_dev_run:
         log.info("trainer.fast_dev_run has trained, validated and saved, and keeps nothing.")
         return
-    name = "normalised WER" if module.scoring.normalizer else "WER"
-    log.info(f"Ended at step {step:,}: {folder.last_model}")
+    name = f"{'normalised ' if module.scoring.normalizer else ''}{module.scoring.ranks_by.upper()}"
+    log.info(f"{'Stopped' if unfinished else 'Ended'} at step {step:,}: {folder.last_model}")
     interpolation = models.best_interpolation()
     if best := interpolation or next(iter(validations.ranking), None):
-        rates = ", ".join(f"{head} {name} {wer:.2%}" for head, wer in best["wer"].items())
+        rates = ", ".join(f"{head} {name} {rate:.2%}" for head, rate in by_head(best).items())
+        if lost := best.get("unreadable"):
+            rates += f"; unreadable utterances counted as wrong: {lost:,}"
         mix = f", interpolated at weight {best['weight']:g}" if interpolation else ""
-        log.info(f"Best at step {best['step']:,}{mix} ({rates}): {folder.best_model}")
-    if interpolation or not (validations.untouched_wer and validations.last_wer and step):
+        title = "Best so far" if unfinished else "Best"
+        log.info(f"{title} at step {best['step']:,}{mix} ({rates}): {folder.best_model}")
+    if unfinished:
+        log.warning(unfinished)
+    if unfinished or interpolation or not best:
+        return
+    if not (validations.untouched_wer and validations.last_wer and step):
         return
     head, before = next(iter(validations.untouched_wer.items()))
     is_pretrained = validations.ranking[0]["step"] == 0

@@ -28,18 +28,11 @@ def validation_metrics(scorers: dict[str, Scorer]) -> dict[str, float]:
             metrics[f"val/{name}/{head}_cer"] = score.characters.rate
             if scorer.normalizer:
                 metrics[f"val/{name}/{head}_wer_raw"] = scorer.raw[head].words.rate
-    metrics["val/wer"], *_ = pooled_wer(scorers).values()
+    defaults = (scorer.result()[scorer.heads[0]] for scorer in scorers.values())
+    metrics["val/wer"] = sum(defaults, Score()).words.rate
     if count := sum(scorer.loss_count for scorer in scorers.values()):
         metrics["val/loss"] = sum(scorer.loss_sum for scorer in scorers.values()) / count
     return metrics
-
-
-def pooled_wer(scorers: dict[str, Scorer]) -> dict[str, float]:
-    """By head, over the words of all validation sets."""
-    scores = [scorer.result() for scorer in scorers.values()]
-    return {
-        head: sum((by_head[head] for by_head in scores), Score()).words.rate for head in scores[0]
-    }
 
 
 class ValidationReport:
@@ -54,11 +47,14 @@ class ValidationReport:
                 if scorer.normalizer:
                     text += f" normalised (raw WER {scorer.raw[head].words.rate:.2%})"
                 rates.append(text)
+            if scorer.unreadable:
+                rates.append(f"unreadable utterances left out: {len(scorer.unreadable):,}")
             lines = [f"{title}, {name}: {'; '.join(rates)}"]
             for example in scorer.examples[: EXAMPLES_SHOWN if with_examples else 0]:
-                lines += [f"  {who:<10}  {text[:EXAMPLE_WIDTH]}" for who, text in example.items()]
+                for who, text in example.items():
+                    lines.append(f"  {who:<10}  {' '.join(text.split())[:EXAMPLE_WIDTH]}")
             log.info("\n".join(lines))
-            for reason in scorer.unreadable:
+            for _, reason in scorer.unreadable:
                 self.warn_once(reason, f"Not scored: {reason}")
 
     def warn_if_blank(self, scorers: dict[str, Scorer], step: int, schedule: Schedule) -> None:

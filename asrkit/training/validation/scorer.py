@@ -39,7 +39,7 @@ class Scorer:
     normalized: dict[str, Score] = field(default_factory=dict)
     reference_style: Style = field(default_factory=Style)
     hypothesis_style: Style = field(default_factory=Style)  # of the first head
-    unreadable: list[str] = field(default_factory=list)
+    unreadable: list[tuple[int, str]] = field(default_factory=list)  # the row and the reason
 
     @property
     def scores(self) -> dict[str, Score]:
@@ -48,7 +48,7 @@ class Scorer:
     @torch.no_grad()
     def add(self, batch: Batch) -> dict[str, list[str]]:
         """Count the errors in `batch`, and return each head's transcripts of it."""
-        self.unreadable += batch.unreadable.values()
+        self.unreadable += batch.unreadable.items()
         if not len(batch):
             return {head: [] for head in self.heads}
         model, tokenizer = self.bundle.model, self.bundle.tokenizer
@@ -60,8 +60,7 @@ class Scorer:
         for head, texts in transcripts.items():
             self.raw[head] = self.raw.get(head, Score()) + Score.between(batch.texts, texts)
             if self.normalizer:
-                pairs = [*filter(None, map(self.normalizer.pair, batch.texts, texts))]
-                score = Score.between([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+                score = self.score(batch.texts, texts)
                 self.normalized[head] = self.normalized.get(head, Score()) + score
         self.reference_style += Style.of(batch.texts)
         self.hypothesis_style += Style.of(transcripts[self.heads[0]])
@@ -71,6 +70,12 @@ class Scorer:
         if self.objective and encoded.lengths.any():
             self.add_loss(self.objective, batch, encoded)
         return transcripts
+
+    def score(self, references: Sequence[str], hypotheses: Sequence[str]) -> Score:
+        if not self.normalizer:
+            return Score.between(references, hypotheses)
+        pairs = [*filter(None, map(self.normalizer.pair, references, hypotheses))]
+        return Score.between([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
     def add_loss(self, objective: Objective, batch: Batch, encoded: Padded) -> None:
         """The references are prepared as training targets are. A clip with no frames has none."""
@@ -93,7 +98,7 @@ class Scorer:
         self.raw, self.normalized = self.summed(raw), self.summed(normalized)
         self.reference_style = sum(references, Style())
         self.hypothesis_style = sum(hypotheses, Style())
-        self.unreadable = [reason for reasons in unreadable for reason in reasons]
+        self.unreadable = [row for rows in unreadable for row in rows]
 
     def summed(self, by_rank: Sequence[dict[str, Score]]) -> dict[str, Score]:
         return {
@@ -103,7 +108,7 @@ class Scorer:
     def result(self) -> dict[str, Score]:
         """By head, normalised if there is a normaliser. Nothing scored is no perfect score."""
         if not self.raw[self.heads[0]].utterances:
-            raise nothing_to_score(self.unreadable)
+            raise nothing_to_score([reason for _, reason in self.unreadable])
         if not self.scores[self.heads[0]].utterances:
             raise nothing_left_to_score("data.val")
         return self.scores

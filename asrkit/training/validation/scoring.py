@@ -1,13 +1,19 @@
-"""The WER by which a run validates and picks its best model: raw, or normalised."""
+"""The error rate by which a run picks its best model: WER or CER, raw or normalised."""
 
 import hashlib
 import logging
+from collections.abc import Iterable
+from typing import Literal
 
+from asrkit.cjk import UNSPACED
+from asrkit.data.corpus import Corpus
 from asrkit.evaluation.scoring import AUTOMATIC, ENGLISH_HINT, ScoringConfig
 from asrkit.text.normalization import Normalizer
 from asrkit.text.style import Style, mismatch
 
 log = logging.getLogger(__name__)
+
+SAMPLED_REFERENCES = 2000  # of each validation set
 
 
 class ValidationScoring:
@@ -16,7 +22,9 @@ class ValidationScoring:
     def __init__(self, config: ScoringConfig) -> None:
         self.config = config
         self.asked = config.normalizer()
-        self.normalizes_unasked = False  # a checkpoint stores it
+        # A checkpoint stores these two.
+        self.normalizes_unasked = False
+        self.ranks_by: Literal["wer", "cer"] = "wer"
 
     @property
     def normalizer(self) -> Normalizer | None:
@@ -29,6 +37,21 @@ class ValidationScoring:
             return {}
         table = repr(sorted(self.asked.substitutions.items()))
         return {"scoring.substitutions": hashlib.sha256(table.encode()).hexdigest()}
+
+    def choose_rate(self, sets: Iterable[Corpus]) -> None:
+        """CER, if the references have more characters of scripts without spaces than words."""
+        characters = words = 0
+        for corpus in sets:
+            stride = -(-len(corpus) // SAMPLED_REFERENCES)
+            text = " ".join(corpus[row].text for row in range(0, len(corpus), stride))
+            characters += stride * len(UNSPACED.findall(text))
+            words += stride * len(text.split())
+        self.ranks_by = "cer" if characters > words else "wer"
+        if self.ranks_by == "cer":
+            log.info(
+                "The references are in a script without spaces, where a word for WER is a whole "
+                "phrase. So the best model is picked by CER."
+            )
 
     def choose(
         self, targets: Style, references: dict[str, Style], hypotheses: dict[str, Style]
@@ -50,8 +73,8 @@ class ValidationScoring:
         if self.normalizes_unasked:
             log.warning(
                 f"{reasons[0]}. So validation ignores case and punctuation, and the best model is "
-                "picked by that normalised WER; scoring.normalize=[] picks by the raw one. "
-                f"{ENGLISH_HINT}"
+                f"picked by that normalised {self.ranks_by.upper()}; scoring.normalize=[] picks "
+                f"by the raw one. {ENGLISH_HINT}"
             )
 
 
