@@ -1,16 +1,18 @@
 """Build a model from its config, in which `_target_` names the class of each part."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import asrkit.nn
-from asrkit.errors import UserError, did_you_mean
+from asrkit.errors import UserError, did_you_mean, first_line
 from asrkit.heads import HEADS
+from asrkit.memory import free_memory, is_out_of_memory
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import TARGET, construct, flatten, import_target
 
@@ -27,7 +29,10 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
         name = f"model.{name}"
         factory = find_class(section, name, trust_code)
         options = {key: value for key, value in section.items() if key != TARGET}
-        return construct(factory, options, name, **sizes)
+        build = partial(construct, factory, options, name, **sizes)
+        if factory in OWN_CLASSES.values() and torch.get_default_device().type != "meta":
+            refuse_too_large(build, name)
+        return within_memory(build, name)
 
     def assemble(features: Any, encoder: Any, augment: Any = None) -> SpeechModel:
         if not any(config.get(name) is not None for name in HEADS):
@@ -48,6 +53,32 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
     if not isinstance(config, Mapping):
         raise UserError(f"model is a group of keys and cannot be {config!r}. Set model.KEY.")
     return construct(assemble, {key: x for key, x in config.items() if key not in HEADS}, "model")
+
+
+def refuse_too_large(build: Callable[[], nn.Module], name: str) -> None:
+    """Linux grants any tensor that fits by itself, and kills the process as they fill up."""
+    with torch.device("meta"), _NoInitialisation():
+        needed = sum(x.nbytes for x in within_memory(build, name).parameters())
+    if needed > (free := free_memory()):
+        cause = f"its weights take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
+        raise too_large(name, cause)
+
+
+def within_memory(build: Callable[[], nn.Module], name: str) -> nn.Module:
+    try:
+        return build()
+    except Exception as error:
+        # torch has no class for a size beyond 64 bits.
+        is_overflow = isinstance(error, OverflowError) or "overflow" in first_line(error).lower()
+        if is_overflow or is_out_of_memory(error):
+            raise too_large(name, first_line(error)) from error
+        raise
+
+
+def too_large(name: str, cause: str) -> UserError:
+    return UserError(
+        f"{name} does not fit in memory ({cause}). Make its sizes smaller, or ask for more memory."
+    )
 
 
 def build_meta_model(config: Any, vocabulary_size: int) -> SpeechModel:

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import os
 import sys
 import time
 import traceback
@@ -20,6 +19,8 @@ from asrkit.errors import (
     did_you_mean,
 )
 from asrkit.logs import log_to_stderr
+from asrkit.memory import is_out_of_memory, out_of_memory
+from asrkit.standard_streams import guard_standard_streams
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +50,15 @@ HELP = "\n".join(
 
 
 def main() -> int:
+    guard_standard_streams()
     log_to_stderr()
     prepare_environment()
     token = is_command_line.set(True)
     try:
-        return run(sys.argv[1:])
+        try:
+            return run(sys.argv[1:])
+        finally:
+            sys.stdout.flush()
     except JobFailed as error:
         log.error("%s", error)
         return BROKEN_JOB
@@ -67,9 +72,11 @@ def main() -> int:
         log.info("Interrupted.")
         return INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
-    except Exception:  # Python's own code would be 1, which here means that some inputs failed
+    except Exception as error:  # Python's own code, 1, here means that some inputs failed
+        if is_out_of_memory(error):
+            log.error("%s", out_of_memory(error))
+            return USER_ERROR
         traceback.print_exc()
         return BROKEN_JOB
     finally:
@@ -78,7 +85,7 @@ def main() -> int:
 
 def log_once(level: int, message: str) -> None:
     """Log on rank zero only: an error that gets here, such as a misspelt key, is on all ranks."""
-    if launched_world().rank == 0 or sys.argv[1] not in SHARED_BY_RANKS:
+    if launched_world().rank == 0 or not set(sys.argv[1:2]) & set(SHARED_BY_RANKS):
         log.log(level, "%s", message)
     else:
         time.sleep(2)  # or the launcher might end rank 0 before it has logged

@@ -13,6 +13,7 @@ from asrkit.distributed.environment import (
     Devices,
     Nodes,
     World,
+    binds_gpus,
     count_ranks_to_start,
     launched_world,
 )
@@ -71,6 +72,12 @@ def launch(job: Job[Result], trainer: Any) -> Result:
             return spawn(job, count)
         if world.launcher is None and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
             log.warning("This Slurm job has several tasks, and one is used. For all, use srun.")
+        if job.resumable and world.rank == 0 and binds_gpus(world):  # only training uses NCCL
+            log.warning(
+                "--gpus-per-task, --ntasks-per-gpu or --gpu-bind hides each task's GPU from the "
+                "others on its node, so NCCL may fail (invalid device ordinal) or be slow. Ask for "
+                "--gpus-per-node=N with --ntasks-per-node=N instead, or add --gpu-bind=none."
+            )
         return job.run(world)
 
 

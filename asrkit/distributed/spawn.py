@@ -22,6 +22,7 @@ from asrkit.distributed.environment import LOOPBACK, World
 from asrkit.distributed.signals import STOP_SIGNALS, StopRequest, signals_blocked
 from asrkit.distributed.watchdog import describe_error
 from asrkit.errors import BROKEN_JOB, ERRORS, JobFailed, UserError, first_line
+from asrkit.standard_streams import guard_standard_streams
 
 if TYPE_CHECKING:
     from asrkit.distributed.launch import Job
@@ -146,6 +147,7 @@ def run_rank(
     os.environ.update(environment)
     for descriptor, target in enumerate(outputs, start=1):
         os.dup2(target.fileno(), descriptor)
+    guard_standard_streams()
     multiprocessing.set_start_method(None, force=True)  # loader workers start as they usually do
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     if "OMP_NUM_THREADS" not in environment:
@@ -157,6 +159,7 @@ def run_rank(
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         job.prepare()
         result = job.run(world, report)
+        sys.stdout.flush()
         parent.send_bytes(cloudpickle.dumps((0, None if world.rank else result)))
     except Exception as error:
         code, message = describe_error(error, world.rank)

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 from asrkit.distributed.signals import StopNow, signals_handled
 from asrkit.errors import BROKEN_JOB, ERRORS, JobFailed, Preempted
+from asrkit.memory import is_out_of_memory, out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ def describe_error(error: BaseException, rank: int) -> tuple[int, str]:
     """The exit code and the message for an error on one of several ranks."""
     if isinstance(error, StopNow):
         error = Preempted()
+    elif is_out_of_memory(error):
+        error = out_of_memory(error)
     for code, kind in ERRORS.items():
         if isinstance(error, kind):
             return code, "" if kind is BrokenPipeError else str(error)
