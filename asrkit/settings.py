@@ -4,19 +4,24 @@ The signature is the only schema: its names are the keys, its annotations their 
 """
 
 import difflib
+import functools
 import inspect
 import math
+import os
 import pkgutil
+import reprlib
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from asrkit.errors import UserError, first_line
 
 Result = TypeVar("Result")
+Parameters = ParamSpec("Parameters")
 TARGET = "_target_"
 # Other toolkits' names for our keys, where no likeness of spelling would find them.
 SYNONYMS = {"batch_size": "batch_duration", "learning_rate": "lr", "gpus": "devices"}
@@ -136,6 +141,49 @@ def check_value(key: str, value: Any, annotation: Any) -> None:
         raise UserError(f"{key} cannot be {value!r}. Set it to {describe(annotation)}.")
 
 
+def check_type(name: str, value: Any, kinds: Any, wanted: str) -> None:
+    """For an argument from Python. `kinds` is as for `isinstance`; `wanted` says it in words."""
+    if not isinstance(value, kinds):
+        kind = type(value)
+        shown = reprlib.repr(value) if kind in PLAIN_TYPES else f"this {kind.__name__}"
+        raise UserError(f"{name} cannot be {shown}. Give {wanted}.")
+
+
+def check_path(name: str, value: Any) -> None:
+    check_type(name, value, str | os.PathLike, "a path, as a str or a pathlib.Path")
+
+
+def checks_types(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For a call from Python: refuse a keyword argument that is not of its annotation's type."""
+    parameters = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*positional: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        for key in keywords.keys() & parameters.keys():
+            if not has_type(value := keywords[key], annotation := parameters[key].annotation):
+                shown = reprlib.repr(value)
+                raise UserError(f"{key} cannot be {shown}. Set it to {describe(annotation)}.")
+        return function(*positional, **keywords)
+
+    return checked
+
+
+def has_type(value: Any, annotation: Any) -> bool:
+    """As `fits`, without its ranges, and as lenient as Python is: for numpy, tuples, 1 as True."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if origin is Annotated:
+        return has_type(value, arguments[0])
+    if origin in (Union, UnionType, Literal):
+        return any(has_type(value, type(x) if origin is Literal else x) for x in arguments)
+    if origin in (list, Sequence):
+        is_list = isinstance(value, Collection) and not isinstance(value, str)
+        return is_list and all(has_type(item, arguments[0]) for item in value)
+    if annotation in (bool, int, float):
+        return isinstance(value, Real) and (annotation is float or value % 1 == 0)
+    return annotation not in PLAIN_TYPES or isinstance(value, annotation)
+
+
 def fits(value: Any, annotation: Any) -> bool:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
@@ -162,7 +210,7 @@ def describe(annotation: Any) -> str:
         return ", or ".join(map(describe, arguments))
     if origin is Literal:
         return "one of " + ", ".join(map(str, arguments))
-    if origin is list:
+    if origin in (list, Sequence):
         return f"a list in which each is {describe(arguments[0])}"
     return PLAIN_TYPES.get(annotation, "a value")
 

@@ -9,19 +9,20 @@ from asrkit import __version__
 from asrkit.checkpoint.hub import TESTED_MODELS
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle
 from asrkit.heads import heads_of
+from asrkit.plain_yaml import LARGEST_FILE, load_yaml
 
 CARD, TASK = "README.md", "automatic-speech-recognition"
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_METADATA = re.compile(r"\A\s*---\s*\n(.*?)\n---", re.DOTALL)
+_METADATA = re.compile(r"\A\s*---[^\S\n]*\n(.*?)\n---", re.DOTALL)
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
 
 
 def card_field(card: Path, key: str) -> str | None:
     """A key of the card's metadata, or None. A bad card is never a reason to refuse a model."""
     try:
-        found = _METADATA.match(card.read_text("utf-8-sig", "replace"))
-        metadata = found and yaml.load(found[1], LOADER)
-    except (OSError, ValueError, yaml.YAMLError):
+        with card.open(encoding="utf-8-sig", errors="replace") as file:
+            found = _METADATA.match(file.read(LARGEST_FILE))
+        metadata = found and load_yaml(found[1])
+    except (OSError, yaml.YAMLError):
         return None
     value = metadata.get(key) if isinstance(metadata, dict) else None
     if isinstance(value, list) and len(value) == 1:

@@ -17,9 +17,10 @@ from asrkit.checkpoint.hub import Repository
 from asrkit.checkpoint.tensor_file import read_metadata, read_tensors, write_tensors
 from asrkit.errors import UserError, first_line
 from asrkit.files import atomic_write
+from asrkit.memory import is_out_of_memory
 from asrkit.nn.lora import adapters, base_weights, merged
 from asrkit.nn.model import SpeechModel
-from asrkit.settings import CountOrZero, Fraction, check_value, construct
+from asrkit.settings import CountOrZero, Fraction, NonNegative, check_value, construct
 from asrkit.text.tokenizer import DEFAULT_KIND, Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
@@ -84,6 +85,7 @@ class ModelBundle:
         tokenizer = load_tokenizer(header.get("tokenizer", DEFAULT_KIND), serialized)
         model = model_with_weights(header["model"], len(tokenizer), weights, trust_code=trust_code)
         longest = header["longest_training_utterance"]
+        check_value("longest_training_utterance", longest, NonNegative | None)
         check_value("step", step := header.get("step"), CountOrZero | None)
         check_value("interpolation", weight := header.get("interpolation"), Fraction | None)
         base = construct(BaseModel, header["base"], "base") if header.get("base") else None
@@ -167,6 +169,8 @@ def reading(path: Path) -> Iterator[None]:
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     except DAMAGE as error:
+        if is_out_of_memory(error):
+            raise
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise UserError(
             f"{path}: the file is truncated, damaged or not asrkit's ({cause}). "

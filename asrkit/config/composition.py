@@ -2,14 +2,16 @@
 
 import re
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
+from statistics import mode
 from typing import Any, cast
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.defaults_list import _create_defaults_tree_impl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
@@ -19,13 +21,12 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from asrkit.config.overrides import fix_override, is_override
+from asrkit.config.interpolation import check_growth
+from asrkit.config.overrides import fix_override, is_override, keep_literal_paths, override_key
+from asrkit.config.sources import CONFIGS, checked_files
 from asrkit.errors import UserError, did_you_mean, first_line
 from asrkit.settings import flatten, unknown_key
 
-PACKAGE = Path(__file__).parents[1]
-# A wheel holds the configs inside the package; a checkout, beside it.
-CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 GROUPS = {
     folder.name: sorted(path.stem for path in folder.glob("*.yaml"))
     for folder in sorted(CONFIGS.iterdir())
@@ -39,7 +40,7 @@ HYDRA_LOCK = threading.Lock()  # its parser and its singletons are shared by all
 
 def compose_with_hydra_node(name: str, overrides: list[str]) -> DictConfig:
     """`hydra.compose` needs GlobalHydra, which the caller's own Hydra app may be holding."""
-    with HYDRA_LOCK:
+    with HYDRA_LOCK, checked_files():
         if not OmegaConf.has_resolver("now"):
             setup_globals()
         version_base = VersionBase.instance().version_base
@@ -72,7 +73,13 @@ def parse(overrides: list[str]) -> dict[str, Any]:
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    try:
+        check_growth(OmegaConf.to_container(config))
+        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+    except RecursionError as error:
+        raise UserError(
+            "The config's interpolations refer to each other without end. Give one a value."
+        ) from error
 
 
 def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[str, Any]]:
@@ -83,7 +90,9 @@ def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[st
     for previous, word in zip(["", *arguments], arguments, strict=False):
         (overrides if is_override(word) and previous not in takes_path else rest).append(word)
     with clear_config_errors(name):
-        config = resolve(compose(name, [fix_override(override) for override in overrides]))
+        composed = compose(name, [fix_override(override) for override in overrides])
+        keep_literal_paths(composed, {override_key(override) for override in overrides})
+        config = resolve(composed)
     may_add = any(override.startswith("+") for override in overrides)
     if may_add and (added := config.keys() - defaults(name).keys()):
         raise explain_unknown_key(min(added), name)
@@ -107,10 +116,21 @@ def clear_config_errors(name: str) -> Iterator[None]:
             raise explain_unknown_key(unknown[1], name) from error
         cause = re.sub(r"\s+", " ", f"{error} {error.__cause__ or ''}").split(" full_key:")[0]
         raise UserError(f"The config cannot be put together: {cause.strip()}") from error
-    except ValueError as error:
-        if not str(error).startswith("Config group override"):  # Hydra has no class for it
-            raise
-        raise UserError(f"A group takes a name, as in size=tiny ({first_line(error)}).") from error
+    except (ValueError, RecursionError) as error:  # Hydra has no classes for these
+        if str(error).startswith("Config group override"):
+            cause = first_line(error)
+            raise UserError(f"A group takes a name, as in size=tiny ({cause}).") from error
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        following = [x for x in frames if x.f_code is _create_defaults_tree_impl.__code__]
+        if following and isinstance(error, RecursionError):
+            looping = mode(frame.f_locals["root"].node.get_config_path() for frame in following)
+            raise UserError(
+                f"The config {looping} includes itself, through its defaults list. Take it out of "
+                f"that list, which usually is [{name}, _self_]."
+            ) from error
+        if not frames[-1].f_globals.get("__name__", "").startswith("hydra."):
+            raise  # from the job, which Hydra calls
+        raise UserError(f"The config cannot be put together: {first_line(error)}.") from error
 
 
 def explain_missing_file(error: MissingConfigException) -> str:
@@ -131,6 +151,11 @@ def explain_unknown_key(key: str, name: str) -> UserError:
         cause = f"{key} cannot be set: the architecture comes from MODEL."
         return UserError(f"{cause} These can: finetune.add_head, {settable}.")
     groups = {"train": [*GROUPS], "finetune": [*GROUPS.keys() - ARCHITECTURE]}.get(name, [])
+    if key in groups:
+        return UserError(
+            f"{key}= chooses from a group that the config's defaults list lacks. Leave it out, or "
+            f"begin the config with `defaults: [{name}, _self_]`."
+        )
     own_groups = GROUPS_OF_SECTION.get(section, [section] if section != "experiment" else [])
     for group in (group for group in own_groups if group in groups):
         if choices := [x for x in GROUPS[group] if key in flatten(defaults(f"{group}/{x}"))]:

@@ -5,14 +5,15 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.override_parser.types import Quote, QuotedString
-from omegaconf import ListConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 
+from asrkit.config.interpolation import is_malformed, literal, names_nothing
 from asrkit.errors import UserError
 from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES, expand_home
-from asrkit.settings import TARGET
+from asrkit.settings import TARGET, flatten
 
 DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.reverb"}
 MODEL_KEY = "finetune.model"
@@ -84,13 +85,13 @@ def fix_override(argument: str, given: Collection[str | None] = (), sweeping: bo
     if "." in key and (prefix == "+" or (not prefix and is_argument_of_target(key, given))):
         prefix = "++"  # whether a config file happens to list the key is not the user's concern
     if key in (*PATH_KEYS, "tokenizer.pieces") and value != "null":
-        value = quote_paths(value, sweeping)
+        value = quote_paths(value, sweeping, key in (*DATA_KEYS, "tokenizer.pieces"))
     return f"{prefix}{key}={value}"
 
 
-def quote_paths(value: str, sweeping: bool) -> str:
+def quote_paths(value: str, sweeping: bool, takes_list: bool) -> str:
     if not exists(value) and not is_quoted(value):
-        if value.startswith("[") and value.endswith("]"):
+        if takes_list and value.startswith("[") and value.endswith("]"):
             lists = re.split(r"\]\s*,\s*\[", value[1:-1]) if sweeping else [value[1:-1]]
             return ",".join(f"[{quote_items(items)}]" for items in lists)
         if sweeping:
@@ -107,14 +108,35 @@ def quote_path(path: str) -> str:
         return path
     if path.startswith("~/"):  # Hydra makes a sweep's folder itself
         path = expand_home(path)
-    if exists(path):
+    if is_plain_path(path):
         path = literal(path)
     return QuotedString(path, Quote.single).with_quotes()
 
 
-def literal(text: str) -> str:
-    """Escape what OmegaConf would take for an interpolation."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+def is_plain_path(path: str) -> bool:
+    """Whether it is clear, even before the config is composed, that `path` interpolates nothing."""
+    return "${" not in path or exists(path) or is_malformed(path)
+
+
+def keep_literal_paths(config: DictConfig, given: Collection[str | None]) -> None:
+    """Escape each path that exists as it is written, or is `given` with a `${x}` that names no key.
+
+    `runs/${seed}` and `${oc.env:HOME}` are still interpolated.
+    """
+
+    def kept(path: Any, key: str) -> Any:
+        if isinstance(path, list):
+            return [kept(item, key) for item in path]
+        if not isinstance(path, str) or "${" not in path:
+            return path
+        if exists(path) or (key in given and names_nothing(path, config.keys())):
+            return literal(path)
+        return path
+
+    for key, value in flatten(cast(dict[str, Any], OmegaConf.to_container(config))).items():
+        if key in PATH_KEYS and (escaped := kept(value, key)) != value:
+            with read_write(config):
+                OmegaConf.update(config, key, escaped)
 
 
 def to_config_value(value: Any, key: str = "") -> Any:
@@ -123,7 +145,7 @@ def to_config_value(value: Any, key: str = "") -> Any:
         return {name: to_config_value(x, f"{key}.{name}".lstrip(".")) for name, x in value.items()}
     if isinstance(value, list | tuple | ListConfig):
         return [to_config_value(item, key) for item in value]
-    is_path = isinstance(value, str) and key in PATH_KEYS and exists(value)
+    is_path = isinstance(value, str) and key in PATH_KEYS and is_plain_path(value)
     if is_path or isinstance(value, os.PathLike):
         return literal(os.fspath(value))
     if isinstance(value, timedelta):

@@ -12,7 +12,6 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
 from asrkit.checkpoint.hub import is_repository_id
 from asrkit.config.composition import (
-    CONFIGS,
     GROUPS,
     clear_config_errors,
     compose_with_hydra_node,
@@ -20,17 +19,20 @@ from asrkit.config.composition import (
     parse,
     resolve,
 )
+from asrkit.config.interpolation import check_growth
 from asrkit.config.overrides import (
     MODEL_KEY,
     PATH_KEYS,
     fix_overrides,
     is_argument_of_target,
+    keep_literal_paths,
     to_config_value,
 )
 from asrkit.config.rules import drop_absent_heads, refuse_keys_without_effect, replaced_lengths
+from asrkit.config.sources import CONFIGS
 from asrkit.errors import UserError
 from asrkit.files import expand_home
-from asrkit.settings import TARGET, flatten, import_target
+from asrkit.settings import TARGET, check_path, flatten, import_target
 
 
 class Composed(NamedTuple):
@@ -72,7 +74,10 @@ def run_config(
             if model is not None:
                 if "finetune" not in config:
                     raise UserError("This config is for `train`. Start from `finetune`'s instead.")
+                check_path("model", model)
                 config.finetune.model = to_config_value(model, MODEL_KEY)
+            keep_literal_paths(config, {*given, MODEL_KEY})
+            check_growth(OmegaConf.to_container(config))  # `missing_keys` resolves too
             for key in OmegaConf.missing_keys(config) & set(optional):
                 OmegaConf.update(config, key, None)
         if missing := sorted(OmegaConf.missing_keys(config)):
@@ -101,7 +106,8 @@ def compose_run(command: str, overrides: Overrides) -> Composed:
     values: dict[str, Any] = {}
     if isinstance(overrides, Mapping):
         if overrides.keys() >= SECTIONS:
-            return Composed(DictConfig(to_config_value(overrides)), set(), {})
+            keep_literal_paths(config := DictConfig(to_config_value(overrides)), PATH_KEYS)
+            return Composed(config, set(), {})
         # Only groups go through Hydra's grammar, so that the other values keep their types.
         values = flatten(overrides)
         groups = {key: to_config_value(values.pop(key), key) for key in [*values] if key in GROUPS}

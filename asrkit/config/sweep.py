@@ -1,16 +1,27 @@
 """The folder of each job of a `--multirun` sweep, which it finds again when it is resumed."""
 
+import copy
 import hashlib
 from collections.abc import Collection, Iterable
 
 from hydra.core.override_parser.types import Sweep
+from omegaconf import DictConfig, OmegaConf
 
 from asrkit.config.composition import parse
-from asrkit.config.overrides import PATH_KEYS, override_key
+from asrkit.config.overrides import PATH_KEYS, keep_literal_paths, override_key
 from asrkit.config.resume import may_change
 from asrkit.errors import UserError
 
 LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
+SWEEP_FOLDER = "${asrkit.sweep_folder:}"  # Hydra resolves it before any job has started
+
+
+def sweep_folder(_root_: DictConfig) -> str:
+    keep_literal_paths(config := copy.deepcopy(_root_), ["run_dir"])
+    return config.run_dir
+
+
+OmegaConf.register_new_resolver("asrkit.sweep_folder", sweep_folder, replace=True)
 
 
 def unnamed_keys(overrides: list[str]) -> set[str]:

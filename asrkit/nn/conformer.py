@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from asrkit.nn.arguments import check_padded
 from asrkit.nn.dispatch import Depthwise, Dropout, is_compiling_to_train, is_eager_on_cpu
 from asrkit.nn.subsampling import Subsampling
-from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range
+from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range, checks_types
 from asrkit.types import Padded
 
 Kernel = Annotated[int, Range("an odd whole number above 0", lambda n: n > 0 and n % 2 == 1)]
@@ -73,6 +74,7 @@ class ConformerEncoder(nn.Module):
         stochastic_depth: the last block's drop probability, falling linearly to 0 for the first.
     """
 
+    @checks_types
     def __init__(
         self,
         *,
@@ -140,6 +142,7 @@ class ConformerEncoder(nn.Module):
 
     def states(self, features: Padded) -> Iterator[Padded]:
         """Yield each block's output for `features` (B, T, input_dim), shaped as `forward`'s."""
+        check_padded("features", features)
         subsampled = self.subsample(features)
         x = self.dropout(subsampled.values * self.input_scale)
         frames = self.describe(subsampled.mask())

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from asrkit.nn.arguments import check_padded
 from asrkit.nn.dispatch import is_eager_on_cpu
-from asrkit.settings import CountOrZero, Fraction, NonNegative, Positive, Range
+from asrkit.settings import CountOrZero, Fraction, NonNegative, Range, checks_types
 from asrkit.types import Padded
 
-Rate = Annotated[int, Range("a whole number of hertz up to 384000", lambda n: 1 <= n <= 384_000)]
+Rate = Annotated[int, Range("whole hertz from 1000 to 384000", lambda n: 1000 <= n <= 384_000)]
+# The frames of a second, and their overlap, multiply the memory that any audio takes.
+Seconds = Annotated[float, Range("seconds from 0.001 to 1", lambda x: 0.001 <= x <= 1)]
+MAX_OVERLAP = 64  # hops in a window
 Mels = Annotated[int, Range("a whole number from 1 to 1024", lambda n: 1 <= n <= 1024)]
 ENERGY_FLOOR = 2.0**-24
 CPU_GROUP_SAMPLES = 2**17  # the spectra of this many samples stay in the CPU's cache
@@ -42,13 +46,14 @@ class LogMel(nn.Module):
     window: Tensor
     filters: Tensor
 
+    @checks_types
     def __init__(
         self,
         *,
         sample_rate: Rate = 16000,
         mels: Mels = 80,
-        window_seconds: Positive = 0.025,
-        hop_seconds: Positive = 0.01,
+        window_seconds: Seconds = 0.025,
+        hop_seconds: Seconds = 0.01,
         preemphasis: Fraction = 0.97,
         dither: NonNegative = 1e-5,
         normalize: bool | Literal["fixed"] = True,
@@ -63,10 +68,11 @@ class LogMel(nn.Module):
         self.normalize = normalize
         self.reflect = reflect
         window_size = round(window_seconds * sample_rate)
-        if not 1 <= self.hop <= window_size <= 2**14:
+        if not 1 <= self.hop <= window_size <= min(MAX_OVERLAP * self.hop, 2**14):
             raise ValueError(
                 f"the hop is {self.hop} samples and the window {window_size}. Choose sample_rate, "
-                f"hop_seconds and window_seconds so that 1 <= hop <= window <= {2**14}"
+                f"hop_seconds and window_seconds so that 1 <= hop <= window <= {2**14}, with "
+                f"at most {MAX_OVERLAP} hops in a window"
             )
         self.fft_size = 2 ** math.ceil(math.log2(window_size))
         if mels > self.fft_size // 2:
@@ -77,6 +83,7 @@ class LogMel(nn.Module):
 
     def forward(self, audio: Padded) -> Padded:
         """Map `audio` (B, samples) to float32 (B, samples // hop, mels), zero in the padding."""
+        check_padded("audio", audio)
         if not is_eager_on_cpu(audio.values) or audio.values.numel() <= CPU_GROUP_SAMPLES:
             return self.of_rows(audio)
         rows = max(1, CPU_GROUP_SAMPLES // audio.values.shape[1])
@@ -175,6 +182,7 @@ class SpecAugment(nn.Module):
         frequency_gain: the largest amplitude of the smooth ripples added across the bands.
     """
 
+    @checks_types
     def __init__(
         self,
         *,
@@ -198,6 +206,7 @@ class SpecAugment(nn.Module):
 
     def forward(self, features: Padded) -> Padded:
         """Augment `features` (B, T, bands). Only `time_stretch` changes their shape, in T."""
+        check_padded("features", features)
         return self.masked(self.distorted(features)) if self.training else features
 
     def distorted(self, features: Padded) -> Padded:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from asrkit.nn.arguments import check_padded
 from asrkit.nn.dispatch import Dropout, has_faster_product, linear, product
-from asrkit.settings import BelowOne, Count, Layers, Range
+from asrkit.settings import BelowOne, Count, Layers, Range, checks_types
 from asrkit.types import Padded
 
 LstmState = tuple[Tensor, Tensor]
@@ -30,12 +31,14 @@ class CtcHead(nn.Module):
         vocabulary_size: V, the number of tokens without blank.
     """
 
+    @checks_types
     def __init__(self, *, input_dim: int, vocabulary_size: int) -> None:
         super().__init__()
         self.output = output_layer(input_dim, vocabulary_size)
 
     def forward(self, encoded: Padded) -> Padded:
         """Map `encoded` (B, T, input_dim) to float32 log-probabilities (B, T, V + 1)."""
+        check_padded("encoded", encoded)
         return encoded.with_values(self.output(encoded.values).float().log_softmax(-1))
 
 
@@ -49,6 +52,7 @@ class LstmPredictor(nn.Module):
         dropout: the dropout probability on each layer's output.
     """
 
+    @checks_types
     def __init__(
         self, *, vocabulary_size: int, dim: Count, layers: Layers = 1, dropout: BelowOne = 0.0
     ) -> None:
@@ -106,6 +110,7 @@ class StatelessPredictor(nn.Module):
         dropout: the dropout probability on the output.
     """
 
+    @checks_types
     def __init__(
         self, *, vocabulary_size: int, dim: Count, context: Layers = 2, dropout: BelowOne = 0.0
     ) -> None:
@@ -148,6 +153,7 @@ class Joint(nn.Module):
             these D numbers of frames to advance.
     """
 
+    @checks_types
     def __init__(
         self,
         *,

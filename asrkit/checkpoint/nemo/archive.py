@@ -17,22 +17,24 @@ import yaml
 from torch import Tensor
 
 from asrkit.checkpoint.build import model_with_weights
-from asrkit.checkpoint.card import LOADER
 from asrkit.checkpoint.foreign_config import FETCH_AGAIN, damaged
 from asrkit.checkpoint.hub import TESTED_MODELS, Repository
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle, refuse_expanded_tensors
 from asrkit.checkpoint.nemo.config import OWN_SECTION, Section, alphabet, tokenizer_path, translate
 from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
+from asrkit.checkpoint.tensor_file import expansion_limit, refuse_expanding, refuse_expanding_zip
 from asrkit.errors import UserError, first_line
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
+from asrkit.memory import is_out_of_memory
+from asrkit.plain_yaml import LARGEST_FILE as LARGEST_CONFIG
+from asrkit.plain_yaml import load_yaml
 from asrkit.settings import construct, flatten
 from asrkit.text.sentencepiece import LARGEST_FILE, SentencePieceTokenizer
 
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, IN_A_FOLDER = "model_config.yaml", "model_weights.ckpt", "model.nemo"
-LARGEST_CONFIG = 8 * 2**20
-MAX_MEMBERS, MAX_ALIASES, MAX_NESTING, MAX_COMPRESSION = 1000, 20, 50, 50
+MAX_MEMBERS = 1000
 
 
 def recognizes(path: Path) -> bool:
@@ -58,12 +60,22 @@ def fetch(repository: Repository) -> Path | None:
 
 def load(path: Path, *, trust_code: bool) -> ModelBundle:
     path = path / IN_A_FOLDER if path.is_dir() else path
+    limit = expansion_limit(path)
+
+    class Member(tarfile.TarInfo):
+        def _proc_member(self, tar: tarfile.TarFile) -> Any:
+            """tarfile's hook for subclasses. It reads a long name or a pax header whole."""
+            refuse_expanding(self.offset + self.size, limit)
+            return super()._proc_member(tar)  # type: ignore[misc]
+
     try:
-        with tarfile.open(path) as tar:
-            return _read(_Archive(tar), path)
+        with tarfile.open(path, tarinfo=Member) as tar:
+            return _read(_Archive(tar, limit), path)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(
             f"{path}: its config, tokenizer and weights do not make a model: {first_line(error)}. "
             "Save it again from NeMo."
@@ -79,7 +91,7 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
         tokenizer = archive.tokenizer(member)
     else:
         tokenizer = SentencePieceTokenizer.of_characters(alphabet(nemo))
-    refuse_expanded_tensors(weights := archive.weights(MAX_COMPRESSION * path.stat().st_size))
+    refuse_expanded_tensors(weights := archive.weights())
     not_finite = [name for name, x in weights.items() if not _is_finite(x)]
     weights = translate_weights(weights, config, len(tokenizer) - (member is None), nemo_name)
     if not_finite:
@@ -114,12 +126,13 @@ def _longest_utterance(nemo: Section) -> float | None:
 
 
 class _Archive:
-    def __init__(self, tar: tarfile.TarFile) -> None:
-        self.tar = tar
+    def __init__(self, tar: tarfile.TarFile, limit: int) -> None:
+        self.tar, self.limit = tar, limit
         self.members = {}
         for number, member in enumerate(tar):
             if number == MAX_MEMBERS:
                 raise UserError(f"it has over {MAX_MEMBERS} members, so it is not a model.")
+            refuse_expanding(member.offset + member.size, limit)  # a pax header may give the size
             if member.isfile():
                 self.members[posixpath.normpath(member.name)] = member
 
@@ -136,15 +149,8 @@ class _Archive:
 
     def config(self) -> Any:
         try:
-            text, depth, aliases = self.open(CONFIG, "config", LARGEST_CONFIG).read(), 0, 0
-            for event in yaml.parse(text, LOADER):
-                depth += isinstance(event, yaml.CollectionStartEvent)
-                depth -= isinstance(event, yaml.CollectionEndEvent)
-                aliases += isinstance(event, yaml.AliasEvent)
-                if depth > MAX_NESTING or aliases > MAX_ALIASES:
-                    raise ValueError("it nests too deep, or has too many aliases")
-            return yaml.load(text, LOADER)
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            return load_yaml(self.open(CONFIG, "config", LARGEST_CONFIG).read())
+        except yaml.YAMLError as error:
             raise damaged(f"its {CONFIG} is not plain YAML", error) from error
 
     def tokenizer(self, name: str) -> SentencePieceTokenizer:
@@ -154,14 +160,15 @@ class _Archive:
         except ValueError as error:
             raise damaged(f"its tokenizer, {name}, is damaged", error) from error
 
-    def weights(self, limit: int) -> dict[str, Tensor]:
-        file = self.open(WEIGHTS, "weights", limit)
+    def weights(self) -> dict[str, Tensor]:
+        file = self.open(WEIGHTS, "weights")
         if not isinstance(self.tar.fileobj, io.BufferedReader):
             # torch seeks back and forth, and each step back would decompress from the start.
             compressed, file = file, io.BytesIO()
             shutil.copyfileobj(compressed, file)
-            file.seek(0)
         try:
+            refuse_expanding_zip(file, self.limit)
+            file.seek(0)
             with warnings.catch_warnings(action="ignore"):  # about pickle protocols
                 content = torch.load(file, "cpu", weights_only=True)
         except pickle.UnpicklingError as error:
@@ -172,6 +179,8 @@ class _Archive:
                 "source that you trust."
             ) from error
         except Exception as error:  # a pickle can make torch's own functions raise anything
+            if isinstance(error, UserError) or is_out_of_memory(error):
+                raise
             raise damaged(f"its {WEIGHTS} is damaged", error) from error
         if not isinstance(content, dict) or not all(
             isinstance(name, str) and isinstance(x, Tensor) for name, x in content.items()

@@ -24,6 +24,7 @@ from asrkit.text.sentencepiece import SentencePieceTokenizer
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+LARGEST_JSON = 64 * 2**20
 
 
 class Files:
@@ -38,8 +39,10 @@ class Files:
 
     def json(self, name: str, what: str) -> Section:
         self.require(name, what)
+        if (path := self.path(name)).stat().st_size > LARGEST_JSON:
+            raise UserError(f"{name} is over {LARGEST_JSON // 2**20} MiB, which no model's is.")
         try:
-            values = json.loads(self.path(name).read_bytes())
+            values = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise damaged(f"{name} is not JSON", error) from error
         if not isinstance(values, dict):

@@ -15,11 +15,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 import asrkit
-from asrkit.config.composition import CONFIGS, clear_config_errors, parse
+from asrkit.config.composition import clear_config_errors, parse
+from asrkit.config.interpolation import all_literal
 from asrkit.config.overrides import fix_overrides, override_key
+from asrkit.config.own import check_own_config
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
-from asrkit.config.run import Command, Composed, Overrides, run_config
-from asrkit.config.sweep import job_folder, unnamed_keys
+from asrkit.config.run import Command, Composed, run_config
+from asrkit.config.sources import CONFIGS, checked_files
+from asrkit.config.sweep import SWEEP_FOLDER, job_folder, unnamed_keys
 from asrkit.distributed.environment import is_command_line
 from asrkit.errors import JobFailed, Preempted, UserError
 from asrkit.logs import log_to_stderr
@@ -28,16 +31,17 @@ from asrkit.logs import log_to_stderr
 # train.yaml, so that it holds for a config that does not start from that one.
 HYDRA_WRITES_NOTHING = [
     *("hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_subdir=null"),
-    *("hydra.run.dir=.", "hydra.sweep.dir=${run_dir}", "hydra.sweep.subdir=."),
+    *("hydra.run.dir=.", f"hydra.sweep.dir={SWEEP_FOLDER}", "hydra.sweep.subdir=."),
 ]
 
 
 def main(arguments: list[str], command: Command = "train") -> int:
     sweeping = "-m" in arguments or "--multirun" in arguments
-    with clear_config_errors(command):
+    with clear_config_errors(command), checked_files():
         flags, overrides = split_arguments(arguments)
         overrides = fix_overrides(overrides, sweeping=sweeping)
         given = parse(overrides)
+        check_own_config(flags, given, command)
         # A config of the user's own may have chosen another vocabulary.
         is_ours = not any(flag.startswith(("--config-name", "-cn")) for flag in flags)
         refuse_keys_without_effect(given, command if is_ours else None)
@@ -97,11 +101,12 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     folders = [x.path for x in hydra_config.runtime.config_sources if x.provider == "command-line"]
     sys.path += folders  # a class of the user's own may lie beside the config that names it
     given = {override_key(override) or "" for override in hydra_config.overrides.task}
-    overrides: Overrides = Composed(config, given, dict(hydra_config.runtime.choices))
+    overrides = Composed(config, given, dict(hydra_config.runtime.choices))
     if hydra_config.mode == RunMode.MULTIRUN:
-        overrides = run_config(command, overrides)
+        resolved = run_config(command, overrides)
         folder = job_folder(hydra_config.overrides.task, unnamed)
-        overrides["run_dir"] = str(Path(overrides["run_dir"]) / folder)
+        resolved["run_dir"] = str(Path(resolved["run_dir"]) / folder)
+        overrides = Composed(DictConfig(all_literal(resolved)), given, {})
     if command == "train":
         asrkit.train(overrides)
     else:
