@@ -6,7 +6,6 @@ The signature is the only schema: its names are the keys, its annotations their 
 import difflib
 import functools
 import inspect
-import math
 import os
 import pkgutil
 import reprlib
@@ -196,7 +195,9 @@ def fits(value: Any, annotation: Any) -> bool:
     if origin is list:
         return isinstance(value, list) and all(fits(item, arguments[0]) for item in value)
     if annotation is float:
-        return type(value) in (int, float) and math.isfinite(value)
+        return type(value) in (int, float) and abs(value) <= sys.float_info.max
+    if annotation is int:
+        return type(value) is int and abs(value) < 2**64  # torch takes no more
     # Other annotations come from users' own classes, which check their arguments themselves.
     return type(value) is annotation or annotation not in PLAIN_TYPES
 

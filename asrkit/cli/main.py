@@ -19,7 +19,7 @@ from asrkit.errors import (
     did_you_mean,
 )
 from asrkit.logs import log_to_stderr
-from asrkit.memory import is_out_of_memory, out_of_memory
+from asrkit.memory import free_memory, is_out_of_memory, out_of_memory
 from asrkit.standard_streams import guard_standard_streams
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ COMMANDS = {
     "doctor": "check the installation, the device and the loss",
 }
 SHARED_BY_RANKS = ("train", "finetune", "evaluate", "transcribe", "align")
+HARDLY_ANY_MEMORY = 2**25  # bytes; imports and threads then fail with errors of any kind
 HELP = "\n".join(
     [
         "usage: asrkit COMMAND ...\n\nTrain and use conformer speech recognisers.\n\ncommands:",
@@ -74,7 +75,7 @@ def main() -> int:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         return BROKEN_PIPE
     except Exception as error:  # Python's own code, 1, here means that some inputs failed
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or free_memory() < HARDLY_ANY_MEMORY:
             log.error("%s", out_of_memory(error))
             return USER_ERROR
         traceback.print_exc()

@@ -73,13 +73,8 @@ def parse(overrides: list[str]) -> dict[str, Any]:
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    try:
-        check_growth(OmegaConf.to_container(config))
-        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
-    except RecursionError as error:
-        raise UserError(
-            "The config's interpolations refer to each other without end. Give one a value."
-        ) from error
+    check_growth(OmegaConf.to_container(config))
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
 
 
 def split_overrides(arguments: list[str], name: str) -> tuple[list[str], dict[str, Any]]:
@@ -116,7 +111,7 @@ def clear_config_errors(name: str) -> Iterator[None]:
             raise explain_unknown_key(unknown[1], name) from error
         cause = re.sub(r"\s+", " ", f"{error} {error.__cause__ or ''}").split(" full_key:")[0]
         raise UserError(f"The config cannot be put together: {cause.strip()}") from error
-    except (ValueError, RecursionError) as error:  # Hydra has no classes for these
+    except (ValueError, TypeError, RecursionError) as error:  # Hydra has no classes for these
         if str(error).startswith("Config group override"):
             cause = first_line(error)
             raise UserError(f"A group takes a name, as in size=tiny ({cause}).") from error

@@ -3,9 +3,12 @@
 import copy
 import hashlib
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import cast
 
 from hydra.core.override_parser.types import Sweep
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError
 
 from asrkit.config.composition import parse
 from asrkit.config.overrides import PATH_KEYS, keep_literal_paths, override_key
@@ -31,6 +34,20 @@ def unnamed_keys(overrides: list[str]) -> set[str]:
         raise UserError("run_dir cannot be swept: each job gets a folder inside it. Give one.")
     fixed = {key for key, value in given.items() if not isinstance(value, Sweep)}
     return {key for key in fixed if key in PATH_KEYS or may_change(key)}
+
+
+def as_written(overrides: ListConfig) -> list[str]:
+    """Hydra keeps a job's overrides in its config, where reading one would resolve it."""
+    return cast(list[str], OmegaConf.to_container(overrides))
+
+
+def interpolated(overrides: ListConfig) -> list[str]:
+    """Each override resolved, but for a path whose `${x}` is part of its name."""
+    words = as_written(overrides)
+    for number in range(len(words)):
+        with suppress(InterpolationResolutionError):
+            words[number] = overrides[number]
+    return words
 
 
 def job_folder(overrides: Iterable[str], unnamed: Collection[str]) -> str:

@@ -18,7 +18,10 @@ from asrkit.types import Padded
 Kernel = Annotated[int, Range("an odd whole number above 0", lambda n: n > 0 and n % 2 == 1)]
 Context = Annotated[
     list[int],
-    Range("frames as [left,right], with -1 for all", lambda x: len(x) == 2 and min(x) >= -1),
+    Range(
+        "frames as [left,right], with -1 for all",
+        lambda x: len(x) == 2 and -1 <= min(x) <= max(x) < 2**31,
+    ),
 ]
 WORTH_RECOMPUTING = 2**20  # elements; a smaller feed-forward activation is saved instead
 # It is finite, so that an utterance with no frames attends evenly to its padding and makes no NaN.

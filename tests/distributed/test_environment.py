@@ -1,10 +1,12 @@
+import os
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.data.sampling.plan import plan_epoch, shard_across_ranks
-from asrkit.distributed.environment import first_host, launched_world
+from asrkit.distributed.environment import binds_gpus, first_host, launched_world
 from tests.helpers import assert_refused
 
 STEP = {
@@ -44,10 +46,57 @@ def test_each_srun_has_a_port_of_its_own(setenv):
     assert launched_world().port != first.port
 
 
-@pytest.mark.parametrize("shell", [{"SLURM_STEP_ID": "4294967290"}, {"SLURM_PTY_PORT": "1"}])
+@pytest.mark.parametrize(
+    "shell",
+    [
+        {"SLURM_STEP_ID": "4294967290"},
+        {"SLURM_PTY_PORT": "1", "SLURM_STEP_NUM_TASKS": "1"},
+        {"SLURM_PTY_PORT": "1", "ENVIRONMENT": "BATCH"},  # a script that was submitted from one
+    ],
+)
 def test_an_interactive_shell_is_no_launcher(setenv, shell):
     setenv(**STEP | shell)
     assert launched_world().launcher is None
+
+
+def test_a_task_that_inherits_the_shells_port_is_a_rank(setenv):
+    setenv(**STEP, SLURM_PTY_PORT="1", SLURM_TASK_PID=str(os.getpid()))
+    assert launched_world().size == 4
+
+
+@pytest.mark.parametrize(
+    ("exported", "place"),
+    [
+        ({"RANK": "3", "WORLD_SIZE": "4"}, (3, 4, 1, 2)),
+        ({"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "4"}, (3, 4, 1, 2)),  # before srun
+        ({"RANK": "7", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "2"}, (7, 8, 1, 4)),  # two sruns
+        (
+            {"RANK": "2", "LOCAL_RANK": "0", "WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "a"},
+            (2, 4, 0, 4),
+        ),
+    ],
+)
+def test_torchs_variables_under_srun(setenv, exported, place):
+    task = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "MASTER_ADDR": "a", "MASTER_PORT": "5"}
+    setenv(**STEP | task | exported)
+    world = launched_world()
+    assert (world.rank, world.size, world.local_rank, world.nodes) == place
+    assert (world.address, world.port) == ("a", 5)
+
+
+@pytest.mark.parametrize(
+    ("options", "binds"),
+    [
+        ({"SLURM_GPUS_PER_NODE": "2"}, False),
+        ({"SLURM_GPUS_PER_TASK": "1"}, True),
+        ({"SLURM_GPU_BIND": "closest"}, True),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_TRES_BIND": "gres/gpu:none"}, False),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_STEP_NUM_TASKS": "2"}, False),  # one on each node
+    ],
+)
+def test_which_options_bind_gpus(setenv, options, binds):
+    setenv(**STEP | options)
+    assert binds_gpus(launched_world()) == binds
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The shipped scripts on real Slurm: two nodes on loopback, which `scripts/local-slurm` starts."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -28,8 +29,9 @@ def slurm():
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     environment["OMP_NUM_THREADS"] = "1"  # as in `Launched`, since rounding depends on it
 
-    def run(*command):
-        options = {"capture_output": True, "text": True, "timeout": 400, "cwd": folder}
+    def run(*command, terminal=None):
+        options = {"stdin": terminal, "stdout": terminal or subprocess.PIPE, "timeout": 400}
+        options |= {"stderr": subprocess.PIPE, "text": True, "cwd": folder}
         return subprocess.run([*map(str, command)], env=environment, check=False, **options)
 
     yield run
@@ -76,6 +78,59 @@ def test_sruns_in_a_row_keep_their_exit_codes(slurm, train_arguments, speech, tm
     assert "different run" in different
     assert "#SBATCH --ntasks-per-node=4" in tasks
     assert sum(line.startswith('{"id"') for line in lines) == 30
+
+
+PRINT_WORLD = """
+from asrkit.distributed.environment import binds_gpus, launched_world
+w = launched_world()
+print(w.launcher, w.rank, w.size, w.local_rank, binds_gpus(w), flush=True)
+"""
+
+
+@pytest.fixture
+def world(tmp_path):
+    """A command that prints its place in the job."""
+    (tmp_path / "world.py").write_text(PRINT_WORLD)
+    return f"python {tmp_path}/world.py"
+
+
+def test_what_is_typed_in_an_interactive_shell(slurm, world, train_arguments, tmp_path):
+    alone, pair = ["None 0 1 0 False"], ["srun 0 2 0 False", "srun 1 2 1 False"]
+    exported = "RANK=$SLURM_PROCID WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=1"
+    typed = {
+        world: alone,
+        f"setsid --wait {world} </dev/null": alone,
+        f"srun --overlap {world}": pair,
+        f"srun --overlap --unbuffered {world}": pair,
+        f"srun --overlap bash -c '{exported} {world}'": pair,
+        f"sbatch -Q --wait -n2 -o batch --wrap '{world}'; cat batch": alone,
+        f"sbatch -Q --wait -n2 -o batch --wrap 'srun {world}'; cat batch": pair,
+    }
+    train = f"srun --overlap asrkit {shlex.join(train_arguments())} 2>&1"
+    lines = [f"({line}) >{n}.out" for n, line in enumerate([*typed, train])]
+    (tmp_path / "typed").write_text("\n".join(lines))
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, f"cd {tmp_path}; . ./typed; exit\n".encode())
+    result = slurm("srun", "-N1", "-n2", "--pty", "bash", "--norc", terminal=terminal)
+    os.close(keyboard)
+    os.close(terminal)
+    assert result.returncode == 0, result
+    *outputs, log = ((tmp_path / f"{n}.out").read_text() for n in range(len(lines)))
+    assert dict(zip(typed, (sorted(x.splitlines()) for x in outputs), strict=True)) == typed
+    assert "Ranks      2 on 1 node, started by srun" in log, log
+
+
+def test_training_warns_of_options_that_bind_gpus(slurm, world, train_arguments):
+    for options, binds in {
+        "--gpus-per-node=2": False,
+        "--gpus-per-node=2 --gpu-bind=single:1": True,
+        "--ntasks-per-gpu=1": True,
+        "--gpus-per-task=1 --gpu-bind=none": False,
+    }.items():
+        printed = slurm("srun", "-N1", "-n2", *options.split(), *world.split()).stdout
+        assert printed.count(str(binds)) == 2, options
+    result = slurm("srun", "-N1", "-n2", "--gpus-per-task=1", "asrkit", *train_arguments())
+    assert (result.returncode, result.stderr.count("--gpus-per-node=N")) == (0, 1), result.stderr
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ import reprlib
 from typing import Any, Self
 
 from asrkit.checkpoint import foreign_config
-from asrkit.settings import Count, Positive, fits, flatten
+from asrkit.nn.features import Rate, Seconds
+from asrkit.settings import Count, fits, flatten
 
 MODELS = (
     *("EncDecCTCModel", "EncDecCTCModelBPE", "EncDecRNNTModel", "EncDecRNNTBPEModel"),
@@ -66,11 +67,11 @@ def translate(nemo: Section) -> tuple[Config, list[str]]:
 
 
 def features(nemo: Section, version: str) -> Config:
-    rate = nemo.get("sample_rate", 16000, Count)
+    rate = nemo.get("sample_rate", 16000, Rate)
 
     def seconds(name: str, default: float) -> float:
         samples = nemo.get(f"n_window_{name}", kind=Count | None)
-        given = nemo.get(f"window_{name}", default, Positive | None)
+        given = nemo.get(f"window_{name}", default, Seconds | None)
         return (int(given * rate) if given else samples or 0) / rate
 
     window, hop = seconds("size", 0.02), seconds("stride", 0.01)

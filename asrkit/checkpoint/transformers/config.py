@@ -5,6 +5,7 @@ from typing import Any
 
 from asrkit.checkpoint.foreign_config import Section
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
+from asrkit.nn.features import Rate
 from asrkit.settings import Count
 
 CTC, RNNT, TDT = MODEL_TYPES = ("parakeet_ctc", "parakeet_rnnt", "parakeet_tdt")
@@ -50,7 +51,7 @@ def translate(model: Section, extractor: Section) -> tuple[Config, int]:
 
 def features(extractor: Section) -> Config:
     extractor.one_of("feature_extractor_type", "ParakeetFeatureExtractor")
-    rate = extractor.get("sampling_rate", 16000, Count)
+    rate = extractor.get("sampling_rate", 16000, Rate)
     window = extractor.get("win_length", 400, Count)
     if extractor.get("n_fft", 512) != (fft_size := 2 ** math.ceil(math.log2(window))):
         extractor.refuse("n_fft", f"the power of two that holds the window, {fft_size}")

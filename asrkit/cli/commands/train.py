@@ -8,11 +8,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 import asrkit
 from asrkit.config.composition import clear_config_errors, parse
@@ -22,7 +23,7 @@ from asrkit.config.own import check_own_config
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
 from asrkit.config.run import Command, Composed, run_config
 from asrkit.config.sources import CONFIGS, checked_files
-from asrkit.config.sweep import SWEEP_FOLDER, job_folder, unnamed_keys
+from asrkit.config.sweep import SWEEP_FOLDER, as_written, interpolated, job_folder, unnamed_keys
 from asrkit.distributed.environment import is_command_line
 from asrkit.errors import JobFailed, Preempted, UserError
 from asrkit.logs import log_to_stderr
@@ -98,13 +99,16 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     log_to_stderr()  # again, since a launcher may have moved this job to a new process
     is_command_line.set(True)
     hydra_config = HydraConfig.get()
-    folders = [x.path for x in hydra_config.runtime.config_sources if x.provider == "command-line"]
-    sys.path += folders  # a class of the user's own may lie beside the config that names it
-    given = {override_key(override) or "" for override in hydra_config.overrides.task}
+    # Unresolved, since a folder's name may hold `${`.
+    sources: Any = OmegaConf.to_container(hydra_config.runtime.config_sources)
+    # A class of the user's own may lie beside the config that names it.
+    sys.path += [source["path"] for source in sources if source["provider"] == "command-line"]
+    words: Any = hydra_config.overrides.task
+    given = {override_key(word) or "" for word in as_written(words)}
     overrides = Composed(config, given, dict(hydra_config.runtime.choices))
     if hydra_config.mode == RunMode.MULTIRUN:
         resolved = run_config(command, overrides)
-        folder = job_folder(hydra_config.overrides.task, unnamed)
+        folder = job_folder(interpolated(words), unnamed)
         resolved["run_dir"] = str(Path(resolved["run_dir"]) / folder)
         overrides = Composed(DictConfig(all_literal(resolved)), given, {})
     if command == "train":
