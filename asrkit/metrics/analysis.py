@@ -10,7 +10,7 @@ import jiwer
 import numpy as np
 
 from asrkit.cjk import CJK
-from asrkit.metrics.error_counts import ErrorCounts, Score
+from asrkit.metrics.error_counts import ErrorCounts, Score, comparable
 
 RESAMPLES = 1000
 MIN_BOOTSTRAP_UTTERANCES = 10  # fewer say too little about how they vary
@@ -54,7 +54,7 @@ class Comparison:
 
     def edits(self, number: int) -> Iterator[Edit]:
         """The word alignment of utterance `number`, hits included."""
-        sides = [" ".join(side[number].split()) for side in (self.references, self.hypotheses)]
+        sides = [comparable(side[number]) for side in (self.references, self.hypotheses)]
         output = jiwer.process_words(sides[0], sides[1])
         for chunk in output.alignments[0]:
             reference = output.references[0][chunk.ref_start_idx : chunk.ref_end_idx]

@@ -1,10 +1,15 @@
 """Word and character errors, as counts that add up across batches, corpora and ranks."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import jiwer
+
+
+def comparable(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,10 @@ class Score:
 
     @classmethod
     def between(cls, references: Sequence[str], hypotheses: Sequence[str]) -> Self:
-        """Compare texts as they are, apart from white space: case and punctuation count."""
+        """Compare texts as they are, apart from white space and NFC: case and marks count."""
         if not references and not hypotheses:
             return cls()
-        sides = [[" ".join(text.split()) for text in side] for side in (references, hypotheses)]
+        sides = [[*map(comparable, side)] for side in (references, hypotheses)]
         return cls(
             len(references),
             ErrorCounts.from_alignment(jiwer.process_words(sides[0], sides[1])),
