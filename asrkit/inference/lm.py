@@ -2,7 +2,6 @@
 
 import gzip
 import logging
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -14,6 +13,8 @@ from asrkit.data.scan import scan
 from asrkit.decoding.lm.kneser_ney import arpa_lines
 from asrkit.errors import UserError
 from asrkit.files import atomic_write
+from asrkit.text.composition import composed
+from asrkit.text.coverage import listed
 from asrkit.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ def write_lm(output: Path, texts: Sequence[str], tokenizer: Tokenizer, order: in
     def sentences() -> Iterator[list[str]]:
         for text in (text for path in texts for text in sentences_in(path)):
             unknown.update(tokenizer.unknown_characters(text))
-            yield [pieces[token] for token in tokenizer.encode(text)]
+            yield [pieces[token] for token in tokenizer.encode_known(text)]
 
     with (
         atomic_write(output) as raw,
@@ -35,14 +36,13 @@ def write_lm(output: Path, texts: Sequence[str], tokenizer: Tokenizer, order: in
         for line in arpa_lines(sentences(), pieces, order):
             file.write(f"{line}\n".encode())
     if unknown:
-        listed = ", ".join(f"{c!r} ({count:,})" for c, count in unknown.most_common(20))
-        log.warning("The model cannot write these characters of the text: %s", listed)
+        log.warning("The model cannot write these, so they are left out: %s", listed(unknown))
 
 
 def sentences_in(path: str) -> Iterator[str]:
     if path.lower().endswith((".txt", ".txt.gz")):
         for _, line in text_lines(path):
-            yield " ".join(unicodedata.normalize("NFC", line).split())
+            yield " ".join(composed(line).split())
         return
     # Only the transcripts are wanted, so no audio is opened and no command is run.
     for item in scan(path, strict=False, allow_commands=True, measure=False):

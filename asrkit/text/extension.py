@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
 from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer, commonest_words
+from asrkit.text.tags import RESERVED, tags_to_learn, without_tags
 from asrkit.text.tokenizer import Tokenizer, as_sentencepiece
 
 MAX_WORDS = 50_000  # pieces are learnt from the most frequent words
@@ -15,8 +16,12 @@ LONGEST_PIECE = 16
 
 
 def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> SentencePieceTokenizer:
-    """Add every missing character of `texts`, then up to `new_pieces` merges of its pieces."""
+    """Add the tags and missing characters of `texts`, then up to `new_pieces` merges of pieces."""
     tokenizer = as_sentencepiece(tokenizer, "Choose vocabulary=keep or replace")
+    tags = tags_to_learn(texts)
+    tokenizer = with_tags(tokenizer, tags)
+    left_out = {*tags, *RESERVED}.__contains__
+    texts = [tokenizer.alphabet.spell(without_tags(text, left_out)) for text in texts]
     proto, known = tokenizer.proto(), set(tokenizer.pieces)
     # The old normaliser would go on mapping A to a, although both are now pieces.
     proto.normalizer_spec.name, proto.normalizer_spec.precompiled_charsmap = "identity", b""
@@ -40,6 +45,17 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> Sente
         for word in [word for word in commonest_words(texts) if word not in known][:new_pieces]:
             proto.pieces.add(piece=word, type=proto.SentencePiece.USER_DEFINED)
     kind.vocab_size = len(proto.pieces)
+    return SentencePieceTokenizer(proto.SerializeToString())
+
+
+def with_tags(tokenizer: SentencePieceTokenizer, tags: Sequence[str]) -> SentencePieceTokenizer:
+    """A copy for training, in which `tags` are one token each and every space is written."""
+    proto, known = tokenizer.attaching_punctuation(False).proto(), set(tokenizer.pieces)
+    for tag in tags:
+        piece = tokenizer.alphabet.spell(tag).replace(" ", WORD_START)
+        if piece not in known and (tokenizer.lacks_tag(tag) or tokenizer.splits(tag)):
+            proto.pieces.add(piece=piece, type=proto.SentencePiece.USER_DEFINED)
+            proto.trainer_spec.vocab_size = len(proto.pieces)
     return SentencePieceTokenizer(proto.SerializeToString())
 
 

@@ -2,9 +2,10 @@
 
 import importlib
 import io
-import unicodedata
+import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,14 +13,18 @@ import sentencepiece
 
 from asrkit.errors import UserError, first_line
 from asrkit.settings import Count
+from asrkit.text.composition import Alphabet, composed
+from asrkit.text.tags import OTHER_UNKNOWN, RESERVED, TAG, UNKNOWN, tags_to_learn, without_tags
 
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 # A mark in a field that SentencePiece ignores, so that it goes wherever the tokenizer does.
 ATTACHES_PUNCTUATION = "asrkit: no space before punctuation"
+# What is attached, as a whole word. Other marks, such as "¿", "[" and "-", do follow a space.
+CLOSING_MARKS = re.compile("[,.:;?!]+")
 Kind = Literal["bpe", "unigram", "char", "word"]
 LARGEST_FILE = 64 * 2**20
 LONGEST_WORD = 32  # characters
-NOT_IN_A_WORD = (WORD_START, "\0", "<unk>")  # SentencePiece has its own uses for them
+NOT_IN_A_WORD = (WORD_START, "\0", UNKNOWN)  # SentencePiece has its own uses for them
 
 
 class SentencePieceTokenizer:
@@ -64,7 +69,7 @@ class SentencePieceTokenizer:
         proto = _schema().ModelProto()
         for character in characters:
             proto.pieces.add(piece=character.replace(" ", WORD_START))
-        proto.pieces.add(piece="<unk>", type=proto.SentencePiece.UNKNOWN)
+        proto.pieces.add(piece=UNKNOWN, type=proto.SentencePiece.UNKNOWN)
         proto.trainer_spec.model_type = proto.trainer_spec.CHAR
         proto.normalizer_spec.name, proto.normalizer_spec.add_dummy_prefix = "identity", False
         return cls(proto.SerializeToString())
@@ -75,14 +80,20 @@ class SentencePieceTokenizer:
     ) -> Self:
         """Learn about `size` pieces: fewer from a small text, more if it has more characters.
 
-        Each of `pieces` is one token wherever it occurs, and is never joined to another. With
-        "word", so are the commonest words, and others are made of those and of characters.
+        Each of `pieces` and each tag is one token wherever it occurs, and is never joined to
+        another. With "word", so are the commonest words, and others are made of those and of
+        characters. A reserved tag, such as <unk>, is left out unless it is in `pieces`.
         """
-        alphabet = {WORD_START}.union(*texts) - {" "}
-        if len(alphabet) == 1:
+        texts = [composed(text) for text in texts]
+        given = dict.fromkeys([*map(composed, pieces), *tags_to_learn(texts)])
+        texts = [without_tags(text, lambda x: x in RESERVED and x not in given) for text in texts]
+        pieces = [piece.replace(" ", WORD_START) for piece in given]
+        untagged = [without_tags(text, given.__contains__) for text in texts]
+        alphabet = {WORD_START}.union(*untagged) - {" "}
+        if not any(texts):
             raise UserError("Every training transcript is empty. Check the text in data.train.")
         if kind == "word":
-            return cls.train(texts, kind="char", size=size, pieces=with_words(pieces, texts, size))
+            kind, pieces = "char", with_words(pieces, untagged, size)
         smallest, serialized = len(alphabet) + len(pieces) + 1, io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -91,6 +102,7 @@ class SentencePieceTokenizer:
                 model_type=kind,
                 vocab_size=smallest if kind == "char" else max(size, smallest),
                 user_defined_symbols=list(pieces),
+                unk_piece=OTHER_UNKNOWN if UNKNOWN in pieces else UNKNOWN,
                 hard_vocab_limit=False,
                 character_coverage=1.0,
                 normalization_rule_name="identity",  # so the model can write its references
@@ -114,11 +126,15 @@ class SentencePieceTokenizer:
     def unknown_id(self) -> int:
         return self.processor.unk_id()
 
+    @cached_property
+    def alphabet(self) -> Alphabet:
+        return Alphabet(self.pieces)
+
     def encode(self, text: str, language: str | None = None) -> list[int]:
-        return self.processor.encode(text)
+        return self.processor.encode(self.alphabet.spell(text))
 
     def encode_known(self, text: str, language: str | None = None) -> list[int]:
-        tokens, unknown = self.encode(text, language), self.unknown_id
+        tokens, unknown = self.encode(without_tags(text, self.lacks_tag)), self.unknown_id
         return [token for token in tokens if token != unknown] if unknown in tokens else tokens
 
     def encode_word(self, word: str, *, is_first: bool) -> list[int]:
@@ -136,15 +152,27 @@ class SentencePieceTokenizer:
 
     def unknown_characters(self, text: str) -> Counter[str]:
         """A character that the normaliser maps to another, such as A to a, is unknown too."""
-        if self.processor.decode(self.encode(text)) == text:
-            return Counter()
-        unknown = set(filter(self.lacks, set(text)))
-        return Counter(character for character in text if character in unknown)
+        found = Counter(filter(self.lacks_tag, TAG.findall(text)))
+        if not self.writes(text := without_tags(composed(text), lambda tag: True)):
+            # One letter may stand for two characters of NFC, of which neither is a piece.
+            text = self.alphabet.spell(text)
+            unknown = set(filter(self.lacks, set(text)))
+            found.update(character for character in text if character in unknown)
+        return found
+
+    def writes(self, text: str) -> bool:
+        return composed(self.processor.decode(self.encode(text))).strip() == composed(text)
 
     def lacks(self, character: str) -> bool:
         if character in (" ", WORD_START):
             return self.processor.piece_to_id(WORD_START) == self.unknown_id
-        return self.processor.decode(self.encode(character)) != character
+        return not self.writes(character)
+
+    def lacks_tag(self, tag: str) -> bool:
+        return not self.writes(tag) or (tag in RESERVED and self.splits(tag))
+
+    def splits(self, tag: str) -> bool:
+        return sum(not self.is_space(token) for token in self.encode(tag)) > 1
 
     def is_space(self, token: int) -> bool:
         return self.processor.id_to_piece(token) == WORD_START
@@ -153,30 +181,26 @@ class SentencePieceTokenizer:
         return " ".join(word for word, _ in self.words(tokens))
 
     def words(self, tokens: list[int]) -> list[tuple[str, slice]]:
+        """The words are in NFC, as transcripts are. Those of one piece share their slice."""
         pieces = self.processor.id_to_piece(tokens)
-        starts = [
-            place
-            for place, piece in enumerate(pieces)
-            if place == 0 or (piece.startswith(WORD_START) and not self.attaches(pieces, place))
-        ]
-        spans = map(slice, starts, [*starts[1:], len(tokens)])
-        return [(word, span) for span in spans for word in self.spell(tokens[span])]
+        starts = [n for n, piece in enumerate(pieces) if n == 0 or piece.startswith(WORD_START)]
+        words: list[tuple[str, slice]] = []
+        for span in map(slice, starts, [*starts[1:], len(tokens)]):
+            for word in composed(self.processor.decode(tokens[span])).split():
+                if self.attaches_punctuation and words and CLOSING_MARKS.fullmatch(word):
+                    before, earlier = words.pop()
+                    words.append((before + word, slice(earlier.start, span.stop)))
+                else:
+                    words.append((word, span))
+        return words
 
-    def spell(self, tokens: list[int]) -> list[str]:
-        """One word, unless <unk> is in it, which SentencePiece sets apart."""
-        words = self.processor.decode(tokens).split()
-        return ["".join(words)] if words and self.unknown_id not in tokens else words
-
-    def attaches(self, pieces: list[str], place: int) -> bool:
-        following = "".join(pieces[place : place + 2])[1:2] if self.attaches_punctuation else ""
-        return bool(following) and unicodedata.category(following).startswith("P")
-
-    def attaching_punctuation(self) -> Self:
-        """A copy that writes no space before punctuation, as NeMo's tokenizers do."""
-        if self.attaches_punctuation:
+    def attaching_punctuation(self, attaches: bool = True) -> Self:
+        """A copy that writes no space before `CLOSING_MARKS`, which NeMo's models may rely on."""
+        if self.attaches_punctuation == attaches:
             return self
         proto = self.proto()
-        proto.trainer_spec.accept_language.append(ATTACHES_PUNCTUATION)
+        marks = proto.trainer_spec.accept_language
+        (marks.append if attaches else marks.remove)(ATTACHES_PUNCTUATION)
         return type(self)(proto.SerializeToString())
 
 
@@ -185,7 +209,7 @@ def with_words(pieces: Sequence[str], texts: Sequence[str], size: int) -> list[s
     # SentencePiece would leave out the characters that occur only inside pieces.
     characters = sorted(set().union(*texts) - {" ", *NOT_IN_A_WORD, *pieces})
     words = [word for word in commonest_words(texts) if not any(x in word for x in pieces)]
-    room = size - len([*pieces, *characters, WORD_START, "<unk>"])
+    room = size - len([*pieces, *characters, WORD_START, UNKNOWN])
     return [*pieces, *characters, *words[: max(0, room)]]
 
 

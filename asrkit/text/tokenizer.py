@@ -36,7 +36,10 @@ class Tokenizer(Protocol):
         """The ids of `text`. A tokenizer that serves all languages alike ignores `language`."""
 
     def encode_known(self, text: str, language: str | None = None) -> list[int]:
-        """As `encode`, without `unknown_id`, which a model should never learn to emit."""
+        """As `encode`, without `unknown_id`, which a model should never learn to emit.
+
+        A tag that it cannot write, such as [noise], is left out whole.
+        """
 
     def encode_word(self, word: str, *, is_first: bool) -> list[int]:
         """As `encode_known` for one word of a reference, but with at least one token to align."""
@@ -51,7 +54,7 @@ class Tokenizer(Protocol):
         """Each word with the slice of `tokens` that spells it, from which it gets its times."""
 
     def unknown_characters(self, text: str) -> Counter[str]:
-        """The characters of `text` that it cannot write."""
+        """The characters of `text` that it cannot write. Such a tag counts as one."""
 
     def lacks(self, character: str) -> bool:
         """Whether it cannot write `character` on its own."""

@@ -13,14 +13,18 @@ from asrkit.data.sampling.mix import passes_per_epoch
 from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
+from asrkit.text.coverage import check_coverage
+from asrkit.text.extension import with_tags
 from asrkit.text.normalization import as_names
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.style import Style
+from asrkit.text.tags import tags_to_learn
 from asrkit.training.config import DataConfig, TokenizerConfig, as_list
 
 log = logging.getLogger(__name__)
 
 MOST_SAMPLED_TEXTS = 100_000  # SentencePiece holds all that it learns from in memory
+MAX_UNKNOWN_SHARE = 0.005  # of the characters
 TEXTS_FOR_A_STYLE = 2000  # of each corpus
 
 
@@ -72,11 +76,19 @@ class Corpora:
         return texts
 
     def new_tokenizer(self, config: TokenizerConfig) -> SentencePieceTokenizer:
-        if config.path is not None:
-            return SentencePieceTokenizer.from_file(Path(config.path))
-        return SentencePieceTokenizer.train(
-            self.sample_texts(), kind=config.kind, size=config.size, pieces=config.pieces
-        )
+        texts = self.sample_texts()
+        if config.path is None:
+            tokenizer = SentencePieceTokenizer.train(
+                texts, kind=config.kind, size=config.size, pieces=config.pieces
+            )
+        else:
+            tokenizer = SentencePieceTokenizer.from_file(Path(config.path))
+            # Only the tags that it would spell are added: its author may have left out the others.
+            tags = [tag for tag in tags_to_learn(texts) if not tokenizer.lacks_tag(tag)]
+            tokenizer = with_tags(tokenizer, tags)
+        remedy = "Without tokenizer.path, the run trains a tokenizer that has them."
+        check_coverage(tokenizer, texts, MAX_UNKNOWN_SHARE, "tokenizer.max_unknown_share", remedy)
+        return tokenizer
 
     def target_style(self) -> Style:
         """Of an epoch's text, in which each corpus has its weight."""

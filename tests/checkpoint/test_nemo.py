@@ -101,9 +101,13 @@ def test_files_that_would_take_endless_memory(nemo, refused, tmp_path):
     refused(nemo.set("encoder.dropout", nested).write(tmp_path / "m.nemo"), "aliases")
 
 
-def test_no_space_is_written_before_punctuation_as_in_nemo(original):
+def test_no_space_is_written_before_a_closing_mark_as_in_nemo(original):
     tokenizer = load_bundle(original).tokenizer
-    assert tokenizer.decode(tokenizer.encode("one ' two")) == "one' two"
+    assert tokenizer.attaches_punctuation
+    assert tokenizer.decode(tokenizer.encode("get 'em")) == "get 'em"
+    marked = SentencePieceTokenizer.train(["¿a? ¡b! .5,"], kind="char", size=1)
+    marked = marked.attaching_punctuation()
+    assert marked.decode(marked.encode("¿a ? ¡b ! a , .5")) == "¿a? ¡b! a, .5"
     own = SentencePieceTokenizer.train(["one ? two"], kind="char", size=1)
     assert own.decode(own.encode("one ? two")) == "one ? two"
 

@@ -4,10 +4,10 @@ import io
 import logging
 import os
 import tarfile
-import unicodedata
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import regex
 import yaml
 from torch import Tensor
 
@@ -22,12 +22,14 @@ from asrkit.checkpoint.tensor_file import torch_save
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder, atomic_write, make_folder
 from asrkit.nn.lora import merged_weights
-from asrkit.text.sentencepiece import WORD_START
+from asrkit.text.sentencepiece import CLOSING_MARKS, WORD_START
 from asrkit.text.tokenizer import as_sentencepiece
 
 log = logging.getLogger(__name__)
 
 reader, head_sets = "NeMo", [*MODELS]
+# A piece that shows a word to start with punctuation, or a mark that only ever starts one.
+STARTS_A_WORD = regex.compile(rf"(?<=^{WORD_START})\p{{P}}+|^[\p{{Ps}}\p{{Pi}}¿¡]")
 USAGE = """
 from nemo.collections.asr.models import ASRModel
 
@@ -81,12 +83,10 @@ def warn_of_other_text(bundle: ModelBundle) -> None:
             "add silence there, so their text may differ a little."
         )
     tokenizer = as_sentencepiece(bundle.tokenizer)
-    marks = [
-        piece[1:]
-        for piece in tokenizer.pieces
-        if piece[0] == WORD_START and len(piece) > 1 and unicodedata.category(piece[1])[0] == "P"
-    ]
-    if marks and not tokenizer.attaches_punctuation:
+    marks = sorted({mark for piece in tokenizer.pieces for mark in STARTS_A_WORD.findall(piece)})
+    if tokenizer.attaches_punctuation:
+        marks = [mark for mark in marks if not CLOSING_MARKS.fullmatch(mark)]
+    if marks:
         log.warning(
             f"This model can start a word with punctuation ({' '.join(marks[:5])}). NeMo drops the "
             "space before it, so its text will differ there."

@@ -8,10 +8,14 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 
 from asrkit.checkpoint.foreign_config import Section
 from asrkit.errors import UserError
-from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer
+from asrkit.text.sentencepiece import CLOSING_MARKS, WORD_START, SentencePieceTokenizer
 
 Piece = ModelProto.SentencePiece
-ATTACH_PUNCTUATION = {"type": "Replace", "pattern": {"Regex": r" (?=\p{P})"}, "content": ""}
+# A decoder's step in asrkit's exports. Earlier ones dropped the space before any punctuation.
+ATTACH_PUNCTUATION, ATTACH_ANY_PUNCTUATION = (
+    {"type": "Replace", "pattern": {"Regex": pattern}, "content": ""}
+    for pattern in (f" +(?={CLOSING_MARKS.pattern}( |$))", r" (?=\p{P})")
+)
 
 
 def translate_tokenizer(stored: Section, size: int) -> SentencePieceTokenizer:
@@ -47,8 +51,9 @@ def translate_tokenizer(stored: Section, size: int) -> SentencePieceTokenizer:
     set_normalizer(proto.normalizer_spec, stored)
     set_pre_tokenizer(proto, stored.section("pre_tokenizer"))
     tokenizer = SentencePieceTokenizer(proto.SerializeToString())
-    attaches = ATTACH_PUNCTUATION in (stored.get("decoder") or {}).get("decoders", [])
-    return tokenizer.attaching_punctuation() if attaches else tokenizer
+    steps = (stored.get("decoder") or {}).get("decoders", [])
+    attaches = ATTACH_PUNCTUATION in steps or ATTACH_ANY_PUNCTUATION in steps
+    return tokenizer.attaching_punctuation(attaches)
 
 
 def type_of(piece: str, unknown: str, added: dict[str, Any] | None) -> int:

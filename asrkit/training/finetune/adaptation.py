@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from collections import Counter
 from typing import Any
 
 import torch
@@ -21,8 +20,9 @@ from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.heads import HEADS, token_tables
 from asrkit.settings import flatten
+from asrkit.text.coverage import check_coverage
 from asrkit.text.extension import extend
-from asrkit.text.normalization import without_punctuation
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import FinetuneConfig, RunConfig
 from asrkit.training.corpora import Corpora
@@ -30,7 +30,6 @@ from asrkit.training.finetune.patterns import matching
 
 log = logging.getLogger(__name__)
 
-MOST_CHARACTERS_SHOWN = 30
 NO_MASKS = {"_target_": "asrkit.nn.SpecAugment", "frequency_masks": 0, "time_masks": 0}
 
 
@@ -84,54 +83,23 @@ def random_weights(config: dict[str, Any], size: int, names: set[str]) -> dict[s
 
 def adapted_tokenizer(old: Tokenizer, config: RunConfig, corpora: Corpora) -> Tokenizer:
     assert config.finetune is not None
+    limit = config.finetune.max_unknown_share, "finetune.max_unknown_share"
     if config.vocabulary == "keep":
-        refuse_unwritable_text(old, corpora, config.finetune.max_unknown_share)
-        return old
+        remedy = (
+            "vocabulary=extend would add them, and keeps what the model knows; for another "
+            "language, try vocabulary=replace."
+        )
+        check_coverage(old, corpora.sample_texts(), *limit, remedy)
+        # From here on, the model writes the spaces that its targets have.
+        return old.attaching_punctuation(False) if isinstance(old, SentencePieceTokenizer) else old
     if config.vocabulary == "extend":
-        new: Tokenizer = extend(old, corpora.sample_texts(), config.finetune.new_pieces)
+        new = extend(old, texts := corpora.sample_texts(), config.finetune.new_pieces)
+        check_coverage(new, texts, *limit, "Use vocabulary=replace.")
     else:
         new = corpora.new_tokenizer(config.tokenizer)
     kept = len(set(old.pieces) & set(new.pieces))
     log.info(f"Vocabulary {kept:,} of {len(old):,} pieces kept, {len(new) - kept:,} new")
     return new
-
-
-def refuse_unwritable_text(tokenizer: Tokenizer, corpora: Corpora, limit: float) -> None:
-    texts = corpora.sample_texts()
-
-    def fraction_of(lacking: Counter[str]) -> float:
-        return lacking.total() / sum(map(len, texts))
-
-    # A text may be writable in whole pieces although its characters alone are not.
-    lacking = set(filter(tokenizer.lacks, set().union(*texts)))
-    unknown: Counter[str] = Counter()
-    for text in (text for text in texts if not lacking.isdisjoint(text)):
-        unknown.update(tokenizer.unknown_characters(text))
-    if fraction_of(unknown) <= limit:
-        return
-    in_lower_case = Counter(
-        {c: n for c, n in unknown.items() if any(map(tokenizer.lacks, c.lower()))}
-    )
-    listed = ", ".join(f"{c!r} ({n:,})" for c, n in unknown.most_common(MOST_CHARACTERS_SHOWN))
-    hidden = len(unknown) - MOST_CHARACTERS_SHOWN
-    more = f", and {hidden} more" if hidden > 0 else ""
-    unmarked = Counter({c: n for c, n in in_lower_case.items() if without_punctuation(c).strip()})
-    if fraction_of(in_lower_case) <= limit:
-        remedy = (
-            "Lower-casing the transcripts would fix it (data.normalize=[case]), and so would "
-            "vocabulary=extend."
-        )
-    elif fraction_of(unmarked) <= limit:
-        remedy = "data.normalize=[case,punctuation] would fix it, and so would vocabulary=extend."
-    else:
-        remedy = (
-            "Lower-casing would not fix it. vocabulary=extend would, and keeps what the model "
-            "knows; for another language, try vocabulary=replace."
-        )
-    raise UserError(
-        f"The model cannot write {fraction_of(unknown):.1%} of the characters in data.train, "
-        f"which is over finetune.max_unknown_share={limit:g}: {listed}{more}. {remedy}"
-    )
 
 
 def with_head(source: ModelBundle, finetune: FinetuneConfig) -> dict[str, Any]:
