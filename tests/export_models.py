@@ -13,7 +13,9 @@ from tests.helpers import MICRO, model_config
 BASE = BaseModel("acme/parakeet-micro", "cc-by-4.0")
 OLD_TEXTS = ["the cat sat on the mat", "a cat and a hat", "rock 'n' roll at noon"] * 10
 NEW_TEXTS = ["Über die Brücke, über 25 Bücher", "¿Qué tal? ¡Bien! a|b (c*) <|en|>the cats"] * 12
-TEXTS = sorted({*OLD_TEXTS, *NEW_TEXTS, "cat", "  the   mat ", "25 cats", "the ж mat", ""})
+TEXTS = sorted(
+    {*OLD_TEXTS, *NEW_TEXTS, "cat", "a , b ?! 25 ,5", "  the   mat ", "25 cats", "the ж mat", ""}
+)
 
 
 def tokenizer_of(kind, vocabulary="extend"):

@@ -30,7 +30,8 @@ class CutDataset(Dataset[Batch]):
 
     lhotse loads each cut's audio, which is then averaged over channels and resampled. A cut's
     transcript is its supervisions' texts in time order, and is empty if it has none. A track
-    that is mixed over the speech at an SNR is noise, and adds no text.
+    that is mixed over the speech at an SNR is noise, and adds no text. Characters and tags that
+    the tokenizer cannot write are left out of the tokens.
 
     Args:
         tokenizer: The model's, as `module.tokenizer`. It gets each supervision's language.

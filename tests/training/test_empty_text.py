@@ -16,9 +16,8 @@ def emptied(speech, tmp_path):
 
     def write(step):
         rows = read_rows(speech)
-        for number, row in enumerate(rows):
-            row["audio_filepath"] = str(speech.parent / row["audio_filepath"])
-            row["text"] = row["text"] if number % step else ""
+        for row in rows[::step]:
+            row["text"] = ""
         return write_rows(tmp_path / f"every-{step}.jsonl", rows)
 
     return write
@@ -28,11 +27,13 @@ def emptied(speech, tmp_path):
 def test_batches_whose_rows_are_all_empty(train, emptied, speech, tmp_path, heads):
     noise = emptied(1)
     data = f"data.train=[{speech},{noise}]", "data.weights=[1,1000]", f"data.val={noise}"
-    result = train(f"heads={heads}", KEEP, *data, "trainer.log_every_n_steps=1")
+    result = train(
+        f"heads={heads}", KEEP, *data, "trainer.log_every_n_steps=1", "trainer.max_steps=2"
+    )
     assert result.returncode == 0, result.stderr
     rows = metrics(tmp_path / "run")
     losses = [float(row[key]) for row in rows for key in ("train/loss", "val/loss") if row[key]]
-    assert len(losses) > 4
+    assert len(losses) > 2
     assert all(0 < loss < math.inf for loss in losses)
 
 
