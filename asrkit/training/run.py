@@ -242,6 +242,8 @@ class Run:
             self.mark_if_unfinished()
         best.save_last_model(module.eval_bundle, step, has_trained=step > first_step)
         try_interpolations(module, self.data, best, self.device)
+        if death := max(self.ranks.gather(module.worker_death)):
+            log.warning(f"{death} A new one took over, and nothing was lost.")
         log_end(module, best, self.unfinished)
 
     def mark_if_unfinished(self) -> None:

@@ -39,6 +39,8 @@ ELSEWHERE = "Give this run another run_dir."
 
 
 class RunFolder:
+    is_config_damaged = is_locked = False
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / CONFIG
@@ -54,7 +56,6 @@ class RunFolder:
         self.interpolations = path / "interpolations.json"
         self.loggers = path / "loggers.json"
         self.unfinished = path / UNFINISHED
-        self.is_config_damaged = False
 
     def settle(
         self, config: dict[str, Any], given: Given, saved: dict[str, Any] | None
@@ -133,7 +134,6 @@ class RunFolder:
     def held(self) -> Iterator[None]:
         """Keep other runs out of a folder that has one, and out of a new one from its `claim`."""
         with ExitStack() as self.locks:
-            self.is_locked = False
             if self.checkpoint.exists():
                 self.take_lock()
             yield

@@ -65,6 +65,23 @@ def test_a_kill_from_outside_saves_the_last_step(train_arguments, tmp_path):
     assert saved_state(tmp_path / "run")["step"] == logged_steps(tmp_path / "run")[-1]
 
 
+def test_a_batch_that_kills_every_worker_still_lets_the_run_save(train_arguments, tmp_path):
+    def prepare():
+        load = dataset.SpeechDataset.__getitem__
+
+        def load_or_die(self, rows):
+            if 7 in rows:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return load(self, rows)
+
+        dataset.SpeechDataset.__getitem__ = load_or_die
+
+    keys = *KEYS, "trainer.max_steps=99", "trainer.limit_val_batches=0"
+    with Launched(train_arguments(*keys), tmp_path / "output", prepare=prepare) as job:
+        assert job.codes() == [2], job.output
+    assert f"saved at step {saved_state(tmp_path / 'run')['step']}," in errors(job)[0]
+
+
 def die_at_three(task):
     if task == 3:
         os.kill(os.getpid(), signal.SIGKILL)
