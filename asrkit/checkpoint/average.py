@@ -7,8 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from asrkit.checkpoint.build import only_affects_training, with_defaults
-from asrkit.checkpoint.load import is_transformers_folder, load_bundle
-from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, ModelBundle, longest_of
+from asrkit.checkpoint.load import load_bundle
+from asrkit.checkpoint.model_file import ModelBundle, longest_of
 from asrkit.checkpoint.run_checkpoint import DamagedCheckpoint, read_content, unpack
 from asrkit.checkpoint.run_models import LAST_CHECKPOINT, ranked_files, top_file
 from asrkit.checkpoint.vocabulary import weights_for
@@ -40,16 +40,6 @@ def best_of_run(run_dir: Path, count: int | None, *, trust_code: bool) -> list[P
             "--best, or train with a higher checkpoint.keep_best."
         )
     return files[:count]
-
-
-def refuse_to_replace(output: Path, models: Sequence[str | Path]) -> None:
-    """The average must not overwrite one of `models`, nor a run's best or last model."""
-    inputs = [Path(model).resolve() for model in models]
-    is_published = output.exists() and is_transformers_folder(output.parent)
-    is_input = output.resolve() in inputs or (is_published and output.parent.resolve() in inputs)
-    is_in_run = output.with_name(LAST_CHECKPOINT).exists()
-    if is_input or (is_in_run and output.name in (BEST_MODEL, LAST_MODEL)):
-        raise UserError(f"{output}: this is an input, or a run's own. Give another name.")
 
 
 def average(

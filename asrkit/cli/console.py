@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 from typing import NoReturn
 
-from asrkit.cli.overwriting import refuse_to_overwrite as refuse_to_overwrite
 from asrkit.errors import UserError
 from asrkit.files import expand_home
 

@@ -32,9 +32,10 @@ def align_corpus(recognizer: Recognizer, corpus: Corpus) -> list[Outcome]:
         row: UserError(too_long(corpus[row].origin, dataset.durations[row]))
         for row in np.flatnonzero(~fits).tolist()
     }
-    unknown = Counter[str]()
+    unknown, differing = Counter[str](), set[str]()
     for batch in recognizer.batches(dataset, np.flatnonzero(fits)):
         outcomes |= {row: UserError(why) for row, why in batch.unreadable.items()}
+        differing |= batch.differing_channels
         states = encode(model, batch.audio, recognizer.precision).unbind() if len(batch) else []
         lengths = batch.audio.lengths.tolist()
         for row, encoded, samples in zip(batch.rows, states, lengths, strict=True):
@@ -54,6 +55,7 @@ def align_corpus(recognizer: Recognizer, corpus: Corpus) -> list[Outcome]:
                 timed = Transcript.from_hypothesis("", path, samples, bundle, spelling=words)
                 outcomes[row] = replace(timed, id=utterance.id, text=utterance.text)
     outcomes = recognizer.ranks.merge(outcomes)
+    recognizer.warn_of_channels(differing)
     unknown = sum(recognizer.ranks.gather(unknown), Counter())
     if unknown and recognizer.ranks.is_rank_zero:
         listed = ", ".join(f"{c!r} ({count:,})" for c, count in unknown.most_common(20))

@@ -54,10 +54,7 @@ def json_row(outcome: Outcome, utterance: Utterance) -> dict[str, Any]:
         row["channel"] = channels[0] if len(channels) == 1 else channels
     if isinstance(outcome, UserError):
         return row | {"text": "", "words": [], "error": str(outcome)}
-    row |= asdict(outcome)
-    if not outcome.nbest:
-        del row["nbest"]
-    return row
+    return row | {k: v for k, v in asdict(outcome).items() if v or k not in ("nbest", "left_out")}
 
 
 def as_json(value: Any) -> str:

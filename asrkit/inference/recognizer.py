@@ -26,6 +26,7 @@ from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
 from asrkit.heads import choose_head
 from asrkit.heads.search import search
+from asrkit.inference.chunks import agc_from_row, joined, report_left_out
 from asrkit.inference.inputs import Audio, read_inputs
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
@@ -150,14 +151,21 @@ class Recognizer:
         whole = SpeechDataset(corpora, sample_rate=self.model.sample_rate)
         differing: set[str] = set()
         if self.decoding.stream:
-            work = partial(transcribe_in_blocks, self.bundle, self.head)
+            work = partial(transcribe_in_blocks, self.bundle, self.head, differing=differing)
             outcomes = self.for_each(whole, [*range(len(whole))], work, "Streaming")
         else:
             outcomes = self.transcribe_in_batches(whole, differing)
+        self.warn_of_channels(differing)
+        in_order = [outcomes[row] for row in range(len(whole))]
+        if self.ranks.is_rank_zero:
+            report_left_out(in_order, whole.durations.sum())
+        return in_order
+
+    def warn_of_channels(self, differing: set[str]) -> None:
+        """Every rank calls this, with the recordings in which it found channels that differ."""
         differing = set().union(*self.ranks.gather(differing))
         if differing and self.ranks.is_rank_zero:
             log.warning(describe_differing(differing))
-        return [outcomes[row] for row in range(len(whole))]
 
     def transcribe_in_batches(
         self, whole: SpeechDataset, differing: set[str]
@@ -223,6 +231,9 @@ class Recognizer:
             else:
                 chunks.append((key, 0.0, clip))
         durations = np.array([len(samples) / rate for *_, samples in chunks])
+        left_out = [len(clip) / rate for clip in clips]
+        for (key, *_), seconds in zip(chunks, durations.tolist(), strict=True):
+            left_out[key] -= seconds
         found: list[dict[float, Transcript]] = [{} for _ in clips]
         for members in plan_in_length_order(durations, batch_duration=self.batch_duration):
             keys, starts, samples = zip(*(chunks[member] for member in members), strict=True)
@@ -231,7 +242,9 @@ class Recognizer:
             for key, start, transcript in zip(keys, starts, transcripts, strict=True):
                 found[key][start] = transcript
         return [
-            Transcript.join(ids[key], sorted(own.items())) if key in long else own[0.0]
+            Transcript.join(ids[key], sorted(own.items()), left_out[key])
+            if key in long
+            else own[0.0]
             for key, own in enumerate(found)
         ]
 
@@ -244,16 +257,3 @@ class Recognizer:
         found = search(self.model, audio, [self.head], self.precision, self.method)[self.head]
         spell = partial(Transcript.from_hypothesis, bundle=self.bundle, nbest=self.decoding.nbest)
         return [*map(spell, ids, found, audio.lengths.tolist())]
-
-
-def agc_from_row(first: int, rate: int, samples: np.ndarray, *, row: int) -> np.ndarray:
-    """For chunks alone: an uncut utterance reaches the model as it does in validation."""
-    return with_agc(samples, rate) if row >= first else samples
-
-
-def joined(utterance: Utterance, chunks: list[Utterance], outcomes: Iterator[Outcome]) -> Outcome:
-    """Join the next of `outcomes`, one for each chunk. A chunk that failed fails the utterance."""
-    own = [(chunk.offset - utterance.offset, next(outcomes)) for chunk in chunks]
-    good = [(start, outcome) for start, outcome in own if isinstance(outcome, Transcript)]
-    failures = (outcome for _, outcome in own if isinstance(outcome, UserError))
-    return next(failures, None) or Transcript.join(utterance.id, good)

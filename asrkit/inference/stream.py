@@ -112,10 +112,12 @@ class Stream:
         refuse_bad_scores([self.search.found])
 
 
-def transcribe_in_blocks(bundle: ModelBundle, head: str, utterance: Utterance) -> Transcript:
+def transcribe_in_blocks(
+    bundle: ModelBundle, head: str, utterance: Utterance, differing: set[str]
+) -> Transcript:
     """Transcribe a file block by block. Unreadable audio raises `RowError`."""
     rate = native_rate(utterance)
     stream = Stream(bundle, head, rate)
-    for block in load_blocks(utterance, rate):
+    for block in load_blocks(utterance, rate, differing):
         stream.feed(block)
     return stream.finish(utterance.id)

@@ -56,12 +56,14 @@ class Transcript:
         text: The best hypothesis.
         words: Its words, with timestamps and confidences.
         nbest: With `nbest` above 1, the `text` and `score` of the best hypotheses, best first.
+        left_out: Seconds of long audio that the VAD took for silence, and that were not decoded.
     """
 
     id: str
     text: str
     words: list[Word]
     nbest: list[Alternative] = field(default_factory=list)
+    left_out: float = 0.0
 
     @classmethod
     def from_hypothesis(
@@ -93,13 +95,15 @@ class Transcript:
         return cls(utterance_id, text, marks_attached(words), [*alternatives.values()][:nbest])
 
     @classmethod
-    def join(cls, utterance_id: str, chunks: Sequence[tuple[float, Self]]) -> Self:
+    def join(
+        cls, utterance_id: str, chunks: Sequence[tuple[float, Self]], left_out: float = 0.0
+    ) -> Self:
         """Join the transcripts of a long utterance's chunks, each given with its start time."""
         words = marks_attached(w.later_by(start) for start, chunk in chunks for w in chunk.words)
         text = join_texts([chunk.text for _, chunk in chunks])
         scores = [chunk.nbest[0].score for _, chunk in chunks if chunk.nbest]
         nbest = [Alternative(text, round(sum(scores), 4))] if scores else []
-        return cls(utterance_id, text, words, nbest)
+        return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)))
 
 
 def marks_attached(words: Iterable[Word]) -> list[Word]:

@@ -81,6 +81,17 @@ def test_a_quiet_speaker_is_transcribed_as_well_as_alone(recognizer, turns, tmp_
         assert jiwer.wer(reference, found.text) < 0.05
 
 
+def test_what_the_vad_leaves_out_is_reported(cli, model, recognizer, turns, tmp_path):
+    audio, _ = conversation(turns[:4], down=0, pause=10)
+    soundfile.write(tmp_path / "a.wav", audio, RATE)
+    result = cli("transcribe", model, tmp_path / "a.wav", "--format=jsonl")
+    left_out = json.loads(result.stdout)["left_out"]
+    assert left_out == pytest.approx(39, abs=1.5)
+    assert f"left out {left_out} s of {len(audio) / RATE:.1f} s" in result.stderr
+    [found] = recognizer.transcribe(audio, sample_rate=RATE)
+    assert found.left_out == pytest.approx(left_out, abs=0.5)
+
+
 @pytest.fixture(scope="module")
 def call(recognizer, turns, tmp_path_factory):
     """A file with a turn on each channel, its samples, and each one's text alone."""
@@ -121,6 +132,19 @@ def test_check_notes_a_call_and_splits_it_into_rows_with_ids_of_their_own(cli, c
     found = [(row["id"], row["channel_selector"]) for row in read_rows(good)]
     assert found == [("c#0", [0]), ("c#1", [1])]
     assert "the row is of channel 0" in cli("check", good, "data.channels=1").stdout
+
+
+def test_every_command_that_averages_a_call_says_so(cli, test_data, model, call, tmp_path):
+    data = write_rows(tmp_path / "m.jsonl", [{"audio_filepath": str(call[0]), "text": "one"}])
+    streaming = test_data / "nemo/fastconformer_streaming.nemo"
+    for arguments in [
+        ("evaluate", model, data),
+        ("align", model, data),
+        ("transcribe", streaming, data, "decoding.stream=true"),
+        ("shard", data, tmp_path / "averaged"),
+    ]:
+        assert cli(*arguments).stderr.count("hold different speech") == 1
+    assert "2 utterances" in cli("shard", data, tmp_path / "split", "data.channels=split").stdout
 
 
 def test_channels_with_the_same_speech_do_not_differ(turns):

@@ -9,7 +9,8 @@ example:
 import json
 from contextlib import nullcontext
 
-from asrkit.cli.console import Parser, refuse_to_overwrite, user_path
+from asrkit.cli.console import Parser, user_path
+from asrkit.cli.overwriting import refuse_to_overwrite
 from asrkit.config.composition import split_overrides
 from asrkit.data.records import Channels
 from asrkit.files import atomic_write
@@ -42,10 +43,7 @@ def main(arguments: list[str]) -> int:
     rest, config = split_overrides(arguments, "check")
     options = parser.parse_intermixed_args(rest)
     if output := options.write_good:
-        from asrkit.data.scan import source_files
-
-        sources = [str(file) for path in options.data for file in source_files(path)]
-        refuse_to_overwrite(output, [*options.data, *sources])
+        refuse_to_overwrite(output, filter(None, [*options.data, options.model]))
 
     def check(
         min_duration: NonNegative,

@@ -1,0 +1,37 @@
+"""Long audio's chunks: their gain, their joined transcript, and what lies between them."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+
+from asrkit.data.audio.levels import with_agc
+from asrkit.data.records import Utterance
+from asrkit.errors import UserError
+from asrkit.inference.transcript import Outcome, Transcript
+
+log = logging.getLogger(__name__)
+
+
+def report_left_out(outcomes: list[Outcome], seconds: float) -> None:
+    cut = [x for x in outcomes if isinstance(x, Transcript) and x.left_out]
+    if cut:
+        most, total = max(cut, key=lambda x: x.left_out), sum(x.left_out for x in cut)
+        where = f"of which {most.left_out:,.1f} s are " if len(cut) > 1 else ""
+        log.info(
+            f"The VAD left out {total:,.1f} s of {seconds:,.1f} s as silence, {where}in {most.id}."
+        )
+
+
+def agc_from_row(first: int, rate: int, samples: np.ndarray, *, row: int) -> np.ndarray:
+    """For chunks alone: an uncut utterance reaches the model as it does in validation."""
+    return with_agc(samples, rate) if row >= first else samples
+
+
+def joined(utterance: Utterance, chunks: list[Utterance], outcomes: Iterator[Outcome]) -> Outcome:
+    """Join the next of `outcomes`, one for each chunk. A chunk that failed fails the utterance."""
+    own = [(chunk.offset - utterance.offset, next(outcomes)) for chunk in chunks]
+    good = [(start, outcome) for start, outcome in own if isinstance(outcome, Transcript)]
+    failures = (outcome for _, outcome in own if isinstance(outcome, UserError))
+    left_out = utterance.duration - sum(chunk.duration for chunk in chunks)
+    return next(failures, None) or Transcript.join(utterance.id, good, left_out)
