@@ -4,7 +4,8 @@ from typing import Any
 
 import yaml
 
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# For the vocabularies in models. It refuses the escapes that stand for a path's undecodable bytes.
+FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 LARGEST_FILE, MAX_NESTING = 8 * 2**20, 50
 VALUE_SIZE = 20  # what a value counts for, in characters, beside its own
 MAX_VALUES = 500_000
@@ -12,23 +13,23 @@ MAX_VALUES = 500_000
 MAX_GROWTH, FREE_GROWTH = 10, 10_000 * VALUE_SIZE
 
 
-def load_yaml(content: bytes | str) -> Any:
+def load_yaml(content: bytes | str, loader: Any = yaml.SafeLoader) -> Any:
     """`yaml.safe_load`, within the limits of `check_yaml`."""
-    check_yaml(content)
+    check_yaml(content, loader)
     try:
-        return yaml.load(content, LOADER)
+        return yaml.load(content, loader)
     except ValueError as error:  # such as the date 2020-13-45
         raise yaml.YAMLError(error) from error
 
 
-def check_yaml(content: bytes | str) -> None:
+def check_yaml(content: bytes | str, loader: Any = yaml.SafeLoader) -> None:
     """Raise a `YAMLError` if `content` is too large once its aliases are expanded."""
     if len(content) > LARGEST_FILE:
         raise yaml.YAMLError(f"it is over {LARGEST_FILE // 2**20} MiB")
     written = expanded = 0
     sizes: dict[str | None, float] = {}  # by anchor
     unfinished: list[tuple[str | None, float]] = []  # each collection's anchor and start
-    for event in yaml.parse(content, LOADER):
+    for event in yaml.parse(content, loader):
         if isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unfinished.pop()
             sizes[anchor] = expanded - start

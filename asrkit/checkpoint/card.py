@@ -9,7 +9,7 @@ from asrkit import __version__
 from asrkit.checkpoint.hub import TESTED_MODELS
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle
 from asrkit.heads import heads_of
-from asrkit.plain_yaml import LARGEST_FILE, load_yaml
+from asrkit.plain_yaml import FAST_LOADER, LARGEST_FILE, load_yaml
 
 CARD, TASK = "README.md", "automatic-speech-recognition"
 _METADATA = re.compile(r"\A\s*---[^\S\n]*\n(.*?)\n---", re.DOTALL)
@@ -21,7 +21,7 @@ def card_field(card: Path, key: str) -> str | None:
     try:
         with card.open(encoding="utf-8-sig", errors="replace") as file:
             found = _METADATA.match(file.read(LARGEST_FILE))
-        metadata = found and load_yaml(found[1])
+        metadata = found and load_yaml(found[1], FAST_LOADER)
     except (OSError, yaml.YAMLError):
         return None
     value = metadata.get(key) if isinstance(metadata, dict) else None

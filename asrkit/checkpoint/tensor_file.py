@@ -5,20 +5,16 @@ import json
 import mmap
 import sys
 import weakref
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import BinaryIO
 
 import safetensors
 import torch
 from torch import Tensor
 
-from asrkit.errors import UserError
-
 # A smaller file is quick to read, and its model then survives the file being overwritten in place.
 SMALLEST_MAPPED = 2**30
-MAX_COMPRESSION, SMALL = 50, 2**24  # weights hardly compress, but a small archive's padding does
 # In the order in which the safetensors library stores them, which aligns each.
 TYPES = {
     torch.int64: "I64",
@@ -97,26 +93,6 @@ def write_tensors(
         tensor = compute(name) if compute else tensors[name]
         assert (tensor.shape, tensor.dtype) == (tensors[name].shape, tensors[name].dtype), name
         file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-def expansion_limit(path: Path) -> int:
-    """The most bytes that the archive may hold once it is decompressed."""
-    return MAX_COMPRESSION * path.stat().st_size + SMALL
-
-
-def refuse_expanding(size: int, limit: int) -> None:
-    if size > limit:
-        raise UserError(
-            f"it expands to over {limit // 2**20:,} MiB, more than {MAX_COMPRESSION} times its "
-            "size, which no model does. Get the model from a source that you trust."
-        )
-
-
-def refuse_expanding_zip(file: Path | IO[bytes], limit: int) -> None:
-    """`torch.load` inflates each member of its zip to the size that the member claims."""
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            refuse_expanding(sum(member.file_size for member in archive.infolist()), limit)
 
 
 def torch_save(content: object, file: BinaryIO) -> None:

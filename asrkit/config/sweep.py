@@ -2,15 +2,16 @@
 
 import copy
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 from hydra.core.override_parser.types import Sweep
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from asrkit.config.composition import parse
+from asrkit.config.interpolation import literal
 from asrkit.config.overrides import PATH_KEYS, keep_literal_paths, override_key
 from asrkit.config.resume import may_change
 from asrkit.errors import UserError
@@ -19,12 +20,20 @@ LONGEST_FOLDER_NAME = 200  # bytes; filesystems allow 255
 SWEEP_FOLDER = "${asrkit.sweep_folder:}"  # Hydra resolves it before any job has started
 
 
-def sweep_folder(_root_: DictConfig) -> str:
+def sweep_folder(escaped: bool = False, *, _root_: DictConfig) -> str:
     keep_literal_paths(config := copy.deepcopy(_root_), ["run_dir"])
-    return config.run_dir
+    return literal(config.run_dir) if escaped else config.run_dir
 
 
 OmegaConf.register_new_resolver("asrkit.sweep_folder", sweep_folder, replace=True)
+
+
+def submitit_folder(given: Mapping[str, Any]) -> list[str]:
+    """Hydra resolves a launcher's keys twice, so a `${` in run_dir must be escaped for those."""
+    key, launcher = "hydra.launcher.submitit_folder", str(given.get("hydra/launcher"))
+    if "${" in str(given.get("run_dir")) and launcher.startswith("submitit") and key not in given:
+        return [f"{key}=${{asrkit.sweep_folder:true}}/.submitit/%j"]
+    return []
 
 
 def unnamed_keys(overrides: list[str]) -> set[str]:

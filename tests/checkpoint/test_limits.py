@@ -49,6 +49,12 @@ def deflated_zeros():
     return deflated.getvalue()
 
 
+def test_a_compressed_checkpoint_is_not_inflated(tmp_path):
+    (path := tmp_path / "last.ckpt").write_bytes(deflated_zeros())
+    with pytest.raises(UserError, match="not as torch writes it"):
+        load_bundle(path)
+
+
 def test_a_nemo_files_weights_and_features_have_limits(test_data, tmp_path):
     nemo = NemoFile(test_data / "nemo/conformer_ctc.nemo")
     nemo.members["./model_weights.ckpt"] = deflated_zeros()

@@ -99,4 +99,4 @@ def test_any_text_is_loaded_or_is_a_yaml_error(text):
         loaded = load_yaml(text)
     except yaml.YAMLError:
         return
-    assert loaded == yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    assert loaded == yaml.safe_load(text)

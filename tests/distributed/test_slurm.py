@@ -135,7 +135,8 @@ def test_training_warns_of_options_that_bind_gpus(slurm, world, train_arguments)
 
 @pytest.mark.slow
 def test_the_submitit_sweep(slurm, train_arguments, tmp_path):
-    result = slurm(EXAMPLES / "sweep.sh", *train_arguments("hydra.launcher.nodes=2")[1:])
+    keys = "hydra.launcher.nodes=2", f"run_dir={tmp_path}/x${{y}}"
+    result = slurm(EXAMPLES / "sweep.sh", *train_arguments(*keys)[1:])
     assert result.returncode == 0, result.stderr
-    runs = sorted(tmp_path.glob("run/*/last.ckpt"))
+    runs = sorted(tmp_path.glob("x${y}/*/last.ckpt"))
     assert [saved_state(file.parent)["data"]["ranks"] for file in runs] == [2, 2]

@@ -8,6 +8,7 @@ import re
 import shutil
 import tarfile
 import warnings
+import zipfile
 import zlib
 from pathlib import Path
 from typing import IO, Any
@@ -22,19 +23,19 @@ from asrkit.checkpoint.hub import TESTED_MODELS, Repository
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle, refuse_expanded_tensors
 from asrkit.checkpoint.nemo.config import OWN_SECTION, Section, alphabet, tokenizer_path, translate
 from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
-from asrkit.checkpoint.tensor_file import expansion_limit, refuse_expanding, refuse_expanding_zip
 from asrkit.errors import UserError, first_line
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.memory import is_out_of_memory
+from asrkit.plain_yaml import FAST_LOADER, load_yaml
 from asrkit.plain_yaml import LARGEST_FILE as LARGEST_CONFIG
-from asrkit.plain_yaml import load_yaml
 from asrkit.settings import construct, flatten
 from asrkit.text.sentencepiece import LARGEST_FILE, SentencePieceTokenizer
 
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, IN_A_FOLDER = "model_config.yaml", "model_weights.ckpt", "model.nemo"
-MAX_MEMBERS = 1000
+MAX_MEMBERS, MAX_COMPRESSION = 1000, 50
+PADDING = 2**24  # bytes; weights hardly compress, but the rest of a small archive does
 
 
 def recognizes(path: Path) -> bool:
@@ -60,12 +61,12 @@ def fetch(repository: Repository) -> Path | None:
 
 def load(path: Path, *, trust_code: bool) -> ModelBundle:
     path = path / IN_A_FOLDER if path.is_dir() else path
-    limit = expansion_limit(path)
+    limit = MAX_COMPRESSION * path.stat().st_size + PADDING
 
     class Member(tarfile.TarInfo):
         def _proc_member(self, tar: tarfile.TarFile) -> Any:
             """tarfile's hook for subclasses. It reads a long name or a pax header whole."""
-            refuse_expanding(self.offset + self.size, limit)
+            _refuse_expanding(self.offset + self.size, limit)
             return super()._proc_member(tar)  # type: ignore[misc]
 
     try:
@@ -115,6 +116,14 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
     )
 
 
+def _refuse_expanding(size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(
+            f"it expands to over {limit // 2**20:,} MiB, more than {MAX_COMPRESSION} times its "
+            "size, which no model does. Get the model from a source that you trust."
+        )
+
+
 def _is_finite(tensor: Tensor) -> bool:
     return not tensor.is_meta and bool(tensor.sum(dtype=torch.float32).isfinite())
 
@@ -132,7 +141,7 @@ class _Archive:
         for number, member in enumerate(tar):
             if number == MAX_MEMBERS:
                 raise UserError(f"it has over {MAX_MEMBERS} members, so it is not a model.")
-            refuse_expanding(member.offset + member.size, limit)  # a pax header may give the size
+            _refuse_expanding(member.offset + member.size, limit)  # a pax header may give the size
             if member.isfile():
                 self.members[posixpath.normpath(member.name)] = member
 
@@ -149,7 +158,7 @@ class _Archive:
 
     def config(self) -> Any:
         try:
-            return load_yaml(self.open(CONFIG, "config", LARGEST_CONFIG).read())
+            return load_yaml(self.open(CONFIG, "config", LARGEST_CONFIG).read(), FAST_LOADER)
         except yaml.YAMLError as error:
             raise damaged(f"its {CONFIG} is not plain YAML", error) from error
 
@@ -167,7 +176,9 @@ class _Archive:
             compressed, file = file, io.BytesIO()
             shutil.copyfileobj(compressed, file)
         try:
-            refuse_expanding_zip(file, self.limit)
+            if zipfile.is_zipfile(file):  # torch inflates each member to the size that it claims
+                members = zipfile.ZipFile(file).infolist()
+                _refuse_expanding(sum(member.file_size for member in members), self.limit)
             file.seek(0)
             with warnings.catch_warnings(action="ignore"):  # about pickle protocols
                 content = torch.load(file, "cpu", weights_only=True)

@@ -23,7 +23,14 @@ from asrkit.config.own import check_own_config
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
 from asrkit.config.run import Command, Composed, run_config
 from asrkit.config.sources import CONFIGS, checked_files
-from asrkit.config.sweep import SWEEP_FOLDER, as_written, interpolated, job_folder, unnamed_keys
+from asrkit.config.sweep import (
+    SWEEP_FOLDER,
+    as_written,
+    interpolated,
+    job_folder,
+    submitit_folder,
+    unnamed_keys,
+)
 from asrkit.distributed.environment import is_command_line
 from asrkit.errors import JobFailed, Preempted, UserError
 from asrkit.logs import log_to_stderr
@@ -62,7 +69,8 @@ def main(arguments: list[str], command: Command = "train") -> int:
                     raise
                 refusals.append(error)  # Hydra would add a line naming the job
 
-        with hydra_arguments([f"asrkit {command}", *HYDRA_WRITES_NOTHING, *overrides, *flags]):
+        ours = [*HYDRA_WRITES_NOTHING, *submitit_folder(given)]
+        with hydra_arguments([f"asrkit {command}", *ours, *overrides, *flags]):
             try:
                 job()
             except SystemExit:
