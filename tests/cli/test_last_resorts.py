@@ -42,8 +42,8 @@ def test_closed_streams_keep_the_exit_code_and_do_not_mix():
         assert (result.returncode, result.stdout) == (2, "")
 
 
-def leave_200_megabytes():
-    limit = psutil.Process().memory_info().vms + 200_000_000
+def limit_memory(free=10**9):
+    limit = psutil.Process().memory_info().vms + free
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
@@ -56,7 +56,7 @@ def leave_200_megabytes():
     ],
 )
 def test_a_model_too_large_is_refused_before_it_is_built(train_arguments, tmp_path, keys, cause):
-    assert_refused(forked(train_arguments(*keys), tmp_path, prepare=leave_200_megabytes), cause)
+    assert_refused(forked(train_arguments(*keys), tmp_path, prepare=limit_memory), cause)
 
 
 def test_any_other_lack_of_memory_is_one_message(train_arguments, tmp_path):
