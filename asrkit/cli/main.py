@@ -76,7 +76,8 @@ def main() -> int:
         return BROKEN_PIPE
     except Exception as error:  # Python's own code, 1, here means that some inputs failed
         if is_out_of_memory(error) or free_memory() < HARDLY_ANY_MEMORY:
-            log.error("%s", out_of_memory(error))
+            # Not by the log, whose first message needs memory to import tqdm.
+            print(f"error: {out_of_memory(error)}", file=sys.stderr)
             return USER_ERROR
         traceback.print_exc()
         return BROKEN_JOB
