@@ -32,7 +32,8 @@ tokenizer:
   path: null  # a SentencePiece .model file; null trains one on data.train, as below
   kind: bpe  # bpe, unigram, char, or word for a small closed set of words
   size: 256
-  pieces: []  # each is one token wherever it occurs, such as [<noise>]
+  pieces: []  # each is one token wherever it occurs, as tags such as [noise] are; or [<unk>]
+  max_unknown_share: 0.005  # with path: of the text's characters; past it, the run does not start
 
 scoring:  # for both sides of the WER in validation, by which the best model is picked
   # Any of [unicode,english,case,punctuation]. auto is [case,punctuation] if the references plainly

@@ -120,8 +120,8 @@ def test_a_tag_that_cannot_be_written_leaves_no_letters(tag):
 
 def test_alignment_spells_no_part_of_a_tag():
     tokenizer = from_nemo("char")
-    tokens, words = spell_out(tokenizer, "the [cat] mat", Counter())
-    assert [tokenizer.decode(tokens[span]) for _, span in words] == ["the", "", "mat"]
+    tokens, words = spell_out(tokenizer, "the [cat] <a cat> mat", Counter())
+    assert [tokenizer.decode(tokens[span]) for _, span in words] == ["the", "", "", "", "mat"]
 
 
 def test_what_is_no_tag_stays():

@@ -15,6 +15,7 @@ from asrkit.checkpoint.run_models import LAST_CHECKPOINT, is_run_folder, model_o
 from asrkit.checkpoint.transformers import folder as transformers
 from asrkit.errors import UserError
 from asrkit.files import expand_home
+from asrkit.memory import is_out_of_memory, out_of_memory
 
 KINDS = (
     "Give an asrkit .safetensors file, a run's .ckpt file or folder, a .nemo file, a Transformers "
@@ -56,7 +57,11 @@ def load_path(path: Path, trust_code: bool) -> ModelBundle:
         for model_format in FORMATS:
             if model_format.recognizes(path):
                 return model_format.load(path, trust_code=trust_code)
-    except OSError as error:
+    except (OSError, RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise UserError(f"{path}: {out_of_memory(error)}") from error
+        if not isinstance(error, OSError):
+            raise
         raise UserError(f"{error.filename or path}: {error.strerror or error}. {KINDS}") from error
     raise UserError(
         f"{path}: this folder holds no {BEST_MODEL}, {LAST_CHECKPOINT} or config.json. {KINDS}"

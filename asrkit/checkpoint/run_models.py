@@ -10,6 +10,7 @@ import yaml
 from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, reading, stored_step
 from asrkit.checkpoint.run_checkpoint import DamagedCheckpoint, read_content
 from asrkit.errors import UserError
+from asrkit.plain_yaml import load_yaml
 
 log = logging.getLogger(__name__)
 
@@ -83,5 +84,5 @@ def ranked_files(run_dir: Path, state: dict[str, Any]) -> list[Path]:
 
 def is_finetuning(run_dir: Path) -> bool:
     with suppress(OSError, TypeError, yaml.YAMLError):
-        return "finetune" in yaml.safe_load((run_dir / CONFIG).read_bytes())
+        return "finetune" in load_yaml((run_dir / CONFIG).read_bytes())
     return False

@@ -53,6 +53,7 @@ LATER_KEYS: dict[str, Any] = {
     | dict.fromkeys(["profiler", "callbacks", "logger"]),
     "speed": {"compile": False, "activation_checkpointing": False},
     "ema": {"decay": None},
+    "tokenizer": {"max_unknown_share": 0.005},
     "data": {"normalize": [], "channels": "average", "keep_empty_text": False}
     | {"augment": {"join_share": 0.0}},
     "scoring": {"normalize": "auto", "substitutions": None},

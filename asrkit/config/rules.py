@@ -23,7 +23,7 @@ NO_EFFECT_BESIDE = {
 }
 # By section and key, the one `vocabulary` with which the key has an effect in fine-tuning.
 NEEDS_VOCABULARY = {
-    "tokenizer": dict.fromkeys(["path", "kind", "size", "pieces"], "replace"),
+    "tokenizer": dict.fromkeys(["path", "kind", "size", "pieces", "max_unknown_share"], "replace"),
     "finetune": {"max_unknown_share": "keep", "new_pieces": "extend"},
 }
 

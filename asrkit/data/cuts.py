@@ -1,6 +1,6 @@
 """Turn a lhotse `CutSet` into a `Batch`, so that lhotse's samplers and mixing work as they are."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from asrkit.data.dataset import Example, collate
 from asrkit.data.readers.fields import clean_text, lhotse_fields
 from asrkit.data.records import RowError
 from asrkit.errors import UserError, first_line
+from asrkit.settings import check_type, has_type
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Batch
 
@@ -47,9 +48,16 @@ class CutDataset(Dataset[Batch]):
         *,
         cut_transforms: Sequence[Callable[[CutSet], CutSet]] | None = None,
     ) -> None:
+        if not hasattr(tokenizer, "encode_known"):
+            raise UserError(f"tokenizer cannot be {tokenizer!r:.80}. Give module.tokenizer.")
+        if not has_type(sample_rate, int) or sample_rate < 1:
+            raise UserError(f"sample_rate cannot be {sample_rate!r}. Give the model's, in hertz.")
+        check_type("cut_transforms", cut_transforms, Iterable | None, "a list")
         self.tokenizer = tokenizer
         self.sample_rate = sample_rate
         self.cut_transforms = list(cut_transforms or ())
+        for transform in self.cut_transforms:
+            check_type("A cut transform", transform, Callable, "a function of a CutSet")
 
     def __getitem__(self, cuts: CutSet) -> Batch:
         """Load one batch.

@@ -111,7 +111,7 @@ class SpeechDataset(Dataset[Batch]):
             with suppress(RowError):  # the partner is reported when it is loaded for itself
                 other = self.utterance(partner)
                 more = load_audio(other, self.sample_rate, self._speeds[partner])
-                return np.concatenate([samples, more]), f"{text} {other.text}"
+                return np.concatenate([samples, more]), f"{text} {other.text}".strip()
         return samples, text
 
     def tokens(self, text: str) -> list[int]:

@@ -15,6 +15,7 @@ from asrkit.heads import heads_of
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Outcome, Transcript
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
+from asrkit.text.tags import TAG
 from asrkit.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -69,8 +70,11 @@ def spell_out(
     """The tokens of `text` in whichever case the model can write, and each word's slice of them."""
     tokens: list[int] = []
     words = []
-    for word in text.split():
-        cases = word, word.lower(), word.upper()
+    # A tag of several words is spelled whole with the first of them.
+    spellings = TAG.sub(lambda tag: tag[0].replace(" ", "\0") + " \0" * tag[0].count(" "), text)
+    for word, spelling in zip(text.split(), spellings.split(), strict=True):
+        spelling = spelling.replace("\0", " ").strip()
+        cases = spelling, spelling.lower(), spelling.upper()
         case = min(cases, key=lambda case: tokenizer.unknown_characters(case).total())
         unknown.update(c for c in tokenizer.unknown_characters(case).elements() if c.isalnum())
         own = tokenizer.encode_word(case, is_first=not tokens)

@@ -24,6 +24,7 @@ Context = Annotated[
     ),
 ]
 WORTH_RECOMPUTING = 2**20  # elements; a smaller feed-forward activation is saved instead
+QUERIES_AT_ONCE = 1024  # in inference, where a longer utterance's scores are never whole
 # It is finite, so that an utterance with no frames attends evenly to its padding and makes no NaN.
 MASKED_SCORE = -10_000.0
 
@@ -253,11 +254,26 @@ class RelativeAttention(nn.Module):
         query, key, value = (x.transpose(1, 2) for x in projected.unbind(2))  # (B, heads, T, size)
         if cache is not None:
             key, value = cache.update(projected[:, :, 1:]).permute(2, 0, 3, 1, 4)
-        bias = self.position_scores(query, positions)
-        bias = bias + (MASKED_SCORE * frames.attention_mask).to(key.dtype)
+        mask = frames.attention_mask
+
+        def bias_of(query: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+            return self.position_scores(query, positions) + (MASKED_SCORE * mask).to(key.dtype)
+
+        is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         if self.global_tokens:
+            bias = bias_of(query, positions, mask)
             attended = self.attend_with_global_tokens(query, key, value, bias, frames.valid)
+        elif is_eager_inference and (count := query.shape[2]) > QUERIES_AT_ONCE:
+            attended = query + self.content_bias[:, None]
+            for start in range(0, count, QUERIES_AT_ONCE):
+                rows = slice(start, min(start + QUERIES_AT_ONCE, count))
+                offsets = positions[count - rows.stop : len(positions) - start]
+                own_mask = mask[:, :, rows] if mask.shape[2] > 1 else mask
+                bias = bias_of(query[:, :, rows], offsets, own_mask)
+                attended[:, :, rows] = self.attend(attended[:, :, rows], key, value, bias)
+            attended = attended.to(value.dtype)
         else:
+            bias = bias_of(query, positions, mask)
             attended = self.attend(query + self.content_bias[:, None], key, value, bias)
         return attended.transpose(1, 2).flatten(2)
 

@@ -127,6 +127,7 @@ class TokenizerConfig:
     kind: Kind
     size: Annotated[int, Range("a whole number from 1 to 100000", lambda n: 1 <= n <= 100_000)]
     pieces: list[Annotated[str, Range("text without spaces", lambda text: text.split() == [text])]]
+    max_unknown_share: Fraction
 
 
 @dataclass(frozen=True)

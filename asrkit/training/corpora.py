@@ -24,7 +24,6 @@ from asrkit.training.config import DataConfig, TokenizerConfig, as_list
 log = logging.getLogger(__name__)
 
 MOST_SAMPLED_TEXTS = 100_000  # SentencePiece holds all that it learns from in memory
-MAX_UNKNOWN_SHARE = 0.005  # of the characters
 TEXTS_FOR_A_STYLE = 2000  # of each corpus
 
 
@@ -87,7 +86,8 @@ class Corpora:
             tags = [tag for tag in tags_to_learn(texts) if not tokenizer.lacks_tag(tag)]
             tokenizer = with_tags(tokenizer, tags)
         remedy = "Without tokenizer.path, the run trains a tokenizer that has them."
-        check_coverage(tokenizer, texts, MAX_UNKNOWN_SHARE, "tokenizer.max_unknown_share", remedy)
+        limit = config.max_unknown_share, "tokenizer.max_unknown_share"
+        check_coverage(tokenizer, texts, *limit, remedy)
         return tokenizer
 
     def target_style(self) -> Style:

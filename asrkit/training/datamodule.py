@@ -14,6 +14,7 @@ from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.sampling.plan import Plan, plan_in_length_order
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.environment import World
+from asrkit.settings import check_type
 from asrkit.training.config import RunConfig, count_first
 from asrkit.training.corpora import Corpora
 from asrkit.training.planned_epochs import PlannedEpochs
@@ -90,6 +91,7 @@ class SpeechDataModule(LightningDataModule):
             loader: Yields `Batch`es, as a `DataLoader` of `asrkit.data.CutDataset` does. A
                 `Trainer`'s checkpoints hold its sampler's state.
         """
+        check_type("loader", loader, Iterable, "a DataLoader of asrkit.data.CutDataset")
         self.source = UserLoader(loader)
 
     def setup(self, stage: str) -> None:

@@ -21,6 +21,7 @@ from asrkit.errors import UserError
 from asrkit.files import expand_home, make_folder
 from asrkit.heads.base import WeightedTerms
 from asrkit.nn import SpecAugment
+from asrkit.settings import check_path
 from asrkit.text.normalization import as_names
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
@@ -117,6 +118,7 @@ class SpeechModule(LightningModule):
         Args:
             path: A `.safetensors` file, which `asrkit.load` and every command read.
         """
+        check_path("path", path)
         if self.global_rank == 0:
             make_folder((file := Path(expand_home(path))).parent)
             write_model_file(replace(self.eval_bundle, step=self.global_step), file)

@@ -27,6 +27,7 @@ from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import autocast_type, device_of_rank
 from asrkit.errors import UserError
 from asrkit.files import write_text
+from asrkit.memory import is_out_of_memory
 from asrkit.training import lightning_compat, resume
 from asrkit.training.api import Extras, RunResult
 from asrkit.training.callbacks.best_models import BestModels
@@ -46,7 +47,7 @@ from asrkit.training.memory.batch_size import (
     settle_batch_size,
     try_costliest_batches,
 )
-from asrkit.training.memory.probe import MemoryProbe, Shape, is_out_of_memory
+from asrkit.training.memory.probe import MemoryProbe, Shape
 from asrkit.training.module import SpeechModule
 from asrkit.training.optim.schedules import build_schedule
 from asrkit.training.reports.steps import training_metric_names

@@ -31,6 +31,7 @@ from asrkit.config.resume import (
 from asrkit.errors import UserError
 from asrkit.files import PARTIAL_SUFFIX, link_file, write_text
 from asrkit.locks import locked
+from asrkit.plain_yaml import load_yaml
 from asrkit.settings import flatten
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ class RunFolder:
     def stored_config(self, saved: dict[str, Any] | None) -> dict[str, Any] | None:
         """That of `config.yaml`, or the checkpoint's if that file is lost or damaged."""
         try:
-            config = yaml.safe_load(self.config.read_bytes())
+            config = load_yaml(self.config.read_bytes())
         except (OSError, ValueError, yaml.YAMLError):
             config = None
         is_a_runs = isinstance(config, dict) and {"run_dir", "model"} <= config.keys()

@@ -70,3 +70,16 @@ def greedy_callback():
     from pytorch_lightning.callbacks import LambdaCallback
 
     return LambdaCallback(on_train_start=lambda *_: torch.empty(2**60, dtype=torch.uint8))
+
+
+def test_a_model_whose_gradients_cannot_fit_is_refused(train_arguments, tmp_path):
+    head = "model.ctc._target_=tests.cli.test_last_resorts.head_then_limit"
+    arguments = train_arguments(head, "model.encoder.dim=512", "model.encoder.layers=6")
+    assert_refused(forked(arguments, tmp_path), "too large to train in memory")
+
+
+def head_then_limit(**sizes):
+    from asrkit.nn import CtcHead
+
+    limit_memory(2 * 10**8)  # this is the last part to be built
+    return CtcHead(**sizes)

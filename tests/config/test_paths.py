@@ -8,6 +8,7 @@ import yaml
 from asrkit.config.composition import split_overrides
 from asrkit.config.run import run_config
 from asrkit.errors import UserError
+from tests.config.test_own_files import ALIASES
 
 OPTIONAL = ["data.train", "data.val"]
 
@@ -51,3 +52,12 @@ def test_such_paths_survive_a_sweep_a_resume_and_config_yaml(train, cli, speech,
     assert (config["run_dir"], config["data"]["train"]) == (str(stored.parent), str(data))
     again = cli("train", "-cd", stored.parent, "-cn", "config", "trainer.max_steps=2")
     assert (again.returncode, "Resuming from step 1" in again.stderr) == (0, True), again.stderr
+
+
+def test_a_run_dir_may_be_undecodable_and_its_config_cannot_expand(train, tmp_path):
+    folder = tmp_path / "caf\udce9${"
+    assert train(f"run_dir={folder}", "trainer.max_steps=0").returncode == 0
+    assert "damaged" not in train(f"run_dir={folder}", "trainer.max_steps=0").stderr
+    with (folder / "config.yaml").open("a") as file:
+        file.write(ALIASES)
+    assert "damaged" in train(f"run_dir={folder}", "trainer.max_steps=0").stderr

@@ -4,8 +4,10 @@ import torch
 
 import asrkit
 from asrkit import nn
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 ENCODER = {"input_dim": 8, "dim": 8, "layers": 1, "heads": 1}
+LETTERS = SentencePieceTokenizer.of_characters([" ", "a"])
 TENSOR = torch.zeros(1, 16, 8)
 
 
@@ -21,6 +23,10 @@ TENSOR = torch.zeros(1, 16, 8)
         (lambda: nn.LogMel()(TENSOR), "audio cannot be this Tensor"),
         (lambda: nn.ConformerEncoder(**ENCODER)(nn.Padded(TENSOR, [16])), "lengths cannot be"),
         (lambda: asrkit.finetune(["seed=1"]), "model cannot be this list"),
+        (lambda: asrkit.data.CutDataset("a.model"), "tokenizer cannot be 'a.model'"),
+        (lambda: asrkit.data.CutDataset(LETTERS, "16k"), "sample_rate cannot be '16k'"),
+        (lambda: asrkit.data.CutDataset(LETTERS, cut_transforms=len), "cut_transforms cannot"),
+        (lambda: asrkit.losses.transducer_loss(*[TENSOR] * 5, [1], [1]), "frame_lengths cannot"),
         (lambda: asrkit.build(model=3), "model cannot be 3"),
     ],
 )

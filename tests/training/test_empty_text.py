@@ -23,6 +23,7 @@ def emptied(speech, tmp_path):
     return write
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("heads", ["ctc", "transducer", "tdt"])
 def test_batches_whose_rows_are_all_empty(train, emptied, speech, tmp_path, heads):
     noise = emptied(1)

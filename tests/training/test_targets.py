@@ -43,6 +43,8 @@ def test_a_users_tokenizer_gets_its_jamo_and_whole_tags(start, saying, tmp_path)
 def test_train_refuses_a_tokenizer_that_cannot_write_its_text(start, saying, tmp_path):
     assert_refused(start(saying("one 둘"), ["one"]), "20.0%", "'둘' (30)", "tokenizer.path")
     assert not (tmp_path / "run").exists()
+    result = start(saying("one 둘"), ["one"], "tokenizer.max_unknown_share=0.3")
+    assert (result.returncode, result.stderr.count("cannot write these characters")) == (0, 1)
 
 
 @pytest.mark.parametrize("vocabulary", ["keep", "extend", "replace"])

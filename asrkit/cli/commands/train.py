@@ -118,7 +118,7 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
         resolved = run_config(command, overrides)
         folder = job_folder(interpolated(words), unnamed)
         resolved["run_dir"] = str(Path(resolved["run_dir"]) / folder)
-        overrides = Composed(DictConfig(all_literal(resolved)), given, {})
+        overrides = Composed(DictConfig(all_literal(resolved)), given, overrides.choices)
     if command == "train":
         asrkit.train(overrides)
     else:

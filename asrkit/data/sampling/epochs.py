@@ -55,7 +55,7 @@ class Epochs:
         for rows in self.usable:
             sample = rows[:: -(-len(rows) // MAX_ROWS_TOKENIZED)]
             exact = [len(self.dataset.tokens(self.dataset.utterance(row).text)) for row in sample]
-            counts[rows] *= sum(exact) / counts[sample].sum()
+            counts[rows] *= sum(exact) / max(counts[sample].sum(), 1)
             counts[sample] = exact
         return counts
 

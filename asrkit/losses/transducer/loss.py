@@ -1,8 +1,9 @@
 """`transducer_loss`, and the checks on its arguments. The kernels trust what passes them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import SupportsFloat
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ from asrkit.losses.transducer.dropout import Dropout
 from asrkit.losses.transducer.lattice import Lattices
 from asrkit.losses.transducer.primitives import ACTIVATIONS
 from asrkit.losses.transducer.pruning import choose_band, simple_scores
+from asrkit.settings import check_type
 
 MAX_CELLS = 2**31 - 1  # cells and rows are numbered in int32
 MAX_DURATION = 2**16
+TENSOR_NAMES = "encoded predicted weight bias targets frame_lengths target_lengths"
 
 
 def transducer_loss(
@@ -67,7 +70,14 @@ def transducer_loss(
     >>> round(27 * math.exp(-nll.item()), 4)
     2.0
     """
+    tensors = encoded, predicted, weight, bias, targets, frame_lengths, target_lengths
+    for name, tensor in zip(TENSOR_NAMES.split(), tensors, strict=True):
+        check_type(name, tensor, Tensor, "a tensor")
     check_shapes(encoded, predicted, weight, bias, targets)
+    for name, number in {"dropout": dropout, "fastemit": fastemit, "sigma": sigma}.items():
+        check_type(name, number, SupportsFloat, "a number")
+    check_type("clamp", clamp, SupportsFloat | None, "a number, or None")
+    check_type("durations", durations, Iterable | None, "a list of whole numbers, or None")
     check_options(activation, dropout, fastemit, clamp)
     durations = check_durations(durations, sigma, len(weight))
     check_prune(prune, durations)

@@ -19,6 +19,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from asrkit.files import cannot_write, make_folder, write_text
+from asrkit.logs import printable
 from asrkit.settings import flatten
 from asrkit.training.run_folder import RunFolder, keep_copy
 
@@ -123,7 +124,7 @@ class RunFolderLogger(Logger):
 
     def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
         plain = {
-            key: value if isinstance(value, int | float) else str(value)
+            key: value if isinstance(value, int | float) else printable(str(value))
             for key, value in flatten(params).items()
         }
         self.add_event(summary=hparams_pb(plain))

@@ -19,6 +19,7 @@ def settle_batch_size(data: PlannedEpochs, probe: MemoryProbe, saved: RunCheckpo
     """With `auto`, the size that the run has recorded stands while it fits."""
     if data.config.batch_duration != "auto":
         return
+    probe.refuse_too_large_a_model()
     longest, ranks = longest_utterance(data), data.ranks
     recorded = recorded_size(saved) if saved else None
     if recorded:
@@ -41,6 +42,7 @@ def recorded_size(saved: RunCheckpoint) -> float | None:
 
 
 def try_costliest_batches(data: PlannedEpochs, probe: MemoryProbe) -> None:
+    probe.refuse_too_large_a_model()
     for shape in costliest(data.rest_of_epoch(), data.epochs, data.epoch):
         if not probe.fits(shape):
             raise lack_of_memory(shape, data, probe)

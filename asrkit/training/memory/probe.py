@@ -3,19 +3,18 @@
 import gc
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
 from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.plan import Plan
 from asrkit.errors import UserError, first_line
+from asrkit.memory import free_memory, is_out_of_memory
 from asrkit.nn.features import SpecAugment
 from asrkit.nn.model import SpeechModel
 from asrkit.training.finetune.freezing import set_modes
@@ -56,12 +55,6 @@ def costliest(plan: Plan, epochs: Epochs, epoch: int) -> list[Shape]:
     return [Shape(int(counts[n]), float(seconds[n]), math.ceil(tokens[n])) for n in worst]
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
-    is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return is_named or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
-
-
 @dataclass(frozen=True)
 class MemoryProbe:
     """Passes over made-up batches. They change nothing, and make no collective call."""
@@ -71,6 +64,17 @@ class MemoryProbe:
     optimizer: torch.optim.Optimizer
     precision: torch.dtype
     ranks_on_node: int
+
+    def refuse_too_large_a_model(self) -> None:
+        """On a CPU, the first backward pass would get the process killed."""
+        trained = sum(x.nbytes for x in self.model.parameters() if x.requires_grad)
+        needed = trained * (1 if self.optimizer.state else 2) * self.ranks_on_node
+        if self.model.device.type == "cpu" and needed > (free := free_memory()):
+            raise UserError(
+                f"The model is too large to train in memory: its gradients and optimiser state "
+                f"take at least {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. Make it "
+                "smaller, freeze some of it, or ask for more memory."
+            )
 
     def fits(self, shape: Shape) -> bool:
         try:
@@ -179,21 +183,6 @@ def refuse_if_from_compiler(error: Exception) -> None:
             f"torch.compile failed ({first_line(error)}). It needs a C++ compiler, and on a GPU "
             "Triton too. Install those, or leave speed.compile out."
         ) from error
-
-
-def free_memory() -> int:
-    """In bytes, within any limit that Slurm or a container sets through cgroup v2."""
-    free, own, root = (
-        psutil.virtual_memory().available,
-        psutil.Process().memory_info().rss,
-        Path("/sys/fs/cgroup"),
-    )
-    with suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2])
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # it is absent, or says "max"
-                free = min(free, int((root / folder / "memory.max").read_text()) - own)
-    return free
 
 
 def made_up(shape: Shape, sample_rate: int) -> Batch:

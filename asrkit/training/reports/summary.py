@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.callbacks.best_models import BestModels, by_head
 from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.module import SpeechModule
@@ -61,8 +60,6 @@ def log_start(corpora: Corpora, module: SpeechModule, planned: PlannedEpochs) ->
     corpora.warn_of_repeats()
     if module.objective.skips_short:
         warn_of_crowded_frames(planned, model.frame_seconds)
-    if asked.path is not None or config.vocabulary == "keep":
-        warn_of_unknown_characters(corpora, tokenizer)
 
 
 def log_steps(module: SpeechModule) -> None:
@@ -105,16 +102,6 @@ def warn_of_crowded_frames(planned: PlannedEpochs, frame_seconds: float) -> None
         log.warning(
             f"About {fraction:.0%} of the utterances have more tokens than frames, so the CTC loss "
             "will leave them out. Use a larger vocabulary or encoder=conformer."
-        )
-
-
-def warn_of_unknown_characters(corpora: Corpora, tokenizer: Tokenizer) -> None:
-    alphabet = set().union(*corpora.sample_texts())
-    if unknown := sorted(tokenizer.unknown_characters(" ".join(alphabet))):
-        log.warning(
-            "The tokenizer cannot write these characters of the training text, so the model will "
-            f"get their words wrong: {', '.join(map(repr, unknown[:20]))}. Leave tokenizer.path "
-            "out, or fine-tune with vocabulary=extend. `asrkit check --model` finds their rows."
         )
 
 
