@@ -1,6 +1,7 @@
 """Files that earlier releases wrote must open whole. Add a folder for each new format version."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.types import Padded
-from tests.helpers import metrics
+from tests.helpers import metrics, read_rows, write_rows
 
 STORED = Path(__file__).with_name("stored")
 # Each was stopped at step 3 of 6. `resumed` in its outputs is of the same run, unbroken.
@@ -43,6 +44,21 @@ def test_a_run_resumes_under_the_settings_that_started_it(folder, train, speech,
     assert "Resuming from step 3." in result.stderr, result.stderr
     assert "optim.name=adamw (default: muon)" in result.stderr
     assert [row["step"] for row in metrics(run)] == ["1", "3", "4", "6"]
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_run_resumes_without_the_marked_rows_that_it_once_read(
+    train, speech, tmp_path, is_edited
+):
+    run = shutil.copytree(STORED / "version-1", tmp_path / "run", copy_function=shutil.copy)
+    first, *others = read_rows(speech)
+    marked = write_rows(tmp_path / "marked.jsonl", [first | {"_skipme": True}, *others])
+    os.utime(run / "last.ckpt", (marked.stat().st_mtime + (-1 if is_edited else 1),) * 2)
+    config = (run / "config.yaml").read_text().replace("/corpus/dev.jsonl", str(marked))
+    (run / "config.yaml").write_text(config.replace("/corpus", str(speech.parent)))
+    result = train("trainer.max_steps=6", f"data.train={marked}")
+    assert result.returncode == (2 if is_edited else 0), result.stderr
+    assert ("accept_changed_data" if is_edited else "reads the run's data") in result.stderr
 
 
 @pytest.mark.parametrize("folder", LORA_RUNS, ids=lambda folder: folder.name)

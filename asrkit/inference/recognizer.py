@@ -32,7 +32,7 @@ from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
 from asrkit.inference.stream import Stream, transcribe_in_blocks
 from asrkit.inference.transcript import Outcome, Transcript
-from asrkit.settings import check_value
+from asrkit.settings import check_path, check_type, check_value
 from asrkit.types import Batch, Padded
 
 log = logging.getLogger(__name__)
@@ -61,6 +61,9 @@ def load(
     Raises:
         UserError: If the model cannot be read, or an argument does not suit it.
     """
+    check_path("model", model)
+    check_type("device", device, str | int | torch.device | None, 'a name, such as "cuda:1"')
+    check_type("trust_code", trust_code, int | None, "True or False")
     options = Decoding.parse(decoding)
     chosen = find_device("auto" if device is None else device)
     check_value("precision", precision, InferencePrecision)

@@ -19,7 +19,7 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> Sente
     """Add the tags and missing characters of `texts`, then up to `new_pieces` merges of pieces."""
     tokenizer = as_sentencepiece(tokenizer, "Choose vocabulary=keep or replace")
     tags = tags_to_learn(texts)
-    tokenizer = with_tags(tokenizer, tags)
+    tokenizer = with_tags(tokenizer.for_targets(texts), tags)
     left_out = {*tags, *RESERVED}.__contains__
     texts = [tokenizer.alphabet.spell(without_tags(text, left_out)) for text in texts]
     proto, known = tokenizer.proto(), set(tokenizer.pieces)
@@ -49,8 +49,8 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], new_pieces: int) -> Sente
 
 
 def with_tags(tokenizer: SentencePieceTokenizer, tags: Sequence[str]) -> SentencePieceTokenizer:
-    """A copy for training, in which `tags` are one token each and every space is written."""
-    proto, known = tokenizer.attaching_punctuation(False).proto(), set(tokenizer.pieces)
+    """A copy in which `tags` are one token each."""
+    proto, known = tokenizer.proto(), set(tokenizer.pieces)
     for tag in tags:
         piece = tokenizer.alphabet.spell(tag).replace(" ", WORD_START)
         if piece not in known and (tokenizer.lacks_tag(tag) or tokenizer.splits(tag)):

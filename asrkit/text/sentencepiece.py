@@ -203,6 +203,11 @@ class SentencePieceTokenizer:
         (marks.append if attaches else marks.remove)(ATTACHES_PUNCTUATION)
         return type(self)(proto.SerializeToString())
 
+    def for_targets(self, texts: Sequence[str]) -> Self:
+        """A copy that keeps the space before `CLOSING_MARKS`, if any of `texts` has one."""
+        is_spaced = any(CLOSING_MARKS.fullmatch(x) for text in texts for x in text.split()[1:])
+        return self.attaching_punctuation(False) if is_spaced else self
+
 
 def with_words(pieces: Sequence[str], texts: Sequence[str], size: int) -> list[str]:
     """`pieces`, all characters, and as many words as a vocabulary of `size` has room for."""

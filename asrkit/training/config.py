@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from asrkit.data.channels import Channels
+from asrkit.data.records import Channels
 from asrkit.distributed.device import Accelerator, Precision
 from asrkit.distributed.environment import Devices, Nodes
 from asrkit.errors import UserError, first_line

@@ -84,7 +84,7 @@ class Corpora:
             tokenizer = SentencePieceTokenizer.from_file(Path(config.path))
             # Only the tags that it would spell are added: its author may have left out the others.
             tags = [tag for tag in tags_to_learn(texts) if not tokenizer.lacks_tag(tag)]
-            tokenizer = with_tags(tokenizer, tags)
+            tokenizer = with_tags(tokenizer.for_targets(texts), tags)
         remedy = "Without tokenizer.path, the run trains a tokenizer that has them."
         limit = config.max_unknown_share, "tokenizer.max_unknown_share"
         check_coverage(tokenizer, texts, *limit, remedy)

@@ -15,6 +15,7 @@ from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_no
 from torch.optim import Optimizer
 
 from asrkit.checkpoint.model_file import ModelBundle, write_model_file
+from asrkit.data.audio.downmix import describe_differing
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import autocast_type
 from asrkit.errors import UserError
@@ -183,6 +184,8 @@ class SpeechModule(LightningModule):
                 "batch_size=None)."
             )
         self.latest_batch, self.batch_arrived = batch, time.perf_counter()
+        if names := batch.differing_channels:
+            self.validation_report.warn_once("channels", describe_differing({min(names)}))
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Derive all that varies from the position, so that a resumed run is the same run.

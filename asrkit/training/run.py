@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -148,8 +149,11 @@ class Run:
         module.trainer = self.data.trainer = self.trainer
         self.prepare_optimizer(state)
         settle_batch_size(planned, self.probe, saved)
-        if saved:
-            total_steps = resume.restore(state, raw, fingerprints, module, planned, self.best)
+        if read:
+            is_unedited = ranks.broadcast(partial(resume.is_only_read_differently, read, config))
+            total_steps = resume.restore(
+                state, raw, fingerprints, module, planned, self.best, is_unedited=is_unedited
+            )
             self.trainer.precision_plugin.load_state_dict(state["precision"])
             lightning_compat.set_progress(
                 self.trainer, step=state["step"], epoch=planned.epoch, batches=planned.batches_done

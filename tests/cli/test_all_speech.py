@@ -147,6 +147,22 @@ def test_every_command_that_averages_a_call_says_so(cli, test_data, model, call,
     assert "2 utterances" in cli("shard", data, tmp_path / "split", "data.channels=split").stdout
 
 
+def test_training_warns_once_of_calls_or_splits_them(train, call, tmp_path):
+    rows = [{"audio_filepath": str(call[0]), "text": "one", "id": n} for n in range(4)]
+    keys = "heads=ctc", f"data.train={write_rows(tmp_path / 'm.jsonl', rows)}"
+    assert train(*keys).stderr.count("hold different speech") == 1
+    result = train(*keys, "data.channels=split", f"run_dir={tmp_path / 'split'}")
+    assert "8 utterances" in result.stderr
+    assert "hold different speech" not in result.stderr
+    assert "duplicate" not in result.stderr
+
+
+@pytest.mark.parametrize("wrong", [{"model": None}, {"device": [0]}, {"trust_code": "no"}])
+def test_load_names_a_wrong_argument(model, wrong):
+    with pytest.raises(UserError, match=f"{next(iter(wrong))} cannot be"):
+        asrkit.load(**{"model": model} | wrong)
+
+
 def test_channels_with_the_same_speech_do_not_differ(turns):
     speech = turns[1][0]
     echo = 0.3 * np.convolve(speech, hiss(1600, 0) * np.geomspace(1, 1e-3, 1600))[: len(speech)]

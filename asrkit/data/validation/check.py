@@ -16,6 +16,7 @@ from asrkit.data.corpus import short_hash
 from asrkit.data.records import Channels, Problem, RowError, Utterance
 from asrkit.data.workers import map_on_cores
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
+from asrkit.text.tags import TAG
 from asrkit.text.tokenizer import Tokenizer
 
 SILENCE = 1e-4  # from lowest sample to highest: three steps of 16 bits
@@ -67,7 +68,9 @@ class Checker:
         return [RowResult(None, [x]) if isinstance(x, Problem) else self._check(x) for x in rows]
 
     def _check(self, utterance: Utterance) -> RowResult:
-        unknown = self.tokenizer.unknown_characters(utterance.text) if self.tokenizer else Counter()
+        lacking = self.tokenizer.unknown_characters(utterance.text) if self.tokenizer else Counter()
+        # Training leaves out a tag that the model cannot write, and says so.
+        unknown = Counter({text: n for text, n in lacking.items() if not TAG.match(text)})
         reasons, clamped, differing = [], False, set[str]()
         try:
             utterance, clamped = self._check_audio(utterance, differing)
@@ -110,7 +113,7 @@ class Checker:
     def _check_density(self, utterance: Utterance) -> None:
         text = utterance.text
         if self.tokenizer and self.ctc_frame_seconds:
-            tokens = self.tokenizer.encode(text)
+            tokens = self.tokenizer.encode_known(text)
             # CTC needs a blank between two equal tokens.
             needed = len(tokens) + sum(a == b for a, b in pairwise(tokens))
         else:  # a lower bound for any tokenizer

@@ -89,9 +89,8 @@ def adapted_tokenizer(old: Tokenizer, config: RunConfig, corpora: Corpora) -> To
             "vocabulary=extend would add them, and keeps what the model knows; for another "
             "language, try vocabulary=replace."
         )
-        check_coverage(old, corpora.sample_texts(), *limit, remedy)
-        # From here on, the model writes the spaces that its targets have.
-        return old.attaching_punctuation(False) if isinstance(old, SentencePieceTokenizer) else old
+        check_coverage(old, texts := corpora.sample_texts(), *limit, remedy)
+        return old.for_targets(texts) if isinstance(old, SentencePieceTokenizer) else old
     if config.vocabulary == "extend":
         new = extend(old, texts := corpora.sample_texts(), config.finetune.new_pieces)
         check_coverage(new, texts, *limit, "Use vocabulary=replace.")
