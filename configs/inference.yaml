@@ -10,6 +10,7 @@ decoding:
   beam: 1  # 1 is greedy
   nbest: 1  # texts for each utterance, in jsonl
   window: null  # the longest piece of long audio, in seconds; null is what the model trained on
+  agc: true  # automatic gain control, for a speaker who is far quieter than another
   lm: null  # an ARPA file over the model's pieces, as `asrkit lm` writes
   lm_weight: 0.3
   token_bonus: 1.0  # added to each token's log-probability under the LM

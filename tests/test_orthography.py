@@ -14,6 +14,8 @@ ALL = ["unicode", "case", "punctuation"]
     ("reference", "hypothesis", "words"),
     [
         ("İstanbul IŞIK", "istanbul ışık", 2),
+        ('he [the king] said"so"twice', "he the king said so twice", 6),
+        ("ԵՎ նա", "և նա", 2),
         ("KIZ", "kız", 1),
         ("Instagram'da açık", "instagram’da açık", 2),
         ("İki", "i\u0307ki", 1),
@@ -41,9 +43,7 @@ def test_a_correct_hypothesis_has_no_error(reference, hypothesis, words):
     assert (reference, len(reference.split())) == (hypothesis, words)
 
 
-@pytest.mark.parametrize(
-    "pair", [("sık", "sik"), ("SİK", "sık"), ("कि", "की"), ("ไม่", "ไม้"), ("[noise]", "noise")]
-)
+@pytest.mark.parametrize("pair", [("sık", "sik"), ("SİK", "sık"), ("कि", "की"), ("ไม่", "ไม้")])
 def test_different_words_stay_different(pair):
     assert len({*Normalizer(ALL, {}).pair(*pair)}) == 2
 
@@ -55,7 +55,7 @@ def test_canonically_equal_texts_are_equal():
     assert all(left == right for left, right in comparison.edits(0))
 
 
-@pytest.mark.parametrize("tag", ["[noise]", "<noise>", "(noise)", "%noise", "++NOISE++"])
+@pytest.mark.parametrize("tag", ["[noise]", "<noise>", "(noise)", "%noise", "_noise_", "++NOISE++"])
 @pytest.mark.parametrize("names", [ALL, ["english"], []])
 def test_dropping_a_tag_leaves_its_word(names, tag):
     assert Normalizer(names, {tag: ""})(f"{tag} the noise {tag} is") == "the noise is"

@@ -1,7 +1,6 @@
 """Files that earlier releases wrote must open whole. Add a folder for each new format version."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -50,15 +49,14 @@ def test_a_run_resumes_under_the_settings_that_started_it(folder, train, speech,
 def test_a_run_resumes_without_the_marked_rows_that_it_once_read(
     train, speech, tmp_path, is_edited
 ):
-    run = shutil.copytree(STORED / "version-1", tmp_path / "run", copy_function=shutil.copy)
+    run = shutil.copytree(STORED / "version-1", tmp_path / "run")
     first, *others = read_rows(speech)
-    marked = write_rows(tmp_path / "marked.jsonl", [first | {"_skipme": True}, *others])
-    os.utime(run / "last.ckpt", (marked.stat().st_mtime + (-1 if is_edited else 1),) * 2)
+    marked = write_rows(tmp_path / "marked.jsonl", [first | {"_skipme": True}, *others[is_edited:]])
     config = (run / "config.yaml").read_text().replace("/corpus/dev.jsonl", str(marked))
     (run / "config.yaml").write_text(config.replace("/corpus", str(speech.parent)))
     result = train("trainer.max_steps=6", f"data.train={marked}")
     assert result.returncode == (2 if is_edited else 0), result.stderr
-    assert ("accept_changed_data" if is_edited else "reads the run's data") in result.stderr
+    assert ("accept_changed_data" if is_edited else "From here on it does not") in result.stderr
 
 
 @pytest.mark.parametrize("folder", LORA_RUNS, ids=lambda folder: folder.name)

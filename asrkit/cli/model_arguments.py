@@ -24,6 +24,7 @@ KEYS_HELP = """keys:
   decoding.lm          an ARPA file from `asrkit lm`, for shallow fusion; see lm_weight
   decoding.boost       a file of phrases to boost; see boost_weight
   decoding.window      the longest chunk of long audio, in seconds (what the model trained on)
+  decoding.agc         raise a quiet speaker's turns (true)
   decoding.cuda_graphs for greedy transducer search on a GPU (false)
   decoding.stream      cache-aware streaming, with a model trained for it; see lookahead
   data.batch_duration  padded seconds of audio in a batch (200)

@@ -91,6 +91,4 @@ def _run_files(folder: Path) -> list[str]:
         return []
     from asrkit.training.run_folder import RunFolder  # loads torch
 
-    run = RunFolder(Path())
-    patterns = [*vars(run).values(), run.top / "step-*", run.tensorboard / "*events.*", "mlflow.db"]
-    return [str(pattern) for pattern in patterns if pattern != run.path]
+    return [str(pattern) for pattern in RunFolder(Path()).own_files()]

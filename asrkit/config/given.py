@@ -19,40 +19,39 @@ class Given:
     """What one command sets. A run folder keeps that of its latest command."""
 
     command: str
-    overrides: list[str]  # keys
-    own: list[str]  # the keys that the user's own config sets
+    keys: list[str]  # as overrides, or in the user's own config
     choices: dict[str, Any]  # by group
 
     @classmethod
     def of(cls, command: str, composed: Composed) -> Self:
-        config, given, choices = composed
-        if not (given or choices):  # a whole config
-            return cls(command, [], [*map(str, config)], {})
+        config, overrides, choices, own = composed
+        if not (overrides or choices):  # a whole config
+            return cls(command, [*map(str, config)], {})
         groups = GROUPS.keys() - (ARCHITECTURE if command == "finetune" else set())
-        chosen = {group: choices.get(group) for group in sorted(groups & given)}
-        overrides = given - groups
+        keys = (overrides | own) - groups
         if overrides & (lengths := {"trainer.max_epochs", "trainer.max_steps"}):
-            overrides |= lengths  # one replaces the other
-        differing = differing_keys(unresolved(config), defaults_under(command, chosen))
-        own = {key for key in differing - overrides if not key.startswith("hydra.")}
-        return cls(command, sorted(overrides), sorted(own), chosen)
+            keys |= lengths  # one replaces the other
+        chosen = {group: choices.get(group) for group in sorted(groups & (overrides | own))}
+        return cls(command, sorted(keys), chosen)
 
-    def keys_since(self, earlier: "Given | None") -> set[str]:
-        """The keys that this command sets. A group sets none while its choice is as it was.
-
-        A key of the user's own config stays set, since it may now have the default's value.
-        """
-        keys = {*self.overrides, *self.own, *(earlier.own if earlier else ())}
-        values = defaults_under(self.command, self.choices)
+    def keys_since(self, earlier: "Given | None", stored: Mapping[str, Any]) -> set[str]:
+        """The keys that this command sets. A group sets none while its choice is as it was."""
+        keys, values = set(self.keys), defaults_under(self.command, self.choices)
+        recorded = earlier.choices if earlier else {}
         for group in self.choices:
-            if earlier and group in earlier.choices:
-                others = [earlier.choices[group]]
-            else:  # all that differs between two recipes would be most of the config
-                others = [None] if group == "experiment" else GROUPS[group]
-            for other in others:
-                changed = defaults_under(self.command, self.choices | {group: other})
-                keys |= differing_keys(values, changed)
+            before = recorded[group] if group in recorded else self.nearest(group, stored)
+            changed = defaults_under(self.command, self.choices | {group: before})
+            keys |= differing_keys(values, changed)
         return keys
+
+    def nearest(self, group: str, stored: Mapping[str, Any]) -> Any:
+        """The choice in `group` from which the `stored` values differ least. A tie is no change."""
+
+        def distance(choice: Any) -> int:
+            values = defaults_under(self.command, self.choices | {group: choice})
+            return len(differing_keys(values, stored) - {*self.keys})
+
+        return min([self.choices[group], None, *GROUPS[group]], key=distance)
 
 
 def defaults_under(command: str, choices: Mapping[str, Any]) -> dict[str, Any]:

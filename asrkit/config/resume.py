@@ -70,11 +70,11 @@ def with_stored_values(
 ) -> dict[str, Any]:
     """`config`, with the stored value of each key that the user has not given.
 
-    To leave out an `earlier` override of a key that may change is to change it, to its default.
-    Where those overrides are not known, the length and the batch size stay as they were.
+    To leave out a key that may change, and was given `earlier`, is to change it to its default.
+    Where those keys are not known, the length and the batch size stay as they were.
     """
     if earlier:
-        withdrawn = {key for key in earlier.overrides if may_change(key)}
+        withdrawn = {key for key in earlier.keys if may_change(key)}
     else:
         withdrawn = CHANGEABLE_KEYS - LENGTH_KEYS - BATCH_SIZE_KEYS
     foreign_classes = {
@@ -82,7 +82,9 @@ def with_stored_values(
         for key, x in flatten(stored).items()
         if key.endswith(TARGET) and not re.fullmatch(r"asrkit\.nn\.\w+", str(x))
     }
-    keys = given.keys_since(earlier) | withdrawn | PER_COMMAND_KEYS | foreign_classes
+    keys = (
+        given.keys_since(earlier, flatten(stored)) | withdrawn | PER_COMMAND_KEYS | foreign_classes
+    )
 
     def merged(new: Any, old: Any, path: str) -> Any:
         if isinstance(new, dict) and isinstance(old, dict):

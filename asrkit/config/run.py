@@ -41,6 +41,7 @@ class Composed(NamedTuple):
     config: DictConfig
     given: set[str]  # the keys that the user wrote
     choices: dict[str, Any]  # by group
+    own: frozenset[str] = frozenset()  # the keys and groups that the user's config files set
 
 
 Command = Literal["train", "finetune"]
@@ -68,7 +69,7 @@ def run_config(
         optional: Required keys that become None if they are missing.
     """
     with clear_config_errors(command):
-        config, given, choices = compose_run(command, overrides)
+        config, given, choices, _ = compose_run(command, overrides)
         with read_write(config), open_dict(config):
             config.pop("hydra", None)
             if model is not None:

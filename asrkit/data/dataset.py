@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from asrkit.data.audio.agc import with_agc
 from asrkit.data.audio.loading import is_clamped, load_audio
 from asrkit.data.augment import ALONE, Augmentation
 from asrkit.data.corpus import Corpus
@@ -40,16 +41,16 @@ class SpeechDataset(Dataset[Batch]):
         *,
         sample_rate: int,
         tokenize: Callable[[str], list[int]] | None = None,
-        effects: Callable[..., np.ndarray] | None = None,  # called as effects(samples, row=row)
+        agc: bool = False,
     ) -> None:
         self.corpora = tuple(corpora)
         self.sample_rate = sample_rate
-        self.tokenize = tokenize
+        self.tokenize, self.agc = tokenize, agc
         self.durations = np.concatenate([np.zeros(0), *(corpus.durations for corpus in corpora)])
         self.first_rows = np.cumsum([0, *map(len, corpora)])
         self._speeds = np.broadcast_to(1.0, len(self))
         self._partners = np.broadcast_to(ALONE, len(self))
-        self._effects = effects
+        self._effects: Callable[..., np.ndarray] | None = None
 
     def augmented(
         self,
@@ -101,6 +102,8 @@ class SpeechDataset(Dataset[Batch]):
             samples, text = self.joined(samples, utterance.text, int(self._partners[row]))
             if self._effects:
                 samples = self._effects(samples, row=row)
+            if self.agc:
+                samples = with_agc(samples, self.sample_rate)
             speaker = {"speaker": utterance.speaker} if utterance.speaker else {}
             fields = (utterance.fields or {}) | speaker
             examples.append(Example(row, utterance.id, samples, text, self.tokens(text), fields))

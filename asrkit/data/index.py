@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
@@ -41,7 +41,7 @@ MIN_ROWS_TO_INDEX = 20_000
 MIN_BYTES_TO_INDEX = 100_000  # of manifests; it spares a small corpus the cache altogether
 DAYS_KEPT = 30
 _MAX_PROBLEMS_COUNTED = 1000
-_CRC_RESIDUE = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own
+_BLOCK, _CHECKSUM_BYTES = 2**20, 4
 Pack = Callable[[IO[bytes]], Corpus]  # reads DATA, and writes its rows to the file
 
 
@@ -165,10 +165,10 @@ def _build(path: str, file: Path, small: Path, stamp: str, pack: Pack) -> Corpus
         head = f"{stamp}\n{summary}\n{len(corpus)}\n".encode()
         with atomic_write(file) as index:
             checksum = 0
-            for part in chain[Any]([head, corpus.columns], _blocks(blob)):
+            for part in chain[Any]([head, corpus.columns], iter(partial(blob.read, _BLOCK), b"")):
                 index.write(part)
                 checksum = zlib.crc32(part, checksum)
-            index.write(checksum.to_bytes(4, "little"))
+            index.write(checksum.to_bytes(_CHECKSUM_BYTES))
     evict_unused(file, DAYS_KEPT)
     log.info("Indexed %s (%s utterances) in %s", path, f"{len(corpus):,}", file.parent)
     return replace(corpus, blob=_FileBlob(file, len(head) + corpus.columns.nbytes))
@@ -179,8 +179,7 @@ def _load(path: str, file: Path, stamp: str) -> Corpus | None:
     with suppress(OSError), file.open("rb") as index:
         if index.readline(len(stamp) + 1) != f"{stamp}\n".encode():
             return None
-        index.seek(0)
-        if reduce(lambda crc, block: zlib.crc32(block, crc), _blocks(index), 0) != _CRC_RESIDUE:
+        if not _is_whole(index):
             log.warning("The index of %s is damaged, and is built again.", path)
             file.unlink()
             return None
@@ -192,8 +191,12 @@ def _load(path: str, file: Path, stamp: str) -> Corpus | None:
     return None
 
 
-def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(partial(file.read, 2**20), b"")
+def _is_whole(index: IO[bytes]) -> bool:
+    end, checksum = index.seek(-_CHECKSUM_BYTES, os.SEEK_END), 0
+    index.seek(0)
+    while block := index.read(min(_BLOCK, end - index.tell())):
+        checksum = zlib.crc32(block, checksum)
+    return checksum == int.from_bytes(index.read())
 
 
 class _FileBlob:

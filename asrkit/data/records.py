@@ -2,12 +2,14 @@
 
 import math
 import os.path
+import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from asrkit.settings import CountOrZero
 
 UNKNOWN_DURATION = math.nan
+_UNMARKED = re.compile(r"|0([.,]0*)?|false|no|nan|none|null", re.IGNORECASE)
 Channels = Literal["average", "split"] | CountOrZero  # `data.channels`
 Member = tuple[str, int, int]  # of a tar archive: its name, its first byte and its size
 
@@ -82,8 +84,9 @@ class Skipped(Problem):
 
     @classmethod
     def is_marked(cls, row: dict[str, Any] | None) -> bool:
-        mark = row and row.get(cls.KEY)
-        return bool(mark) and str(mark).strip().lower() not in ("", "0", "false")
+        """A table's cells are text, in which pandas writes 0.0 and nan."""
+        marks = (mark for key, mark in (row or {}).items() if key.strip().lower() == cls.KEY)
+        return any(mark and not _UNMARKED.fullmatch(str(mark).strip()) for mark in marks)
 
 
 Items = Iterator[Utterance | Problem]  # what a reader yields

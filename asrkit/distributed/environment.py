@@ -54,9 +54,14 @@ class World:
         return self.size > 1 or self.launcher == "torchrun"
 
 
+def variables() -> dict[str, str]:
+    """Without the empty ones, which `export A=$B` leaves if B is unset."""
+    return {name: value for name, value in os.environ.items() if value}
+
+
 def launched_world() -> World:
     """Read the launcher's variables: torchrun's first, since srun may have started torchrun."""
-    env, step = os.environ, slurm_step()
+    env, step = variables(), slurm_step()
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         return step
     size = int(env["WORLD_SIZE"])
@@ -70,7 +75,7 @@ def launched_world() -> World:
 
 def slurm_step() -> World:
     """The tasks of the srun that started this process, if one did."""
-    env = os.environ
+    env = variables()
 
     def of_step(name: str, of_job: str) -> str:
         return env.get(f"SLURM_STEP_{name}") or env.get(f"SLURM_{of_job}", "1")

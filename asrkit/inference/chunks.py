@@ -1,11 +1,8 @@
-"""Long audio's chunks: their gain, their joined transcript, and what lies between them."""
+"""Long audio's chunks: their joined transcript, and what lies between them."""
 
 import logging
 from collections.abc import Iterator
 
-import numpy as np
-
-from asrkit.data.audio.levels import with_agc
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.inference.transcript import Outcome, Transcript
@@ -21,11 +18,6 @@ def report_left_out(outcomes: list[Outcome], seconds: float) -> None:
         log.info(
             f"The VAD left out {total:,.1f} s of {seconds:,.1f} s as silence, {where}in {most.id}."
         )
-
-
-def agc_from_row(first: int, rate: int, samples: np.ndarray, *, row: int) -> np.ndarray:
-    """For chunks alone: an uncut utterance reaches the model as it does in validation."""
-    return with_agc(samples, rate) if row >= first else samples
 
 
 def joined(utterance: Utterance, chunks: list[Utterance], outcomes: Iterator[Outcome]) -> Outcome:

@@ -30,7 +30,7 @@ LONGEST_DEFAULT_WINDOW = 30.0
 DEFAULT_WINDOW_SLACK = 1.5
 LONGEST_PHRASE = 200  # characters
 REQUIRES = {"lm_weight": "lm", "token_bonus": "lm", "boost_weight": "boost"}
-NOT_FOR_STREAMS = {"beam", "window", "lm", "boost", "cuda_graphs"}
+NOT_FOR_STREAMS = {"beam", "window", "agc", "lm", "boost", "cuda_graphs"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Decoding:
     cuda_graphs: bool = False
     stream: bool = False
     lookahead: CountOrZero | None = None
+    agc: bool = True
 
     @classmethod
     def parse(cls, section: Any) -> Self:

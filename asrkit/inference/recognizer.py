@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.data.audio.agc import with_agc
 from asrkit.data.audio.downmix import describe_differing
-from asrkit.data.audio.levels import levels_of, with_agc
+from asrkit.data.audio.levels import levels_of
 from asrkit.data.audio.loading import check_sample_rate
 from asrkit.data.audio.vad import chunks_of, find_chunks
 from asrkit.data.corpus import Corpus
@@ -26,7 +27,7 @@ from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
 from asrkit.heads import choose_head
 from asrkit.heads.search import search
-from asrkit.inference.chunks import agc_from_row, joined, report_left_out
+from asrkit.inference.chunks import joined, report_left_out
 from asrkit.inference.inputs import Audio, read_inputs
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
@@ -178,8 +179,9 @@ class Recognizer:
         vad = partial(chunks_of, window=self.window, differing=differing)
         cut = self.for_each(whole, np.flatnonzero(is_long).tolist(), vad, "Finding speech (VAD)")
         chunks = [chunk for own in cut.values() if isinstance(own, list) for chunk in own]
-        agc = partial(agc_from_row, len(whole), rate)
-        dataset = SpeechDataset([*whole.corpora, Corpus.of(chunks)], sample_rate=rate, effects=agc)
+        dataset = SpeechDataset(
+            [*whole.corpora, Corpus.of(chunks)], sample_rate=rate, agc=self.decoding.agc
+        )
         chunk_rows = np.arange(len(whole), len(dataset))
         outcomes: dict[int, Outcome] = {}
         for batch in self.batches(dataset, np.concatenate([np.flatnonzero(~is_long), chunk_rows])):
@@ -228,11 +230,12 @@ class Recognizer:
         rate, chunks = self.model.sample_rate, []
         long = {key for key, clip in enumerate(clips) if len(clip) > self.longest_uncut * rate}
         for key, clip in enumerate(clips):
+            spans = [(0.0, len(clip) / rate)]
             if key in long:
-                for a, b in find_chunks(levels_of(clip, rate), self.window):
-                    chunks.append((key, a, with_agc(clip[round(a * rate) : round(b * rate)], rate)))
-            else:
-                chunks.append((key, 0.0, clip))
+                spans = find_chunks(levels_of(clip, rate), self.window)
+            for start, end in spans:
+                part = clip[round(start * rate) : round(end * rate)]
+                chunks.append((key, start, with_agc(part, rate) if self.decoding.agc else part))
         durations = np.array([len(samples) / rate for *_, samples in chunks])
         left_out = [len(clip) / rate for clip in clips]
         for (key, *_), seconds in zip(chunks, durations.tolist(), strict=True):

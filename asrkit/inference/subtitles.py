@@ -82,14 +82,15 @@ def _fitted(parts: Iterable[Part]) -> Iterator[Part]:
     """Break up a word that is longer than a line. Its parts get times in proportion."""
     for part in parts:
         word = printable(" ".join(part.word.split()))
-        texts = [word] if _width(word) <= LINE_LENGTH else UNIT.findall(word)
-        texts = [
-            x for t in texts for x in ([t] if _width(t) <= LINE_LENGTH else CLUSTER.findall(t))
-        ]
+        texts = [text for unit in _broken(word, UNIT) for text in _broken(unit, CLUSTER)]
         start, gap, pace = part.start, part.gap, (part.end - part.start) / max(1, len(word))
         for text in texts:
             yield replace(part, word=text, start=start, end=start + pace * len(text), gap=gap)
             start, gap = start + pace * len(text), ""
+
+
+def _broken(text: str, part: regex.Pattern[str]) -> list[str]:
+    return [text] if _width(text) <= LINE_LENGTH else part.findall(text)
 
 
 def _wrapped(cue: list[Part]) -> list[str]:

@@ -10,7 +10,13 @@ import regex
 
 from asrkit.cjk import UNSPACED
 from asrkit.text.composition import composed
-from asrkit.text.orthography import compatible, folded_case, lower_case, without_punctuation
+from asrkit.text.orthography import (
+    compatible,
+    folded_case,
+    lower_case,
+    without_punctuation,
+    without_punctuation_but_tags,
+)
 from asrkit.text.tags import TAG
 
 Name = Literal["unicode", "english", "case", "punctuation"]
@@ -45,7 +51,7 @@ FOR_TARGETS: Steps = {
     "unicode": compatible,
     "english": english,
     "case": lower_case,
-    "punctuation": without_punctuation,
+    "punctuation": without_punctuation_but_tags,
 }
 FOR_SCORES: Steps = {
     **FOR_TARGETS,
@@ -84,7 +90,7 @@ class Normalizer:
         self.marked: dict[str, str] = {}
         drops_marks = "punctuation" in names or "english" in names
         for old, new in substitutions.items():
-            is_marked = TAG.fullmatch(old) or (drops_marks and regex.match(r"[^\w\s]", old))
+            is_marked = TAG.fullmatch(old) or (drops_marks and regex.match(r"[^\w\s]|_", old))
             words = self.words(old, self.early_names if is_marked else names)
             self.substitutions[tuple(words)] = self.words(new, names)
             if is_marked:

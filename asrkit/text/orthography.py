@@ -10,7 +10,6 @@ from asrkit.text.tags import TAG
 
 _TURKIC = regex.compile("[İıƏə]")
 _WORD = regex.compile(r"\w+")
-_LETTER = r"[\p{L}\p{M}]"
 _APOSTROPHE = (
     "['\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
     "\N{ARMENIAN APOSTROPHE}\N{HEBREW PUNCTUATION GERESH}]"
@@ -29,8 +28,8 @@ _PUNCTUATION = regex.compile(
     | (?P<kept> (?<=\d) {_POINT} (?=\d) | (?<=[lL]) · (?=[lL]) )  # 3.5, and Catalan's l·l
     | (?P<closed_up>
         (?<={_UNSPACED}) \p{{P}}+ | \p{{P}}++ (?={_UNSPACED})
-        # Hebrew's acronyms have gershayim, and an ending or a particle may follow a quotation.
-        | (?<={_LETTER}) (?!{_APOSTROPHE}) [\p{{Quotation_Mark}}\u05f4] (?={_LETTER})
+        # Hebrew's acronyms have gershayim, and a Korean particle may follow a quotation.
+        | (?<=\p{{Hebrew}}) (?!{_APOSTROPHE}) [\p{{Quotation_Mark}}\u05f4] (?=\p{{Hebrew}})
         | (?<=\w) [\p{{Quotation_Mark}}\p{{Pe}}] (?=\p{{Hangul}})
     )
     | \p{{P}}""",
@@ -75,15 +74,20 @@ def _lower(text: str) -> str:
 
 
 def folded_case(text: str, context: str = "") -> str:
-    return composed(lower_case(text, context).casefold())
+    # The Armenian ligature folds to its old spelling, and its capitals are of the reformed one.
+    return composed(lower_case(text, context).casefold().replace("եւ", "եվ"))
 
 
 def without_punctuation(text: str) -> str:
-    """Replace punctuation by a space, or by nothing where no space would stand. Tags stay whole."""
+    """Replace punctuation by a space, or by nothing where no space would stand."""
 
     def replacement(match: regex.Match[str]) -> str:
         return {"apostrophe": "'", "kept": match[0], "closed_up": ""}.get(match.lastgroup, " ")
 
-    parts = TAG.split(_WITHOUT_WIDTH.sub("", text))
-    parts[::2] = [_PUNCTUATION.sub(replacement, part) for part in parts[::2]]
+    return _PUNCTUATION.sub(replacement, _WITHOUT_WIDTH.sub("", text))
+
+
+def without_punctuation_but_tags(text: str) -> str:
+    parts = TAG.split(text)
+    parts[::2] = map(without_punctuation, parts[::2])
     return "".join(parts)

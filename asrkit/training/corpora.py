@@ -2,13 +2,15 @@
 
 import hashlib
 import logging
+from collections.abc import Iterable
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from asrkit.data.corpus import Corpus
-from asrkit.data.index import open_corpus
+from asrkit.data.index import open_corpus, open_input
+from asrkit.data.readers.tarred import MANIFEST as TARRED_MANIFEST
 from asrkit.data.sampling.mix import passes_per_epoch
 from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
@@ -34,6 +36,8 @@ class Corpora:
         self.train = [read(path, normalize=normalize) for path in as_list(config.train)]
         val = [read(path) for path in as_list(config.val)]
         self.val = dict(zip(short_names(as_list(config.val)), val, strict=True))
+        self.by_key = {"data.train": self.train, "data.val": val}
+        self.read_all_rows = partial(open_input, allow_commands=config.allow_commands)
         self.dropped: dict[str, int] = {}  # utterances by reason
         self.usable = [self.find_usable(corpus, config) for corpus in self.train]
         self.seconds = [c.durations[rows].sum() for c, rows in self.with_usable_rows()]
@@ -106,10 +110,21 @@ class Corpora:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """What the rows of each config key hold, wherever their audio lives."""
-        return {
-            key: hashlib.sha256("".join(c.fingerprint for c in corpora).encode()).hexdigest()
-            for key, corpora in (("data.train", self.train), ("data.val", self.val.values()))
-        }
+        return {key: fingerprint_of(corpora) for key, corpora in self.by_key.items()}
+
+    def once_had(self, key: str, fingerprint: str) -> bool:
+        """Whether that is `key`'s with its marked rows, and by each tarred set's first manifest.
+
+        The first release read them so, and its runs must resume.
+        """
+
+        def as_first_read(corpus: Corpus) -> Corpus:
+            first = Path(corpus.path, f"{TARRED_MANIFEST}.json")
+            if not (corpus.skipped or first.is_file()):
+                return corpus
+            return self.read_all_rows(first if first.is_file() else corpus.path)
+
+        return fingerprint_of(map(as_first_read, self.by_key.get(key, []))) == fingerprint
 
     def warn_of_repeats(self) -> None:
         for corpus in {c.path: c for c in (*self.train, *self.val.values())}.values():
@@ -126,6 +141,10 @@ class Corpora:
                     "is also in the training set, so its WER will look better than it is. "
                     f"The first is {corpus[rows[0]].origin}."
                 )
+
+
+def fingerprint_of(corpora: Iterable[Corpus]) -> str:
+    return hashlib.sha256("".join(corpus.fingerprint for corpus in corpora).encode()).hexdigest()
 
 
 def style_of(corpus: Corpus, rows: np.ndarray, count: int) -> Style:

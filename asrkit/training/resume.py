@@ -9,13 +9,13 @@ from pytorch_lightning import Callback
 from asrkit.checkpoint.build import names_foreign_class
 from asrkit.checkpoint.run_checkpoint import DamagedCheckpoint, RunCheckpoint, read_content, unpack
 from asrkit.config.resume import BATCH_SIZE_KEYS, LENGTH_KEYS, with_later_keys
-from asrkit.data.scan import source_files
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.settings import flatten
 from asrkit.training.callbacks.best_models import BestModels, Validations
 from asrkit.training.callbacks.states import load_loss_terms
-from asrkit.training.config import RunConfig, as_list
+from asrkit.training.config import RunConfig
+from asrkit.training.corpora import Corpora
 from asrkit.training.module import SpeechModule
 from asrkit.training.planned_epochs import PlannedEpochs, ranks_in
 from asrkit.training.run_folder import ELSEWHERE, RunFolder
@@ -66,18 +66,6 @@ def changed_keys(state: dict[str, Any], config: dict[str, Any], keys: set[str]) 
     return {key for key in keys if before[key] != after[key]}
 
 
-def is_only_read_differently(saved: Saved, config: RunConfig) -> bool:
-    """Whether an earlier release stored the run, and its data has not been edited since.
-
-    That release read rows marked `_skipme`, older tarred manifests and stale headers otherwise.
-    """
-    if "ranks_by" in saved.content["training"]["data"]:  # which came with today's readers
-        return False
-    paths = [*as_list(config.data.train), *as_list(config.data.val), config.scoring.substitutions]
-    files = [file for path in filter(None, paths) for file in source_files(path)]
-    return all(file.stat().st_mtime <= saved.path.stat().st_mtime for file in files)
-
-
 def restore(
     state: dict[str, Any],
     config: dict[str, Any],
@@ -85,18 +73,21 @@ def restore(
     module: SpeechModule,
     planned: PlannedEpochs,
     best: BestModels,
-    *,
-    is_unedited: bool,
+    corpora: Corpora,
 ) -> int:
     """Restore `module`, `planned` and `best`, and return the step on which the run is to end."""
     changed_data = [k for k, v in fingerprints.items() if state["fingerprints"][k] != v]
-    if changed_data and is_unedited:
-        log.warning("This release reads the run's data otherwise, and the run goes on with that.")
-    elif changed_data and not module.config.checkpoint.accept_changed_data:
+    reread = [key for key in changed_data if corpora.once_had(key, state["fingerprints"][key])]
+    if len(reread) < len(changed_data) and not module.config.checkpoint.accept_changed_data:
         raise UserError(
             f"{best.folder.path} holds a run on other data: the rows of "
             f"{' and '.join(changed_data)} have changed. Give this run another run_dir, or "
             "pass checkpoint.accept_changed_data=true to resume that one on the new rows."
+        )
+    if reread:
+        log.warning(
+            f"The run has used the rows of {' and '.join(reread)} that are marked _skipme, or a "
+            "tarred set's older manifest. From here on it does not."
         )
     load_loss_terms(module.objective, state.get("loss_terms", {}), best.folder.path)
     if "data.train" in changed_data:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -149,10 +148,9 @@ class Run:
         module.trainer = self.data.trainer = self.trainer
         self.prepare_optimizer(state)
         settle_batch_size(planned, self.probe, saved)
-        if read:
-            is_unedited = ranks.broadcast(partial(resume.is_only_read_differently, read, config))
+        if saved:
             total_steps = resume.restore(
-                state, raw, fingerprints, module, planned, self.best, is_unedited=is_unedited
+                state, raw, fingerprints, module, planned, self.best, corpora
             )
             self.trainer.precision_plugin.load_state_dict(state["precision"])
             lightning_compat.set_progress(
@@ -223,6 +221,7 @@ class Run:
         trainer, module, best = self.trainer, self.module, self.best
         first_step = trainer.global_step
         best.load_interpolations()
+        best.keep_displaced_models(first_step, has_gone_back=self.must_save)
         best.restore_best_model(first_step)
         if self.must_save:
             self.checkpointer.save(trainer)  # so that a folder with results can always resume

@@ -57,6 +57,16 @@ class RunFolder:
         self.interpolations = path / "interpolations.json"
         self.loggers = path / "loggers.json"
         self.unfinished = path / UNFINISHED
+        self.lock = path / ".lock"
+
+    def own_files(self) -> list[Path]:
+        """As glob patterns."""
+        return [
+            *(self.config, self.given, self.log, self.metrics, self.unfinished, self.lock),
+            *(self.checkpoint, self.previous_checkpoint, self.best_model, self.last_model),
+            *(self.top, self.top / "step-*", self.tensorboard, self.tensorboard / "*events.*"),
+            *(self.interpolations, self.loggers, self.path / "mlflow.db"),
+        ]
 
     def settle(
         self, config: dict[str, Any], given: Given, saved: dict[str, Any] | None
@@ -142,7 +152,7 @@ class RunFolder:
     def take_lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.locks.enter_context(locked(self.path / ".lock", timeout=0))
+            self.locks.enter_context(locked(self.lock, timeout=0))
             self.is_locked = True
         except TimeoutError as error:
             raise UserError(
@@ -163,6 +173,10 @@ class RunFolder:
                 leftover.unlink()
         if self.is_config_damaged:
             log.warning(f"The damaged one is kept as {keep_copy(self.config).name}.")
+        elif self.config.exists() and not self.log.exists():  # no run here has written it
+            log.warning(
+                f"{self.config} becomes the run's. Yours is kept as {keep_copy(self.config).name}."
+            )
         write_text(self.given, json.dumps(asdict(given), indent=2) + "\n")
         write_text(self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 

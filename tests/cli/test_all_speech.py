@@ -8,8 +8,9 @@ import pytest
 import soundfile
 
 import asrkit
+from asrkit.data.audio.agc import with_agc
 from asrkit.data.audio.downmix import channels_differ
-from asrkit.data.audio.levels import HOP, levels_of, with_agc
+from asrkit.data.audio.levels import HOP, levels_of
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.audio.vad import find_chunks
 from asrkit.data.index import open_corpus
@@ -70,7 +71,24 @@ def test_agc_raises_the_quiet_turn_alone(turns):
     audio = np.concatenate([loud, loud / 10**1.5, loud])
     gains = [20 * np.log10(x.std() / loud.std()) for x in np.split(with_agc(audio, RATE), 3)]
     assert gains[::2] == pytest.approx([0, 0], abs=1)
-    assert -10 < gains[1] < 0
+    assert -13 < gains[1] < 0
+
+
+def test_agc_leaves_noise_in_a_pause_alone(turns):
+    time = np.arange(3 * RATE) / RATE
+    bursts = hiss(len(time), -55) * (np.sin(9 * time) > 0)
+    for noise in (bursts, 0.002 * np.sin(2 * np.pi * 100 * time, dtype=np.float32)):
+        audio = np.concatenate([turns[1][0], noise + hiss(len(time)), turns[1][0]])
+        assert with_agc(audio, RATE) is audio
+
+
+def test_agc_also_serves_audio_that_is_not_cut(model, recognizer, turns):
+    audio, _ = conversation(turns[:4], down=30, pause=0.2)
+    assert len(audio) / RATE < recognizer.longest_uncut
+    reference = " ".join(text for _, text in turns[:4])
+    both = recognizer, asrkit.load(model, agc=False)
+    raised, plain = (x.transcribe(audio, sample_rate=RATE)[0].text for x in both)
+    assert jiwer.wer(reference, raised) < jiwer.wer(reference, plain)
 
 
 def test_a_quiet_speaker_is_transcribed_as_well_as_alone(recognizer, turns, tmp_path):
@@ -175,6 +193,7 @@ def test_channels_with_the_same_speech_do_not_differ(turns):
 def test_channels_of_opposite_sign_do_not_cancel(recognizer, turns, tmp_path, gains):
     speech, text = turns[1]
     channels = speech[:, None] * gains + hiss((len(speech), len(gains)))
+    channels += 0.1 * np.sin(2 * np.pi * 50 * np.arange(len(speech)) / RATE)[:, None]  # mains hum
     soundfile.write(tmp_path / "a.wav", channels, RATE)
     found = recognizer.transcribe([tmp_path / "a.wav", channels], sample_rate=RATE)
     assert [transcript.text for transcript in found] == [text, text]

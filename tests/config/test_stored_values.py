@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from asrkit.config.given import Given
 from asrkit.config.resume import differences, with_moved_paths, with_stored_values
 from asrkit.config.run import compose_run, run_config
+from asrkit.settings import flatten
 
 PLACES = ["data.train=/p/a", "data.val=/p/b", "run_dir=/p/run"]
 
@@ -16,6 +17,7 @@ def command(*overrides, own=None):
     """`own` stands for what a file of the user's own sets."""
     composed = compose_run("train", [*PLACES, *overrides])
     composed.config.merge_with(own or {})
+    composed = composed._replace(own=frozenset(flatten(own or {})))
     return run_config("train", composed), Given.of("train", composed)
 
 
@@ -34,7 +36,7 @@ def with_other_defaults(config, *values):
 def test_the_same_command_keeps_the_values_of_earlier_defaults(known):
     config, given = now = command("size=tiny", "seed=3")
     values = ["optim.name=adamw", "data.batch_duration=7", "trainer.max_epochs=9"]
-    values += ["model.encoder.dim=8"] * known  # as if the group's file had been changed
+    values += ["model.encoder.dim=8"]  # as if the group's file had been changed
     stored = with_other_defaults(config, *values)
     del stored["model"]["encoder"]["bias"]
     assert changes((stored, given), now, known=known) == set()

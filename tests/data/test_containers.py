@@ -85,14 +85,18 @@ def chunk(tag, body):
         chunk(b"LIST", b"INFO" + b"x" * 9001) + b"\0" + chunk(b"cue ", b"y" * 28),
         chunk(b"iXML", b"x" * 9001) + chunk(b"_PMX", b"y"),
         b"LIST\xff\xff\xff\x7f" + b"x" * 99,
+        chunk(b"(c) ", b"x" * 9000),
+        bytes(2) + chunk(b"iXML", b"x" * 9000)[:-2],
         b"TAG" + b"x" * 125,
         b"ID3\3\0\0\0\0\0\x10" + b"x" * 16,
         bytes(20_000),
     ],
-    ids=["chunks", "unpadded", "wrong size", "ID3v1", "ID3v2", "zeros"],
+    ids=["chunks", "unpadded", "wrong size", "any tag", "cut short", "ID3v1", "ID3v2", "zeros"],
 )
 def test_metadata_and_padding_after_the_samples_are_not_audio(read, tail):
     np.testing.assert_array_equal(read(encoded() + tail), SAMPLES[:, 0])
+    if any(tail):
+        assert len(read(encoded() + tail + encoded())) == 2 * len(SAMPLES)
 
 
 @pytest.mark.parametrize("container", [*SIZED, "NIST"])

@@ -30,8 +30,10 @@ def test_marked_rows_are_left_out_and_counted(cli, tmp_path):
 
 def test_a_table_marks_rows_in_a_column(tmp_path):
     write_audio(tmp_path / "a.wav")
-    table = write_rows(tmp_path / "t.csv", "path,text,_skipme", "a.wav,no,TRUE", "a.wav,yes,FALSE")
-    assert texts(open_corpus(table)) == ["yes"]
+    marks = ["TRUE", "1.0", "FALSE", "0.0", "nan", "no"]
+    rows = [f"a.wav,{mark},{mark}" for mark in marks]
+    table = write_rows(tmp_path / "t.csv", "path,text,_SKIPME", *rows)
+    assert texts(open_corpus(table)) == marks[2:]
 
 
 def write_shard(folder, number, *names):

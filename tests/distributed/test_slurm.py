@@ -83,7 +83,7 @@ def test_sruns_in_a_row_keep_their_exit_codes(slurm, train_arguments, speech, tm
 PRINT_WORLD = """
 from asrkit.distributed.environment import binds_gpus, launched_world
 w = launched_world()
-print(w.launcher, w.rank, w.size, w.local_rank, binds_gpus(w), flush=True)
+print(f"{w.launcher} {w.rank} {w.size} {w.local_rank} {binds_gpus(w)}\\n", end="")  # in one write
 """
 
 

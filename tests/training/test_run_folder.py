@@ -3,6 +3,7 @@
 import random
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,6 +51,10 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(
     result = on_ranks(ranks, *arguments)
     assert result.stderr.count("fails its checksum). The run goes back to previous.ckpt") == 1
     assert "Resuming from step 2." in result.stderr
+    for name in ("best", "last"):  # those of the lost steps are kept, in case the run stops sooner
+        if (kept := run / f"{name}.1.safetensors").exists() or name == "last":
+            assert kept.read_bytes() == unbroken[0][Path(f"{name}.safetensors")]
+            kept.unlink()
     assert (models(run), losses(run)) == unbroken
     board = EventAccumulator(str(run / "tensorboard")).Reload()
     assert [event.step for event in board.Scalars("train/loss")] == [1, 2, 3, 4]
@@ -221,3 +226,18 @@ def test_a_script_without_spaces_is_ranked_by_cer_unless_its_run_began_by_wer(
     torch.save(content, run / "last.ckpt")
     assert "(transducer WER" in train(*keys, "trainer.max_steps=3").stderr
     assert all("wer" in entry for entry in saved_state(run)["validations"]["ranking"])
+
+
+def test_an_own_config_gives_its_keys_even_at_their_defaults_and_is_never_lost(train, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    own, flags = tmp_path / "own.yml", ("--config-dir", str(tmp_path), "--config-name", "own")
+    start = "defaults: [train, {override schedule: %s}, _self_]\ndata: {max_duration: %d}"
+    own.write_text(start % ("wsd", 20))
+    (run / "config.yaml").write_text(
+        mine := train(*flags, "--cfg", "job", "--resolve").stdout + "# mine\n"
+    )
+    assert train(*flags).returncode == 0
+    assert (run / "config.1.yaml").read_text() == mine
+    for edit, key in [(("wsd", 30), "data.max_duration was 20"), (("cosine", 20), "schedule.name")]:
+        own.write_text(start % edit)
+        assert_refused(train(*flags), key)

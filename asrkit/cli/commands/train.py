@@ -19,7 +19,7 @@ import asrkit
 from asrkit.config.composition import clear_config_errors, parse
 from asrkit.config.interpolation import all_literal
 from asrkit.config.overrides import fix_overrides, override_key
-from asrkit.config.own import check_own_config
+from asrkit.config.own import check_own_config, own_keys
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
 from asrkit.config.run import Command, Composed, run_config
 from asrkit.config.sources import CONFIGS, checked_files
@@ -113,12 +113,13 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
     sys.path += [source["path"] for source in sources if source["provider"] == "command-line"]
     words: Any = hydra_config.overrides.task
     given = {override_key(word) or "" for word in as_written(words)}
-    overrides = Composed(config, given, dict(hydra_config.runtime.choices))
+    own = own_keys(sources, str(hydra_config.job.config_name), as_written(words))
+    overrides = Composed(config, given, dict(hydra_config.runtime.choices), own)
     if hydra_config.mode == RunMode.MULTIRUN:
         resolved = run_config(command, overrides)
         folder = job_folder(interpolated(words), unnamed)
         resolved["run_dir"] = str(Path(resolved["run_dir"]) / folder)
-        overrides = Composed(DictConfig(all_literal(resolved)), given, overrides.choices)
+        overrides = overrides._replace(config=DictConfig(all_literal(resolved)))
     if command == "train":
         asrkit.train(overrides)
     else:

@@ -41,12 +41,13 @@ _LAYOUTS = {
 }
 _AU = b".snd"
 _MAX_CHUNKS = 1000
-_CHUNK_TAG = re.compile(rb"\w[\w -]{3}")
+_CHUNK_TAG = re.compile(rb"[!-~][ -~]{3}")
 _LARGEST_METADATA = 2**24  # bytes; so samples are seldom taken for a chunk's tag and size
 _TAGS = re.compile(rb"LIST|ID3[\2-\4 ]|id3 |TAG|APETAGEX")  # their size is absent or often wrong
 # A program that writes to a pipe cannot know the size, and states about 2 or 4 GiB instead.
 _PLACEHOLDERS = (range(0x7F00_0000, 2**32), range(2**63 - 2**10, 2**64))
 _BLOCK = 2**20
+_LONGEST_TAIL = 2**16  # bytes after the samples, in which a chained file is looked for
 _OGG_START = b"OggS\0\x02" + bytes(8)  # a stream's first page, at granule position 0
 _OGG_PAGE = re.compile(rb"OggS\0[\0-\x07].{8}(.{4})", re.DOTALL)  # with its serial number
 _LARGEST_OGG_PAGE = 65_307
@@ -73,17 +74,23 @@ def _stream_at(raw: BinaryIO, start: int, size: int) -> Stream:
     if (end := data_start + stated) >= size:
         is_unknown = magic != b"RF64" and any(stated in sizes for sizes in _PLACEHOLDERS)
         return Stream(start, size, data_start, 0 if is_unknown else size - end)
-    layout = _LAYOUTS.get(magic, _RIFF)
-    after = place = _past_padding(raw, end, stated, layout)
-    for tag, body, length in _chunks(raw, after, layout):
-        if _stated_data(raw, place, tag):  # the next file of a chain
-            return Stream(start, place)
-        if not _CHUNK_TAG.fullmatch(tag) or body + length > size or length > _LARGEST_METADATA:
-            break
-        place = _past_padding(raw, body + length, length, layout)
-    if place > after or _TAGS.match(_read_at(raw, after, 8)) or _is_all_zeros(raw, end):
-        return Stream(start, size)
-    return Stream(start, size, data_start, size - end)
+    tail = _read_at(raw, end, _LONGEST_TAIL)
+    unpadded = tail.lstrip(b"\0"), tail[stated % 2 :]
+    if not (any(_is_metadata(x, magic) for x in unpadded) or _is_all_zeros(raw, end)):
+        return Stream(start, size, data_start, size - end)
+    headers = (end + found.start() for found in re.finditer(re.escape(magic), tail))
+    return Stream(start, next((x for x in headers if _stated_data(raw, x, magic)), size))
+
+
+def _is_metadata(tail: bytes, magic: bytes) -> bool:
+    """Whether what follows the samples is a chunk, a tag or another file, and not more samples."""
+    header = _LAYOUTS.get(magic, _RIFF).header
+    if tail.startswith(magic) or _TAGS.match(tail):
+        return True
+    if len(tail) < header.size:
+        return False
+    tag, size = header.unpack_from(tail)
+    return bool(_CHUNK_TAG.fullmatch(tag)) and size <= _LARGEST_METADATA
 
 
 def _stated_data(raw: BinaryIO, start: int, magic: bytes) -> tuple[int, int] | None:

@@ -14,11 +14,15 @@ def downmix(samples: np.ndarray) -> np.ndarray:
     if samples.shape[1] == 1 or not len(samples):
         return samples[:, 0]
     channels = samples.T.copy()  # each contiguous, which sums several times faster
+    # Differences of samples also show it under hum that the channels have in common.
     centred = channels - channels.mean(axis=1, keepdims=True)
-    products = (centred @ centred.T).astype(np.float64)
-    loudest = products.diagonal().argmax()
-    norms = np.sqrt(products.diagonal())
-    channels[products[loudest] < OPPOSITE * norms * norms[loudest]] *= -1
+    for signals in (np.diff(channels), centred):
+        products = (signals @ signals.T).astype(np.float64)
+        norms = np.sqrt(products.diagonal())
+        loudest = norms.argmax()
+        if (is_opposite := products[loudest] < OPPOSITE * norms * norms[loudest]).any():
+            channels[is_opposite] *= -1
+            break
     return channels.mean(axis=0)
 
 

@@ -14,7 +14,7 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.distributed.collectives import Ranks
 from asrkit.files import link_file, make_folder, write_text
 from asrkit.metrics.error_counts import Score
-from asrkit.training.run_folder import RunFolder, read_json
+from asrkit.training.run_folder import RunFolder, keep_copy, read_json
 from asrkit.training.validation.scorer import Scorer
 from asrkit.training.validation.scoring import ValidationScoring
 
@@ -101,6 +101,14 @@ class BestModels:
             link_file(top, self.folder.best_model)
         else:
             write_model_file(bundle, self.folder.best_model)
+
+    def keep_displaced_models(self, step: int, *, has_gone_back: bool) -> None:
+        """Those from after the checkpoint of `step`, and a best one that no longer competes."""
+        for path in (self.folder.best_model, self.folder.last_model):
+            if self.ranks.is_rank_zero and (own := stored_step(path)):
+                is_unranked = path == self.folder.best_model and not self.validations.ranking
+                if (has_gone_back and own > step) or (is_unranked and own <= step):
+                    log.warning(f"{path.name}, of step {own:,}, is kept as {keep_copy(path).name}.")
 
     def restore_best_model(self, step: int) -> None:
         """`best.safetensors` may be gone, or be from after the checkpoint of `step`."""
