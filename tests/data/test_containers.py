@@ -90,12 +90,23 @@ def chunk(tag, body):
         b"TAG" + b"x" * 125,
         b"ID3\3\0\0\0\0\0\x10" + b"x" * 16,
         bytes(20_000),
+        b"\xff" * 3000,
     ],
-    ids=["chunks", "unpadded", "wrong size", "any tag", "cut short", "ID3v1", "ID3v2", "zeros"],
+    ids=[
+        "chunks",
+        "unpadded",
+        "wrong size",
+        "any tag",
+        "cut short",
+        "ID3v1",
+        "ID3v2",
+        "zeros",
+        "erased",
+    ],
 )
 def test_metadata_and_padding_after_the_samples_are_not_audio(read, tail):
     np.testing.assert_array_equal(read(encoded() + tail), SAMPLES[:, 0])
-    if any(tail):
+    if len(set(tail)) > 1:
         assert len(read(encoded() + tail + encoded())) == 2 * len(SAMPLES)
 
 

@@ -76,7 +76,7 @@ def _stream_at(raw: BinaryIO, start: int, size: int) -> Stream:
         return Stream(start, size, data_start, 0 if is_unknown else size - end)
     tail = _read_at(raw, end, _LONGEST_TAIL)
     unpadded = tail.lstrip(b"\0"), tail[stated % 2 :]
-    if not (any(_is_metadata(x, magic) for x in unpadded) or _is_all_zeros(raw, end)):
+    if not (any(_is_metadata(x, magic) for x in unpadded) or _is_padding(raw, end)):
         return Stream(start, size, data_start, size - end)
     headers = (end + found.start() for found in re.finditer(re.escape(magic), tail))
     return Stream(start, next((x for x in headers if _stated_data(raw, x, magic)), size))
@@ -127,9 +127,10 @@ def _past_padding(raw: BinaryIO, end: int, size: int, layout: _Chunks) -> int:
     return end + padding
 
 
-def _is_all_zeros(raw: BinaryIO, place: int) -> bool:
-    raw.seek(place)
-    return not any(block.strip(b"\0") for block in iter(lambda: raw.read(2**16), b""))
+def _is_padding(raw: BinaryIO, place: int) -> bool:
+    """Whether one byte fills the rest of the file: 0, or 0xFF as in erased flash memory."""
+    filler = _read_at(raw, place, 1)
+    return not any(block.strip(filler) for block in iter(lambda: raw.read(2**16), b""))
 
 
 def _ogg_streams(raw: BinaryIO, size: int) -> list[Stream]:
