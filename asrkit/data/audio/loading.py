@@ -32,7 +32,7 @@ def as_samples(audio: Any, name: str) -> np.ndarray:
         array = None
     if array is None or array.dtype.kind in "OSU":
         kind = type(audio).__name__
-        raise UserError(f"{name} is a {kind}, and not audio. Give an array of samples.")
+        raise UserError(f"{name} is a {kind}, and not audio. Give the samples alone, as an array.")
     samples = _to_float(array)
     if not np.abs(samples).max(initial=0) <= _MAX_AMPLITUDE:
         raise UserError(f"{name} has NaN or infinite or huge samples. Check the code that made it.")
