@@ -63,6 +63,14 @@ class Style:
         least = max(RARE, MISMATCH_RATIO * other.mark_fraction)
         return other.characters > 0 and self.mark_fraction > least
 
+    def beyond(self, other: "Style") -> list[str]:
+        """Which of punctuation and capitalisation this has, and `other` clearly lacks."""
+        has = {
+            "punctuation": self.is_punctuated_unlike(other),
+            "capitalisation": self.case == "mixed" and self.differs_in_case(other),
+        }
+        return [name for name, is_beyond in has.items() if is_beyond]
+
 
 def mismatch(references: Style, others: Style, name: str = "hypotheses") -> str | None:
     """A clause that says how the two clearly differ, if they do. `name` is that of `others`."""

@@ -302,7 +302,10 @@ class Run:
         """As it came, with its own vocabulary and heads. It competes for best as step 0."""
         step, validations = self.trainer.global_step, self.best.validations
         self.module.log_validation(scorers, "Pretrained", None if step else 0)
-        self.best.save_if_among_best(0, scorers)
+        if self.module.scoring.ranks_pretrained:
+            self.best.save_if_among_best(0, scorers)
+        else:
+            validations.add(0, self.best.scores(scorers), keep=0)
         validations.untouched_wer = validations.last_wer
         if step:  # at step 0, scoring again after a crash costs less than a second checkpoint
             self.checkpointer.save(self.trainer)

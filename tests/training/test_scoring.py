@@ -75,6 +75,20 @@ def test_a_finetune_picks_by_the_normalised_wer_also_after_a_resume(
     assert json.loads(scored)["normalized"]["wer"] == best_wer(run)
 
 
+@pytest.mark.parametrize("is_taught", [True, False])
+def test_the_pretrained_model_is_not_the_best_of_a_run_that_teaches_punctuation(
+    finetune, digits_model, shouted_digits, tmp_path, is_taught
+):
+    punctuated = shutil.copytree(shouted_digits, tmp_path / "punctuated")
+    (punctuated / "text").write_text((punctuated / "text").read_text().lower().replace("\n", ".\n"))
+    data = f"data.train={punctuated}", f"data.val={punctuated}", "vocabulary=extend"
+    targets = () if is_taught else ("data.normalize=[punctuation]",)
+    result = finetune(digits_model, *data, *targets, "optim.lr=0.5", "trainer.max_steps=1")
+    assert "ended worse than it began: the normalised WER went from 1.67%" in result.stderr
+    assert ("does not compete for best" in result.stderr) == is_taught
+    assert load_bundle(tmp_path / "run").step == int(is_taught)
+
+
 def test_a_run_that_has_ranked_by_the_raw_wer_goes_on_so(train, speech, tmp_path):
     run, val = tmp_path / "run", f"data.val={rewritten(speech, tmp_path / 'dev.jsonl', prose)}"
     assert SWITCH not in train(val, "trainer.max_steps=1", "scoring.normalize=[]").stderr

@@ -129,8 +129,7 @@ def log_end(module: SpeechModule, models: BestModels, unfinished: str) -> None:
     if not (validations.untouched_wer and validations.last_wer and step):
         return
     head, before = next(iter(validations.untouched_wer.items()))
-    is_pretrained = validations.ranking[0]["step"] == 0
-    which = "the pretrained model" if is_pretrained else "an earlier one"
+    which = {0: "the pretrained model", step: "the last one"}.get(best["step"], "an earlier one")
     outcome = f"{folder.best_model.name} is {which}"
     if (after := validations.last_wer[head]) > before:
         log.warning(
@@ -138,7 +137,7 @@ def log_end(module: SpeechModule, models: BestModels, unfinished: str) -> None:
             f"{after:.2%}. {outcome}. Try a lower optim.lr, finetune.freeze=[encoder], or more "
             "data."
         )
-    elif is_pretrained:
+    elif best["step"] == 0:
         log.warning(f"No step beat the start, so {outcome}, without any new head or vocabulary.")
 
 

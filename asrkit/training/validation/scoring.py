@@ -25,6 +25,7 @@ class ValidationScoring:
         # A checkpoint stores these two.
         self.normalizes_unasked = False
         self.ranks_by: Literal["wer", "cer"] = "wer"
+        self.ranks_pretrained = True
 
     @property
     def normalizer(self) -> Normalizer | None:
@@ -76,16 +77,20 @@ class ValidationScoring:
                 f"picked by that normalised {self.ranks_by.upper()}; scoring.normalize=[] picks "
                 f"by the raw one. {ENGLISH_HINT}"
             )
+        # A normalised WER would let the pretrained model win without what the run is to teach.
+        written, wanted = sum(hypotheses.values(), Style()), sum(references.values(), Style())
+        taught = [name for name in targets.beyond(written) if name in wanted.beyond(written)]
+        self.ranks_pretrained = not (self.normalizes_unasked and taught)
+        if not self.ranks_pretrained:
+            log.info(
+                f"The run teaches {' and '.join(taught)}, which the pretrained model does not "
+                "write, so that model does not compete for best."
+            )
 
 
 def warn_of_lost_style(targets: Style, hypotheses: Style) -> None:
     """`hypotheses` are those of the model that is about to be fine-tuned."""
-    lost = []
-    if hypotheses.is_punctuated_unlike(targets):
-        lost.append("punctuation")
-    if hypotheses.case == "mixed" and hypotheses.differs_in_case(targets):
-        lost.append("capitalisation")
-    if lost:
+    if lost := hypotheses.beyond(targets):
         log.warning(
             f"The model writes {' and '.join(lost)}, and the training targets do not, so they "
             f"will teach it to drop its {' and '.join(lost)}. To prevent that, train on "
