@@ -246,6 +246,8 @@ class Run:
             self.mark_if_unfinished()
         best.save_last_model(module.eval_bundle, step, has_trained=step > first_step)
         try_interpolations(module, self.data, best, self.device)
+        if self.config.finetune and not self.unfinished and self.checkpointer.previous_step == 0:
+            self.folder.previous_checkpoint.unlink(missing_ok=True)  # only a copy of MODEL
         if death := max(self.ranks.gather(module.worker_death)):
             log.warning(f"{death} A new one took over, and nothing was lost.")
         log_end(module, best, self.unfinished)

@@ -49,6 +49,15 @@ def test_the_pretrained_model_competes_and_a_worse_run_says_so(cli, arguments, t
     assert json.loads(cli("evaluate", tmp_path / "run", digits, "--json").stdout)["wer"] < 0.02
 
 
+def test_a_finished_run_keeps_a_previous_checkpoint_only_if_that_has_trained(finetune, tmp_path):
+    previous = tmp_path / "run/previous.ckpt"
+    finetune("trainer.max_steps=1")
+    assert not previous.exists()
+    first = (tmp_path / "run/last.ckpt").read_bytes()
+    finetune("trainer.max_steps=2")
+    assert previous.read_bytes() == first
+
+
 @pytest.mark.parametrize("name", ["fastconformer_hybrid", "conformer_ctc", "parakeet_tdt_ctc"])
 def test_extending_changes_no_old_transcript(finetune, speech, test_data, tmp_path, name):
     nemo = test_data / f"nemo/{name}.nemo"

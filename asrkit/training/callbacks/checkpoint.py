@@ -39,6 +39,7 @@ class RunCheckpointer(Checkpoint):
         self.module, self.planned, self.best = module, planned, best
         self.callbacks, self.config, self.fingerprints = callbacks, config, fingerprints
         self.saved_position = saved_position  # of the checkpoint on disk
+        self.previous_step: int | None = None  # of previous.ckpt, if this command has made it
         self.is_due = self.stop_is_held = False
         # Saving precedes the user's callbacks, so no saved state counts a batch not trained on.
         self.first_callback = LambdaCallback(on_train_batch_start=self.before_batch)
@@ -145,6 +146,7 @@ class RunCheckpointer(Checkpoint):
         }
         if (position := position_of(training)) != self.saved_position:
             self.write(training)
+            self.previous_step = self.saved_position["step"] if self.saved_position else None
             self.saved_position = position
         # Outranked models go only now: until this checkpoint was whole, the last one named them.
         self.best.delete_outranked()
