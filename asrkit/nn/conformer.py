@@ -1,8 +1,8 @@
-"""The Conformer and FastConformer encoder, then its block, then each module of a block."""
+"""The Conformer and FastConformer encoder, its block, and a block's modules besides attention."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from asrkit.nn.arguments import check_padded
+from asrkit.nn.attention import Cache, Frames, RelativeAttention, context_mask, relative_sinusoids
 from asrkit.nn.dispatch import Depthwise, Dropout, is_compiling_to_train, is_eager_on_cpu
 from asrkit.nn.subsampling import Subsampling
 from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range, checks_types
@@ -24,31 +25,6 @@ Context = Annotated[
     ),
 ]
 WORTH_RECOMPUTING = 2**20  # elements; a smaller feed-forward activation is saved instead
-QUERIES_AT_ONCE = 1024  # in inference, where a longer utterance's scores are never whole
-# It is finite, so that an utterance with no frames attends evenly to its padding and makes no NaN.
-MASKED_SCORE = -10_000.0
-
-
-class Frames(NamedTuple):
-    """The masks and the positional encoding of a batch's T frames, which all blocks share."""
-
-    valid: Tensor  # (B, T): false in the padding
-    attention_mask: Tensor  # (B, 1, 1 or T, keys): true where a query may not attend to a key
-    sinusoids: Tensor  # (keys + T, dim), from `relative_sinusoids`
-
-
-class Cache:
-    """A layer's last `max_frames` inputs, for cache-aware streaming."""
-
-    def __init__(self, max_frames: int, initial: Tensor | None = None) -> None:
-        self.max_frames = max_frames
-        self.frames = initial
-
-    def update(self, x: Tensor) -> Tensor:
-        """Return the cached frames followed by x (B, T, ...), and cache the last of them."""
-        joined = x if self.frames is None else torch.cat([self.frames.to(x.dtype), x], dim=1)
-        self.frames = joined[:, max(0, joined.shape[1] - self.max_frames) :]
-        return joined
 
 
 class ConformerEncoder(nn.Module):
@@ -218,135 +194,6 @@ class FeedForward(nn.Module):
 
     def project(self, expanded: Tensor) -> Tensor:
         return self.output(self.dropout(functional.silu(expanded)))
-
-
-class RelativeAttention(nn.Module):
-    """Self-attention with relative positions, as in Transformer-XL.
-
-    Query i scores key j as (q_i + content_bias) . k_j + (q_i + position_bias) . p_(i-j).
-    The first `global_tokens` frames attend to all frames, and all to them, by q . k alone.
-    """
-
-    def __init__(
-        self, dim: int, heads: int, dropout: float, bias: bool, global_tokens: int = 0
-    ) -> None:
-        super().__init__()
-        self.global_tokens = global_tokens
-        self.heads = heads
-        self.dropout = Dropout(dropout)
-        self.norm = nn.LayerNorm(dim)
-        self.query_key_value = nn.Linear(dim, 3 * dim, bias=bias)
-        self.position = nn.Linear(dim, dim, bias=False)
-        self.content_bias = nn.Parameter(torch.zeros(heads, dim // heads))
-        self.position_bias = nn.Parameter(torch.zeros(heads, dim // heads))
-        self.output = nn.Linear(dim, dim, bias=bias)
-
-    def forward(self, x: Tensor, frames: Frames, cache: Cache | None = None) -> Tensor:
-        """x is (B, T, dim)."""
-        projected = self.query_key_value(self.norm(x))
-        return self.output(self.mix(projected, self.position(frames.sinusoids), frames, cache))
-
-    def mix(
-        self, projected: Tensor, positions: Tensor, frames: Frames, cache: Cache | None = None
-    ) -> Tensor:
-        """All that lies between the linear layers: (B, T, 3 * dim) to (B, T, dim)."""
-        projected = projected.unflatten(-1, (3, self.heads, -1))
-        query, key, value = (x.transpose(1, 2) for x in projected.unbind(2))  # (B, heads, T, size)
-        if cache is not None:
-            key, value = cache.update(projected[:, :, 1:]).permute(2, 0, 3, 1, 4)
-        mask = frames.attention_mask
-
-        def bias_of(query: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
-            return self.position_scores(query, positions) + (MASKED_SCORE * mask).to(key.dtype)
-
-        is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        if self.global_tokens:
-            bias = bias_of(query, positions, mask)
-            attended = self.attend_with_global_tokens(query, key, value, bias, frames.valid)
-        elif is_eager_inference and (count := query.shape[2]) > QUERIES_AT_ONCE:
-            attended = query + self.content_bias[:, None]
-            for start in range(0, count, QUERIES_AT_ONCE):
-                rows = slice(start, min(start + QUERIES_AT_ONCE, count))
-                offsets = positions[count - rows.stop : len(positions) - start]
-                own_mask = mask[:, :, rows] if mask.shape[2] > 1 else mask
-                bias = bias_of(query[:, :, rows], offsets, own_mask)
-                attended[:, :, rows] = self.attend(attended[:, :, rows], key, value, bias)
-            attended = attended.to(value.dtype)
-        else:
-            bias = bias_of(query, positions, mask)
-            attended = self.attend(query + self.content_bias[:, None], key, value, bias)
-        return attended.transpose(1, 2).flatten(2)
-
-    def position_scores(self, query: Tensor, positions: Tensor) -> Tensor:
-        """(B, heads, T, keys). The batch takes one product for each head, with no copy."""
-        batch, _, count, size = query.shape
-        positions = positions.unflatten(-1, (self.heads, -1)).permute(1, 2, 0)
-        queries = (query.transpose(1, 2) + self.position_bias).flatten(0, 1).transpose(0, 1)
-        by_offset = queries @ (positions / math.sqrt(size))
-        return relative_shift(by_offset.unflatten(1, (batch, count))).transpose(0, 1)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        if self.training and is_eager_on_cpu(query):
-            # No fused CPU kernel has a gradient for the bias, and torch's fallback copies a lot.
-            scores = (query / math.sqrt(key.shape[-1])) @ key.mT
-            return self.dropout(scores.add_(bias).softmax(-1)) @ value
-        dropout = self.dropout.p if self.training else 0.0
-        # A GPU's fused kernel with a bias takes 16-bit heads only in multiples of 8.
-        size, inputs = key.shape[-1], [query.to(key.dtype), key, value]
-        if key.element_size() == 2 and size % 8:
-            inputs = [functional.pad(x, (0, -size % 8)) for x in inputs]
-        options = {"attn_mask": bias, "dropout_p": dropout, "scale": size**-0.5}
-        return functional.scaled_dot_product_attention(*inputs, **options)[..., :size]  # type: ignore[arg-type]
-
-    def attend_with_global_tokens(
-        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, valid: Tensor
-    ) -> Tensor:
-        """As in Longformer. Global tokens are extra keys, even where a window holds them too."""
-        first = slice(self.global_tokens)
-        padding = (MASKED_SCORE * ~valid[:, None, None]).to(bias.dtype)
-        content_scores = self.content_bias[:, None] @ key[:, :, first].mT / math.sqrt(key.shape[-1])
-        extra_bias = (padding[..., first] - content_scores).expand(*bias.shape[:-1], -1)
-        local = self.attend(
-            query + self.content_bias[:, None],
-            torch.cat([key[:, :, first], key], dim=2),
-            torch.cat([value[:, :, first], value], dim=2),
-            torch.cat([extra_bias, bias], dim=-1),
-        )
-        global_rows = self.attend(query[:, :, first], key, value, padding)
-        return torch.cat([global_rows, local[:, :, self.global_tokens :]], dim=2)
-
-
-def context_mask(count: int, context: Sequence[int], chunked: bool, device: torch.device) -> Tensor:
-    """(count, count): true where a key is outside a query's context. -1 means no limit."""
-    left, right = context
-    positions = torch.arange(count, device=device)
-    if chunked and right >= 0:  # a frame attends to its own chunk and to whole chunks before it
-        positions, left, right = positions // (right + 1), left // (right + 1), 0
-    offsets = positions[:, None] - positions
-    return ((offsets > left) & (left >= 0)) | ((-offsets > right) & (right >= 0))
-
-
-def relative_sinusoids(queries: int, keys: int, dim: int, device: torch.device) -> Tensor:
-    """Encode the offsets i - j from keys - 1 down to -queries. The queries are the last keys."""
-    offsets = (keys - 1 - torch.arange(keys + queries, device=device)).float()
-    rates = torch.exp(torch.arange(0, dim, 2, device=device) * (-math.log(10_000.0) / dim))
-    angles = offsets[:, None] * rates
-    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
-
-
-def relative_shift(scores: Tensor) -> Tensor:
-    """Transformer-XL's shift: scores by offset (..., T, keys + T) to scores by key (..., T, keys).
-
-    Key j of query i is in column T - 1 - i + j. Reading the contiguous rows with a stride that is
-    one short of their length starts each row one column further left, with no copy.
-    """
-    *others, count, width = scores.shape
-    if scores.requires_grad and not torch.compiler.is_compiling():
-        # One view is cheaper, since the gradient of each view fills a tensor of the whole size.
-        strides = *scores.stride()[:-2], width - 1, 1
-        return scores.as_strided((*others, count, width - count), strides, count - 1)
-    skewed = scores.flatten(-2)[..., count - 1 : -1]
-    return skewed.unflatten(-1, (count, width - 1))[..., : width - count]
 
 
 class ConvolutionModule(nn.Module):

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from asrkit.nn.conformer import Cache, ConformerEncoder, Frames, relative_sinusoids
+from asrkit.nn.attention import Cache, Frames, relative_sinusoids
+from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.features import LogMel
 from asrkit.nn.model import SpeechModel
 from asrkit.nn.subsampling import Subsampling

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from asrkit.nn.conformer import QUERIES_AT_ONCE, ConformerEncoder
+from asrkit.nn.attention import QUERIES_AT_ONCE
+from asrkit.nn.conformer import ConformerEncoder
 from asrkit.types import Padded
 
 

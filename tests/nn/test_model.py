@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from asrkit.checkpoint.build import build_model
 from asrkit.nn import ConformerEncoder, LogMel, Padded, StatelessPredictor
-from asrkit.nn.conformer import Frames, RelativeAttention, relative_sinusoids
+from asrkit.nn.attention import Frames, RelativeAttention, relative_sinusoids
 from asrkit.nn.subsampling import Subsampling
 from tests.helpers import micro_model, model_config
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asrkit.nn.conformer import ConformerEncoder, Frames, RelativeAttention, relative_shift
+from asrkit.nn.attention import Frames, RelativeAttention, relative_shift
+from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.cpu.products import has_bfloat16, openblas
 from asrkit.nn.dispatch import is_float32_inference_on_cpu, linear
 from asrkit.threads import available_threads, map_on_threads
