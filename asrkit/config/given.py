@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self, cast
-
-from omegaconf import DictConfig, OmegaConf
+from typing import Any, Self
 
 from asrkit.config.composition import ARCHITECTURE, GROUPS, compose
+from asrkit.config.interpolation import unresolved
 from asrkit.config.run import Composed
-from asrkit.settings import flatten
 
 UNSET = "unset"
 
@@ -41,7 +39,7 @@ class Given:
         for group in self.choices:
             before = recorded[group] if group in recorded else self.nearest(group, stored)
             changed = defaults_under(self.command, self.choices | {group: before})
-            keys |= differing_keys(values, changed)
+            keys.update(differing_values(values, changed))
         return keys
 
     def nearest(self, group: str, stored: Mapping[str, Any]) -> Any:
@@ -49,7 +47,7 @@ class Given:
 
         def distance(choice: Any) -> int:
             values = defaults_under(self.command, self.choices | {group: choice})
-            return len(differing_keys(values, stored) - {*self.keys})
+            return len(differing_values(values, stored).keys() - {*self.keys})
 
         return min([self.choices[group], None, *GROUPS[group]], key=distance)
 
@@ -64,9 +62,8 @@ def composed_once(command: str, *overrides: str) -> dict[str, Any]:
     return unresolved(compose(command, [*overrides]))
 
 
-def unresolved(config: DictConfig) -> dict[str, Any]:
-    return flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
-
-
-def differing_keys(one: Mapping[str, Any], other: Mapping[str, Any]) -> set[str]:
-    return {key for key in {*one, *other} if one.get(key, UNSET) != other.get(key, UNSET)}
+def differing_values(
+    one: Mapping[str, Any], other: Mapping[str, Any]
+) -> dict[str, tuple[Any, Any]]:
+    pairs = {key: (one.get(key, UNSET), other.get(key, UNSET)) for key in {**one, **other}}
+    return {key: (first, second) for key, (first, second) in pairs.items() if first != second}

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Collection, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError
 from yaml import YAMLError
 
 from asrkit.plain_yaml import MAX_GROWTH, VALUE_SIZE, grows_too_much
+from asrkit.settings import flatten
 
 # After an even number of backslashes: the key or the resolver, and the colon of a resolver.
 INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*([^\s:${}]+)\s*(:?)")
@@ -29,6 +30,11 @@ def all_literal(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(all_literal, value)]
     return literal(value) if isinstance(value, str) else value
+
+
+def unresolved(config: DictConfig) -> dict[str, Any]:
+    """By dotted key."""
+    return flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
 
 
 def is_malformed(text: str) -> bool:

@@ -5,15 +5,15 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from itertools import groupby, pairwise
-from typing import Any, cast
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 
-from asrkit.config.interpolation import is_malformed, literal, names_nothing
+from asrkit.config.interpolation import is_malformed, literal, names_nothing, unresolved
 from asrkit.errors import UserError
 from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES, expand_home
-from asrkit.settings import TARGET, flatten
+from asrkit.settings import TARGET
 
 DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.reverb"}
 MODEL_KEY = "finetune.model"
@@ -133,7 +133,7 @@ def keep_literal_paths(config: DictConfig, given: Collection[str | None]) -> Non
             return literal(path)
         return path
 
-    for key, value in flatten(cast(dict[str, Any], OmegaConf.to_container(config))).items():
+    for key, value in unresolved(config).items():
         if key in PATH_KEYS and (escaped := kept(value, key)) != value:
             with read_write(config):
                 OmegaConf.update(config, key, escaped)

@@ -9,7 +9,7 @@ from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.types import RunMode
 
 from asrkit.config.composition import GROUPS
-from asrkit.config.given import unresolved
+from asrkit.config.interpolation import unresolved
 from asrkit.config.run import SECTIONS
 from asrkit.config.sources import CONFIGS, checked_files, find_config, read_config
 from asrkit.errors import UserError

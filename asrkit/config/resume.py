@@ -8,7 +8,7 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from asrkit.config.given import UNSET, Given
+from asrkit.config.given import Given, differing_values
 from asrkit.config.overrides import MODEL_KEY, PATH_KEYS, exists
 from asrkit.settings import TARGET, flatten
 
@@ -121,9 +121,7 @@ def with_moved_paths(stored: dict[str, Any], config: dict[str, Any]) -> dict[str
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The two values of each key in which the configs differ."""
-    old, new = flatten(comparable(before)), flatten(comparable(after))
-    pairs = {key: (old.get(key, UNSET), new.get(key, UNSET)) for key in old | new}
-    return {key: (one, other) for key, (one, other) in pairs.items() if one != other}
+    return differing_values(flatten(comparable(before)), flatten(comparable(after)))
 
 
 def comparable(config: Any) -> Any:
