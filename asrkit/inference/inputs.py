@@ -46,16 +46,28 @@ def read_inputs(
                     "Give each clip a file of its own, or give arrays."
                 )
             continue
-        samples = as_channels(audio, name)
-        if sample_rate is None:
-            raise UserError(f"{name} is an array, whose rate is unknown. Pass sample_rate= in Hz.")
-        check_sample_rate(sample_rate)
-        for part in _chosen(samples, channels, name):
-            mono = to_mono(part, sample_rate, model_rate, name, differing)
-            clips.append((position, mono.copy()))  # a generator may refill its buffer
+        own = clips_of(audio, name, sample_rate, model_rate, channels, differing)
+        clips += [(position, clip) for clip in own]
     if differing:
         log.warning(describe_differing(differing, key="channels"))
     return corpora, clips
+
+
+def clips_of(
+    audio: Any,
+    name: str,
+    sample_rate: int | None,
+    model_rate: int,
+    channels: Channels = "average",
+    differing: set[str] | None = None,
+) -> list[np.ndarray]:
+    """An array's chosen channels as mono clips. They are copies, as a generator may refill it."""
+    samples = as_channels(audio, name)
+    if sample_rate is None:
+        raise UserError(f"{name} is an array, whose rate is unknown. Pass sample_rate= in Hz.")
+    check_sample_rate(sample_rate)
+    parts = _chosen(samples, channels, name)
+    return [to_mono(part, sample_rate, model_rate, name, differing).copy() for part in parts]
 
 
 def _chosen(samples: np.ndarray, channels: Channels, name: str) -> list[np.ndarray]:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ from asrkit.errors import UserError
 from asrkit.heads import choose_head
 from asrkit.heads.search import search
 from asrkit.inference.chunks import joined, report_left_out
-from asrkit.inference.inputs import Audio, read_inputs
+from asrkit.inference.inputs import Audio, clips_of, read_inputs
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
 from asrkit.inference.stream import Stream, transcribe_in_blocks
@@ -140,9 +140,9 @@ class Recognizer:
         check_value("channels", channels, Channels)
         corpora, clips = read_inputs(inputs, sample_rate, self.model.sample_rate, channels)
         owners = [position for position, corpus in corpora.items() for _ in range(len(corpus))]
-        ids = [str(position) for position, _ in clips]
-        found = self.transcribe_clips([clip for _, clip in clips], ids)
-        results = [*zip((position for position, _ in clips), found, strict=True)]
+        positions = [position for position, _ in clips]  # an array's channels share one
+        found = self.transcribe_clips(dict(enumerate(clip for _, clip in clips)))
+        results = [(positions[key], replace(x, id=str(positions[key]))) for key, x in found]
         outcomes = self.transcribe_corpora([*corpora.values()])
         for position, outcome in zip(owners, outcomes, strict=True):
             if isinstance(outcome, UserError):
@@ -223,40 +223,40 @@ class Recognizer:
         disable = None if self.show_progress else True  # with None, tqdm shows only on a terminal
         return tqdm(items, delay=2, leave=False, disable=disable, **options)
 
-    def transcribe_clips(self, clips: list[np.ndarray], ids: list[str]) -> list[Transcript]:
-        """Transcribe mono `clips` (samples,) that are at the model's rate."""
+    def prepare_clip(self, audio: Audio, sample_rate: int | None, name: str) -> np.ndarray:
+        """`audio` as float32 mono (samples,) at the model's rate. Errors call it `name`."""
+        [clip] = clips_of(audio, name, sample_rate, self.model.sample_rate)
+        return clip
+
+    def transcribe_clips(self, clips: dict[int, np.ndarray]) -> Iterator[tuple[int, Transcript]]:
+        """Yield each key of `clips` with the transcript of its prepared audio (samples,)."""
         if self.decoding.stream:
-            return [*map(self.stream_clip, clips, ids)]
+            for key, clip in clips.items():
+                (stream := self.stream()).feed(clip)
+                yield key, stream.finish(str(key))
+            return
         rate, chunks = self.model.sample_rate, []
-        long = {key for key, clip in enumerate(clips) if len(clip) > self.longest_uncut * rate}
-        for key, clip in enumerate(clips):
+        long = {key for key, clip in clips.items() if len(clip) > self.longest_uncut * rate}
+        left_out = {key: len(clip) / rate for key, clip in clips.items()}
+        for key, clip in clips.items():
             spans = [(0.0, len(clip) / rate)]
             if key in long:
                 spans = find_chunks(levels_of(clip, rate), self.window)
             for start, end in spans:
                 part = clip[round(start * rate) : round(end * rate)]
                 chunks.append((key, start, with_agc(part, rate) if self.decoding.agc else part))
+                left_out[key] -= len(part) / rate
         durations = np.array([len(samples) / rate for *_, samples in chunks])
-        left_out = [len(clip) / rate for clip in clips]
-        for (key, *_), seconds in zip(chunks, durations.tolist(), strict=True):
-            left_out[key] -= seconds
-        found: list[dict[float, Transcript]] = [{} for _ in clips]
+        found: dict[int, dict[float, Transcript]] = {key: {} for key in clips}
         for members in plan_in_length_order(durations, batch_duration=self.batch_duration):
             keys, starts, samples = zip(*(chunks[member] for member in members), strict=True)
             audio = Padded.stack([*map(torch.from_numpy, samples)]).to(self.device)
-            transcripts = self.decode(audio, [ids[key] for key in keys])
+            transcripts = self.decode(audio, [*map(str, keys)])
             for key, start, transcript in zip(keys, starts, transcripts, strict=True):
                 found[key][start] = transcript
-        return [
-            Transcript.join(ids[key], sorted(own.items()), left_out[key])
-            if key in long
-            else own[0.0]
-            for key, own in enumerate(found)
-        ]
-
-    def stream_clip(self, clip: np.ndarray, clip_id: str) -> Transcript:
-        (stream := self.stream()).feed(clip)
-        return stream.finish(clip_id)
+        for key in clips:
+            own = sorted(found[key].items())
+            yield key, Transcript.join(str(key), own, left_out[key]) if key in long else own[0][1]
 
     def decode(self, audio: Padded, ids: Sequence[str]) -> list[Transcript]:
         """Transcribe one batch of `audio` (B, samples), without cutting it, under these `ids`."""

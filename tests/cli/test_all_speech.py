@@ -140,6 +140,19 @@ def test_python_chooses_the_channels_of_files_and_arrays(recognizer, call, caplo
     assert "channels of input 0 hold different speech" in caplog.text
 
 
+def test_an_arrays_channels_share_its_id(recognizer, call):
+    found = recognizer.transcribe([call[1], call[1]], sample_rate=RATE, channels="split")
+    assert [transcript.id for transcript in found] == ["0", "0", "1", "1"]
+
+
+def test_clips_can_be_prepared_and_transcribed_by_key(recognizer, call):
+    _, sides, said = call
+    clips = {7: recognizer.prepare_clip(sides[:, 1], RATE, "the caller")}
+    assert [(key, x.id, x.text) for key, x in recognizer.transcribe_clips(clips)] == [
+        (7, "7", said[1])
+    ]
+
+
 def test_check_notes_a_call_and_splits_it_into_rows_with_ids_of_their_own(cli, call, tmp_path):
     row = {"audio_filepath": str(call[0]), "text": "one", "id": "c"}
     manifest, good = write_rows(tmp_path / "m.jsonl", [row]), tmp_path / "good.jsonl"
