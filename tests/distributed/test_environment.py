@@ -138,13 +138,6 @@ def test_a_steps_batches_are_alike_in_length_and_the_steps_stay_shuffled():
     assert abs(np.corrcoef(steps[:-1, 0], steps[1:, 0])[0, 1]) < 0.15
 
 
-def test_an_empty_variable_is_an_unset_one(monkeypatch):
-    for name, value in {
-        "RANK": "0",
-        "WORLD_SIZE": "",
-        "MASTER_ADDR": "x",
-        "MASTER_PORT": "",
-    }.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("SLURM_STEP_ID", "")
+def test_an_empty_variable_is_an_unset_one(setenv):
+    setenv(RANK="0", WORLD_SIZE="", MASTER_ADDR="x", MASTER_PORT="", SLURM_STEP_ID="")
     assert launched_world().size == 1

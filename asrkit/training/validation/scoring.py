@@ -22,10 +22,10 @@ class ValidationScoring:
     def __init__(self, config: ScoringConfig) -> None:
         self.config = config
         self.asked = config.normalizer()
+        self.ranks_pretrained = True
         # A checkpoint stores these two.
         self.normalizes_unasked = False
         self.ranks_by: Literal["wer", "cer"] = "wer"
-        self.ranks_pretrained = True
 
     @property
     def normalizer(self) -> Normalizer | None:
