@@ -3,6 +3,13 @@
 FROM python:3.12-slim
 
 COPY . /src
+# PyTorch's index of another build of torch, such as cu126 for a V100 or a driver older than 580.
+# Only torch's pin applies here, since that index lacks most other packages' versions.
+ARG TORCH_INDEX_URL=""
+RUN if [ -n "$TORCH_INDEX_URL" ]; then \
+        grep '^torch==' /src/scripts/tested-versions.txt > /tmp/torch.txt \
+        && pip install --no-cache-dir --index-url "$TORCH_INDEX_URL" --requirement /tmp/torch.txt; \
+    fi
 # Outside any home, since Apptainer and Pyxis run as you, with your own home mounted.
 RUN pip install --no-cache-dir --constraint /src/scripts/tested-versions.txt "/src[onnx]" \
     && useradd --create-home --uid 1000 asrkit \

@@ -72,41 +72,44 @@ def audio() -> Iterator[Finding]:
 def device() -> Iterator[Finding]:
     import torch
 
-    from asrkit.distributed.device import find_device
+    from asrkit.distributed.cuda_builds import cuda_is_available, missing_kernels, unseen_gpu
+    from asrkit.distributed.device import named_device
 
-    chosen = find_device()
-    if chosen.type == "cuda":
+    if cuda_is_available():
         for index in range(torch.cuda.device_count()):
+            if fault := missing_kernels(index):
+                yield Finding("device", *fault)
+                continue
             gpu = torch.cuda.get_device_properties(index)
             memory = f"{gpu.total_memory / 2**30:.0f} GiB"
             yield Finding(
                 "device", f"cuda:{index}, {gpu.name}, {memory}, CUDA {torch.version.cuda}"
             )
         return
-    state = f"{chosen}, {torch.get_num_threads()} threads"
-    if not shutil.which("nvidia-smi"):
-        yield Finding("device", state)
-        return
-    state += "; there is an NVIDIA driver, but torch"
-    if torch.version.cuda is None:
-        remedy = "To use a GPU, install a CUDA build of torch: pip install --force-reinstall torch"
-        yield Finding("device", f"{state} has no CUDA", remedy)
-    else:
+    state = f"{named_device('auto', warns=False)}, {torch.get_num_threads()} threads"
+    if fault := unseen_gpu():
+        yield Finding("device", f"{state}. {fault.cause}", fault.remedy)
+    elif shutil.which("nvidia-smi"):
         remedy = (
-            f"Check that nvidia-smi lists a GPU and offers CUDA {torch.version.cuda}, and that "
-            "CUDA_VISIBLE_DEVICES does not hide it. On a cluster, ask for a GPU node."
+            "Check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES does not hide it. "
+            "On a cluster, ask for a GPU node."
         )
-        yield Finding("device", f"{state} sees no GPU", remedy)
+        yield Finding("device", f"{state}; there is an NVIDIA driver, but no GPU shows", remedy)
+    else:
+        yield Finding("device", state)
 
 
 def loss() -> Iterator[Finding]:
     import torch
 
-    from asrkit.distributed.device import find_device
+    from asrkit.distributed.cuda_builds import missing_kernels
+    from asrkit.distributed.device import named_device
     from asrkit.losses import transducer_loss
     from asrkit.losses.transducer.backend import select_backend
 
-    chosen = find_device()
+    chosen = named_device("auto", warns=False)
+    if chosen.type == "cuda" and missing_kernels(0):  # which `device` has reported
+        chosen = torch.device("cpu")
     backend = select_backend(chosen)
     # With all weights zero each of 2 classes is as likely, and 2 frames and 1 token have 2 paths.
     shapes = [(1, 2, 4), (1, 2, 4), (2, 4), (2,)]
@@ -121,7 +124,7 @@ def loss() -> Iterator[Finding]:
     if backend.fallback_reason:
         fix = "pip install --force-reinstall numba"
         if chosen.type == "cuda":
-            fix = "install torch again with pip, which brings NVRTC and cuda-bindings"
+            fix = "install the same build of torch with pip, which brings NVRTC and cuda-bindings"
         remedy = f"Training works, but more slowly. If a library is at fault: {fix}"
         yield Finding("loss", f"{backend.name} back end, since {backend.fallback_reason}", remedy)
     else:

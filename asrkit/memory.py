@@ -4,8 +4,6 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from asrkit.errors import UserError, first_line
 
 # torch's allocators, cuBLAS and cuDNN, C++, ENOMEM, and the dynamic loader under `ulimit -v`.
@@ -17,6 +15,8 @@ SIGNS = (
 
 def free_memory() -> int:
     """In bytes, within `ulimit -v` and any limit that Slurm or a container sets by cgroup v2."""
+    import psutil  # here, so that a model's weights can be renamed with only torch installed
+
     free, own = psutil.virtual_memory().available, psutil.Process().memory_info()
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         free = min(free, limit - own.vms)

@@ -3,12 +3,17 @@
 import ctypes
 import gc
 import math
+import os
 import re
+import sys
 import time
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from pathlib import Path
 
 import torch
+
+from asrkit.nn.cpu.products import by_onednn
 
 
 def seconds(device: torch.device, repeats: int, *jobs: Callable[[], object]) -> list[float]:
@@ -48,16 +53,31 @@ def _status(field: str) -> int:
 def over_floor(
     job: Callable[[], object], operations: float, like: torch.Tensor, size: int, repeats: int = 5
 ) -> float:
-    """The job's time over that of as many floating-point operations in large square products."""
+    """The job's time over that of as many floating-point operations in large square products.
+
+    On a CPU those are torch's own or oneDNN's, whichever are the faster.
+    """
     left, right, result = torch.randn(3, size, size, device=like.device, dtype=like.dtype)
     count = math.ceil(operations / (2 * size**3))
+    products = [lambda: torch.mm(left, right, out=result)]
+    if like.is_cpu and like.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        products.append(lambda: by_onednn(left, right, None))
+    _, best = min(zip(seconds(like.device, 3, *products), products, strict=True), key=itemgetter(0))
 
-    def products() -> None:
+    def floor_job() -> None:
         for _ in range(count):
-            torch.mm(left, right, out=result)
+            best()
 
-    own, floor = seconds(like.device, repeats, job, products)
+    own, floor = seconds(like.device, repeats, job, floor_job)
     return own / (floor * operations / (count * 2 * size**3))
+
+
+def imitate_amd() -> None:
+    """Make an Intel CPU with AVX-512 multiply as AMD's do, on which MKL keeps to AVX2."""
+    if os.environ.get("MKL_ENABLE_INSTRUCTIONS") != "AVX2":  # which MKL reads as it loads
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"MKL_ENABLE_INSTRUCTIONS": "AVX2"})
+    capabilities = {**torch.cpu.get_capabilities(), "sse4a": True}
+    torch.cpu.get_capabilities = lambda: capabilities
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

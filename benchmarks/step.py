@@ -1,12 +1,12 @@
 """A whole training step of a hybrid model, on batches of shapes that it has and has not met.
 
-    python -m benchmarks.step [--large] [--type bfloat16] [--optim muon] [--compile] [--profile]
+    python -m benchmarks.step [--large] [--type bfloat16] [--optim adamw] [--compile] [--profile]
 
 Real batches hardly ever repeat a shape, so a library that prepares kernels for each one can make
 training many times slower than a benchmark of one shape shows. Each time is the median of five
 shapes, and "audio s/s" is for new ones. The audio is noise, already on the device, with no padding.
 Memory is a step's peak, beyond the weights and the optimiser's state. It needs only torch and
-numpy, but for the `speed` options.
+numpy.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from asrkit.losses.ctc import ctc_loss
 from asrkit.nn.heads import Transducer
 from asrkit.nn.model import SpeechModel
 from asrkit.training.optim.optimizers import build_optimizer
+from asrkit.training.speed.paths import SpeedConfig, speed_up
 from benchmarks.measure import peak_bytes, seconds, table
 
 RATE, TOKENS_A_SECOND, VOCABULARY, SHAPES = 16000, 3.5, 1024, 5
@@ -105,7 +106,7 @@ def parse_options() -> argparse.Namespace:
     size.add_argument("--large", action="store_true", help="an encoder of Parakeet 0.6B's size")
     size.add_argument("--tiny", action="store_true", help="try the script, not the model")
     parser.add_argument("--type", choices=TYPES, help="default: all on a GPU, else float32")
-    parser.add_argument("--optim", choices=["adamw", "muon"], default="adamw")
+    parser.add_argument("--optim", choices=["adamw", "muon"], default="muon")
     parser.add_argument("--compile", action="store_true", help="as speed.compile")
     parser.add_argument("--activation-checkpointing", action="store_true")
     parser.add_argument("--profile", action="store_true", help="list one step's operators too")
@@ -116,6 +117,7 @@ def main() -> None:
     options = parse_options()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     on_gpu = device.type == "cuda"
+    torch.backends.cuda.matmul.allow_tf32 = True  # as trainer.tf32
     count, duration = (2, 1) if options.tiny else (100, 12) if on_gpu else (8, 8)
     types = [options.type] if options.type else TYPES if on_gpu else ["float32"]
     print(f"torch {torch.__version__}, {device}, batches of about {count} x {duration} s\n")
@@ -123,13 +125,11 @@ def main() -> None:
     for name, sizes in (TINY if options.tiny else LARGE if options.large else ENCODERS).items():
         model = hybrid(sizes).to(device).train()
         optimizer = build_optimizer(OPTIM | {"name": options.optim}, model, fused=True)
-        if options.compile or options.activation_checkpointing:
-            from asrkit.training.config import SpeedConfig
-            from asrkit.training.speed import speed_up
-
-            speed_up(model.encoder, SpeedConfig(options.compile, options.activation_checkpointing))
         for type_name in types:
             dtype = getattr(torch, type_name)
+            speed = SpeedConfig(options.compile, options.activation_checkpointing)
+            paths = speed_up(model, speed, dtype, count * duration)
+            print(f"{name}, {type_name}: {', '.join(paths) or 'the plain path'}")
             first, *others = (
                 partial(step, model, optimizer, dtype, *batch(count, duration - n / 10, device))
                 for n in range(-3, SHAPES - 2)
@@ -143,7 +143,7 @@ def main() -> None:
             rows.append([name, type_name, *figures.split(), f"{memory / 1e6:.0f}"])
             if options.profile:
                 print(f"{name}, {type_name}\n\n{profile(others[len(others) // 2], device)}\n")
-    print(table(rows))
+    print(f"\n{table(rows)}")
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@ loss:
   clamp: null
   backend: auto
   prune: null
+  ctc_backend: auto
   intermediate_ctc: 0.0
   consistency: 0.0
   sigma: null  # null is 0.02 for a TDT

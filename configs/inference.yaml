@@ -24,4 +24,5 @@ trainer:
   accelerator: auto
   devices: auto
   num_nodes: auto
-  precision: 32  # or int8 (the fastest on a CPU), bf16-true, bf16-mixed, 16-mixed
+  precision: 32  # or int8 (the fastest on a CPU), bf16-true, bf16-mixed, 16-mixed, auto
+  tf32: true  # on a GPU, for what stays in float32, except the features

@@ -50,7 +50,8 @@ ema:
   decay: null  # such as 0.999: an EMA of the weights is what is validated and saved
 
 speed:
-  compile: false  # torch.compile for the encoder's blocks; it needs a C++ compiler
+  kernels: auto  # the encoder's CUDA kernels, if they agree and are faster; true does not time them
+  compile: false  # torch.compile for the encoder; without a C++ compiler it is left out
   activation_checkpointing: false  # recomputes each block, for less memory
 
 monitor:
@@ -63,7 +64,8 @@ trainer:  # Lightning's names
   devices: auto  # on each node: a count, -1 for all GPUs, or [0,2]; auto is 1, or what srun started
   num_nodes: auto
   sync_batchnorm: false
-  precision: 32  # or bf16-mixed, or 16-mixed
+  precision: auto  # bf16-mixed on a GPU that has it, 16-mixed on an older one, and otherwise 32
+  tf32: true  # on a GPU, for what stays in float32, except the features and the lattice
   max_epochs: 100
   max_steps: null
   max_time: null  # DD:HH:MM:SS for this command; the schedule does not know of it
@@ -104,7 +106,7 @@ hydra:
         schedule._target_        any learning-rate scheduler, with its arguments as schedule.KEY
         trainer.max_epochs       the run's length; or trainer.max_steps
         trainer.devices          per node: a count, -1 for all GPUs, or [0,2]
-        trainer.precision        32, bf16-mixed or 16-mixed
+        trainer.precision        auto, 32, bf16-mixed or 16-mixed
         logger=wandb|mlflow      log there too, beside metrics.csv and TensorBoard
         trainer.logger           any Lightning loggers, as a list of _target_ sections
         trainer.callbacks        any Lightning callbacks, likewise:

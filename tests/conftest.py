@@ -1,17 +1,20 @@
 import gc
 import logging
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from asrkit.cli.main import main
 from asrkit.data.public.demo import unpack
 from tests.helpers import MICRO, MICRO_TRANSDUCER, read_rows, run_process, write_rows
+from tests.kernels.host.build import shared_library
 from tests.processes import start_server
 
 # No test may call home.
@@ -59,6 +62,19 @@ def compiler():
 
 
 @pytest.fixture(scope="session")
+def nvrtc():
+    if sys.platform != "linux":
+        pytest.skip("the tests install NVRTC on Linux only")
+
+
+@pytest.fixture(scope="session")
+def host_library(compiler):
+    if sys.platform != "linux":
+        pytest.skip("the kernels' build for the CPU needs POSIX barriers and semaphores")
+    return shared_library()
+
+
+@pytest.fixture(scope="session")
 def speech(tmp_path_factory):
     """A manifest of 30 synthetic utterances, with absolute paths."""
     folder = tmp_path_factory.mktemp("speech")
@@ -71,8 +87,14 @@ def speech(tmp_path_factory):
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """The folder and the output of `asrkit demo`, whose model is the tests' trained one."""
-    folder = tmp_path_factory.mktemp("demo") / "démo (1)"
-    result = run_process("demo", folder, fresh=True)
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # it is trained once
+    folder, stored = shared / "demo" / "démo (1)", shared / "demo.pickle"
+    with FileLock(shared / "demo.lock"):
+        if not stored.exists():
+            folder.parent.mkdir(exist_ok=True)
+            stored.write_bytes(pickle.dumps(run_process("demo", folder, fresh=True)))
+    result = pickle.loads(stored.read_bytes())
     assert result.returncode == 0, result.stderr
     return folder, result
 

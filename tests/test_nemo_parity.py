@@ -15,8 +15,9 @@ from asrkit.heads.search import search
 from asrkit.nn import LogMel
 from asrkit.training.config import SpeedConfig
 from asrkit.training.objective import Objective
-from asrkit.training.speed import speed_up
+from asrkit.training.speed.paths import speed_up
 from asrkit.types import Batch, Padded
+from tests.kernels.host.build import kernels_on_the_cpu, serial_launcher
 
 MODELS = [
     "fastconformer_hybrid",
@@ -69,19 +70,24 @@ def test_features_and_encoder_in_one_batch(nemo):
         assert_within(encoded, nemo.arrays[f"enc_{i}"], 1e-4)
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_speed_options_alone_and_in_one_batch(nemo, compiled, request):
-    if compiled:
-        request.getfixturevalue("compiler")
-        torch.compiler.reset()
+@pytest.mark.parametrize(
+    "path", ["plain", "kernels", pytest.param("compile", marks=pytest.mark.slow)]
+)
+def test_the_speed_options_alone_and_in_one_batch(nemo, path, host_library):
+    torch.compiler.reset()
     model = copy.deepcopy(nemo.model).requires_grad_()
-    speed_up(model.encoder, SpeedConfig(compile=compiled, activation_checkpointing=True))
-    for block in model.encoder.blocks:
-        block.training = True  # turns the options on, and leaves dropout and batch norm as they are
-    for suffixes in (["0", "1", "2", "wide"], ["1"]):
-        encoded = model(Padded.stack([nemo.arrays[f"wav_{i}"] for i in suffixes]))
-        for i, states in zip(suffixes, encoded.unbind(), strict=True):
-            assert_within(states, nemo.arrays[f"enc_{i}"], 1e-4)
+    encoder = model.encoder
+    for part in (encoder, encoder.subsample, *encoder.blocks):
+        part.training = True  # turns the options on, and leaves dropout and batch norm as they are
+    encoder.contexts = encoder.contexts and encoder.contexts[:1]
+    config = SpeedConfig(path == "compile", True, kernels=path == "kernels")
+    with kernels_on_the_cpu(serial_launcher), torch.enable_grad():
+        names = speed_up(model, config, torch.float32, 1)
+        assert path == "plain" or encoder.global_tokens or path in names[-2]
+        for suffixes in (["0", "1", "2", "wide"], ["1"]):
+            encoded = model(Padded.stack([nemo.arrays[f"wav_{i}"] for i in suffixes]))
+            for i, states in zip(suffixes, encoded.unbind(), strict=True):
+                assert_within(states, nemo.arrays[f"enc_{i}"], 1e-4)
 
 
 def test_heads(nemo):

@@ -33,7 +33,7 @@ KEYS_HELP = """keys:
   data.allow_commands  run the commands that DATA names (false)
   trainer.accelerator  auto, cpu or gpu
   trainer.devices      how many to shard the input across, or GPU numbers as [0,2]
-  trainer.precision    32, int8 (the fastest on a CPU), bf16-true, bf16-mixed or 16-mixed"""
+  trainer.precision    32, int8 (the fastest on a CPU), bf16-true, bf16-mixed, 16-mixed or auto"""
 
 
 def parse(

@@ -32,6 +32,9 @@ CHANGEABLE_KEYS = {
     "monitor.max_bad_steps",
     "monitor.train_wer_every_n_steps",
     "speed.compile",
+    "speed.kernels",
+    "loss.ctc_backend",
+    "trainer.tf32",
     "speed.activation_checkpointing",
     "finetune.interpolate",
     "trainer.profiler",
@@ -49,15 +52,15 @@ PER_COMMAND_KEYS = {
 # Keys that a stored config may lack, each with the value that its absence means.
 LATER_KEYS: dict[str, Any] = {
     "monitor": {"stall_seconds": 600, "max_bad_steps": 20, "train_wer_every_n_steps": 100},
-    "trainer": {"sync_batchnorm": False, "fast_dev_run": False, "overfit_batches": 0}
+    "trainer": {"sync_batchnorm": False, "fast_dev_run": False, "overfit_batches": 0, "tf32": False}
     | dict.fromkeys(["profiler", "callbacks", "logger"]),
-    "speed": {"compile": False, "activation_checkpointing": False},
+    "speed": {"compile": False, "activation_checkpointing": False, "kernels": "auto"},
     "ema": {"decay": None},
     "tokenizer": {"max_unknown_share": 0.005},
     "data": {"normalize": [], "channels": "average", "keep_empty_text": False}
     | {"augment": {"join_share": 0.0}},
     "scoring": {"normalize": "auto", "substitutions": None},
-    "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0},
+    "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0, "ctc_backend": "auto"},
 }
 
 

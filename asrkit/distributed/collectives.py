@@ -1,4 +1,4 @@
-"""Collective calls on the host. They use gloo, and so never wait for a GPU.
+"""Collective calls. Those on the host use gloo, and so never wait for a GPU.
 
 Every rank must make the same calls in the same order.
 """
@@ -25,7 +25,7 @@ class Ranks:
     world: World = field(default_factory=World)
     watchdog: Watchdog = field(default_factory=Watchdog)
     stop: StopRequest = field(default_factory=StopRequest)
-    group: distributed.ProcessGroup | None = None  # of gloo; None is the default group
+    group: distributed.ProcessGroup | None = None  # None is the default group
 
     def __len__(self) -> int:
         return self.world.size
@@ -49,6 +49,17 @@ class Ranks:
         if len(self) > 1:
             distributed.all_gather_object(values, value, self.group)
         return values
+
+    def all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        """All ranks' tensors, of one shape and type, concatenated in rank order.
+
+        This alone may be called with NCCL's `group`. The stream then waits for it, not the host.
+        """
+        gathered = own.new_empty(len(self) * len(own), *own.shape[1:])
+        has_new_name = hasattr(distributed, "all_gather_single")
+        name = "all_gather_single" if has_new_name else "all_gather_into_tensor"
+        getattr(distributed, name)(gathered, own, self.group)
+        return gathered
 
     def merge(self, own: dict[int, Value]) -> dict[int, Value]:
         """The union of all ranks' dictionaries."""

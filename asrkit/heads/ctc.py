@@ -1,6 +1,7 @@
 """The CTC head, with InterCTC and CR-CTC."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from asrkit.decoding.search import Method
 from asrkit.decoding.streaming import CtcStream
 from asrkit.errors import UserError
 from asrkit.heads.base import BuildPart, Forward, Head, HeadLoss, WeightedTerms
-from asrkit.losses.ctc import consistency_loss, ctc_loss
+from asrkit.losses.ctc import KERNELS, CtcBackend, consistency_loss, ctc_loss, uses_kernels
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import Fraction, NonNegative
 from asrkit.types import Batch, Hypothesis, Padded
@@ -23,6 +24,7 @@ class CtcOptions:
     ctc_weight: Fraction = 0.3  # in a hybrid
     intermediate_ctc: Fraction = 0.0
     consistency: NonNegative = 0.0
+    ctc_backend: CtcBackend = "auto"
 
 
 class Ctc(Head):
@@ -50,19 +52,20 @@ class Ctc(Head):
     def loss(self, options: CtcOptions, model: SpeechModel) -> HeadLoss:
         if len(model.heads) == 1 and options.ctc_weight != CtcOptions.ctc_weight:
             raise UserError("loss.ctc_weight has no effect without a second head. Leave it out.")
-        terms: WeightedTerms = {"ctc": (1 - options.intermediate_ctc, ctc)}
+        backend = options.ctc_backend
+        terms: WeightedTerms = {"ctc": (1 - options.intermediate_ctc, partial(ctc, backend))}
         if options.intermediate_ctc:
             if not model.has_block_states:
                 raise UserError(
                     "loss.intermediate_ctc needs an encoder whose method `states` yields each "
                     "block's output. Set it to 0."
                 )
-            terms["inter_ctc"] = options.intermediate_ctc, inter_ctc
+            terms["inter_ctc"] = options.intermediate_ctc, partial(inter_ctc, backend)
         if options.consistency:
             terms["cr_ctc"] = options.consistency, cr_ctc
         return HeadLoss(
             terms,
-            backend=lambda _: "torch's CTC",
+            backend=lambda device: KERNELS if uses_kernels(device, backend) else "torch's CTC",
             weight=options.ctc_weight if len(model.heads) > 1 else None,
             views=2 if options.consistency else 1,
             needs_states=bool(options.intermediate_ctc),
@@ -81,14 +84,14 @@ class Ctc(Head):
         return CtcStream(self.module)
 
 
-def ctc(forward: Forward, batch: Batch, step: int) -> Tensor:
-    return ctc_loss(forward.outputs["ctc"], batch.tokens).sum()
+def ctc(backend: CtcBackend, forward: Forward, batch: Batch, step: int) -> Tensor:
+    return ctc_loss(forward.outputs["ctc"], batch.tokens, backend).sum()
 
 
-def inter_ctc(forward: Forward, batch: Batch, step: int) -> Tensor:
+def inter_ctc(backend: CtcBackend, forward: Forward, batch: Batch, step: int) -> Tensor:
     """InterCTC: the same head on the middle block's output (Lee and Watanabe, 2021)."""
     middle = forward.states[(len(forward.states) - 1) // 2]
-    return ctc_loss(forward.model.get_submodule("ctc")(middle), batch.tokens).sum()
+    return ctc_loss(forward.model.get_submodule("ctc")(middle), batch.tokens, backend).sum()
 
 
 def cr_ctc(forward: Forward, batch: Batch, step: int) -> Tensor:

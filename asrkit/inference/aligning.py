@@ -14,6 +14,7 @@ from asrkit.errors import UserError
 from asrkit.heads import heads_of
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Outcome, Transcript
+from asrkit.kernels.tf32 import allow_tf32
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
 from asrkit.text.tags import TAG
 from asrkit.text.tokenizer import Tokenizer
@@ -37,7 +38,8 @@ def align_corpus(recognizer: Recognizer, corpus: Corpus) -> list[Outcome]:
     for batch in recognizer.batches(dataset, np.flatnonzero(fits)):
         outcomes |= {row: UserError(why) for row, why in batch.unreadable.items()}
         differing |= batch.differing_channels
-        states = encode(model, batch.audio, recognizer.precision).unbind() if len(batch) else []
+        with allow_tf32(recognizer.tf32):
+            states = encode(model, batch.audio, recognizer.precision).unbind() if len(batch) else []
         lengths = batch.audio.lengths.tolist()
         for row, encoded, samples in zip(batch.rows, states, lengths, strict=True):
             utterance = corpus[row]

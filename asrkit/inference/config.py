@@ -28,6 +28,7 @@ class HardwareConfig:
     devices: Devices
     num_nodes: Nodes
     precision: InferencePrecision
+    tf32: bool
 
 
 def configured_recognizer(
@@ -49,6 +50,7 @@ def configured_recognizer(
             show_progress=ranks.is_rank_zero,
             ranks=ranks,
             weight_type=weight_type,
+            tf32=hardware.tf32,
         )
 
     return construct(build, {k: v for k, v in config.items() if k != "scoring"}, "")

@@ -14,6 +14,7 @@ from asrkit.heads import heads_of
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
 from asrkit.nn.cpu.products import Bfloat16Linear, has_bfloat16
+from asrkit.nn.dispatch import is_plain_linear
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Padded
 
@@ -32,7 +33,7 @@ def dtypes_of(precision: InferencePrecision, device: torch.device) -> tuple[torc
         return torch.float32, torch.int8
     if precision == "bf16-true":  # on the CPU, each layer casts its own input
         return torch.float32 if device.type == "cpu" else torch.bfloat16, torch.bfloat16
-    return autocast_type(precision), torch.float32
+    return autocast_type(precision, device), torch.float32
 
 
 @torch.no_grad()
@@ -46,7 +47,7 @@ def convert_weights(model: SpeechModel, dtype: torch.dtype, device: torch.device
             f"{type(model.encoder).__name__}. Set trainer.precision to 32 or bf16-mixed."
         )
     blocks = model.encoder.blocks
-    names = [name for name, part in blocks.named_modules() if type(part) is nn.Linear]
+    names = [name for name, part in blocks.named_modules() if is_plain_linear(part)]
     if device.type != "cpu":
         for name in names:
             blocks.get_submodule(name).to(device, dtype)

@@ -33,6 +33,7 @@ from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
 from asrkit.inference.stream import Stream, transcribe_in_blocks
 from asrkit.inference.transcript import Outcome, Transcript
+from asrkit.kernels.tf32 import allow_tf32
 from asrkit.settings import check_path, check_type, check_value
 from asrkit.types import Batch, Padded
 
@@ -46,6 +47,7 @@ def load(
     *,
     device: str | torch.device | None = None,
     precision: InferencePrecision = 32,
+    tf32: bool = True,
     trust_code: bool = False,
     **decoding: Any,
 ) -> "Recognizer":
@@ -55,7 +57,8 @@ def load(
         model: A `.safetensors`, `.ckpt` or `.nemo` file, a run folder (its best model), a
             Transformers folder, or a Hugging Face id.
         device: Such as "cpu" or "cuda:1". The default is a GPU if there is one.
-        precision: Of the encoder: 32, "int8", "bf16-true", "bf16-mixed" or "16-mixed".
+        precision: Of the encoder: 32, "int8", "bf16-true", "bf16-mixed", "16-mixed", or "auto".
+        tf32: Let a GPU use TF32 for what stays in float32, as validation does.
         trust_code: Build the classes outside asrkit that the model names, which runs their code.
         **decoding: The `decoding` keys, such as `head="ctc"`, `beam=4` or `lm="model.arpa"`.
 
@@ -65,12 +68,13 @@ def load(
     check_path("model", model)
     check_type("device", device, str | int | torch.device | None, 'a name, such as "cuda:1"')
     check_type("trust_code", trust_code, int | None, "True or False")
+    check_type("tf32", tf32, bool, "True or False")
     options = Decoding.parse(decoding)
     chosen = find_device("auto" if device is None else device)
     check_value("precision", precision, InferencePrecision)
     autocast, weight_type = dtypes_of(precision, chosen)
     bundle = load_bundle(model, trust_code=trust_code)
-    return Recognizer(bundle, chosen, options, autocast, weight_type=weight_type)
+    return Recognizer(bundle, chosen, options, autocast, weight_type=weight_type, tf32=tf32)
 
 
 @dataclass
@@ -86,6 +90,7 @@ class Recognizer:
     show_progress: bool = False
     ranks: Ranks = field(default_factory=Ranks)  # the batches are sharded across them
     weight_type: torch.dtype = torch.float32  # to which the bundle's encoder is converted
+    tf32: bool = True
 
     def __post_init__(self) -> None:
         self.model = self.bundle.model
@@ -260,6 +265,7 @@ class Recognizer:
 
     def decode(self, audio: Padded, ids: Sequence[str]) -> list[Transcript]:
         """Transcribe one batch of `audio` (B, samples), without cutting it, under these `ids`."""
-        found = search(self.model, audio, [self.head], self.precision, self.method)[self.head]
+        with allow_tf32(self.tf32):
+            found = search(self.model, audio, [self.head], self.precision, self.method)[self.head]
         spell = partial(Transcript.from_hypothesis, bundle=self.bundle, nbest=self.decoding.nbest)
         return [*map(spell, ids, found, audio.lengths.tolist())]

@@ -2,17 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from asrkit.nn.dispatch import Dropout, is_eager_on_cpu
+from asrkit.nn.dispatch import Dropout, Linear, is_exporting
 
 QUERIES_AT_ONCE = 1024  # in inference, where a longer utterance's scores are never whole
-# It is finite, so that an utterance with no frames attends evenly to its padding and makes no NaN.
-MASKED_SCORE = -10_000.0
+# Added to a masked score, and far beyond any score of a pretrained model. It is finite, so that an
+# utterance with no frames attends to its padding and makes no NaN.
+MASKED_SCORE = -1e9
+# cuDNN's attention plans anew for each shape, which takes far longer than the batch.
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def score_type(dtype: torch.dtype) -> torch.dtype:
+    """A pretrained model's scores can overflow fp16."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 class Frames(NamedTuple):
@@ -52,11 +62,11 @@ class RelativeAttention(nn.Module):
         self.heads = heads
         self.dropout = Dropout(dropout)
         self.norm = nn.LayerNorm(dim)
-        self.query_key_value = nn.Linear(dim, 3 * dim, bias=bias)
-        self.position = nn.Linear(dim, dim, bias=False)
+        self.query_key_value = Linear(dim, 3 * dim, bias=bias)
+        self.position = Linear(dim, dim, bias=False)
         self.content_bias = nn.Parameter(torch.zeros(heads, dim // heads))
         self.position_bias = nn.Parameter(torch.zeros(heads, dim // heads))
-        self.output = nn.Linear(dim, dim, bias=bias)
+        self.output = Linear(dim, dim, bias=bias)
 
     def forward(self, x: Tensor, frames: Frames, cache: Cache | None = None) -> Tensor:
         """x is (B, T, dim)."""
@@ -67,6 +77,10 @@ class RelativeAttention(nn.Module):
         self, projected: Tensor, positions: Tensor, frames: Frames, cache: Cache | None = None
     ) -> Tensor:
         """All that lies between the linear layers: (B, T, 3 * dim) to (B, T, dim)."""
+        if (dtype := score_type(projected.dtype)) != projected.dtype:
+            with torch.autocast(projected.device.type, enabled=False):
+                mixed = self.mix(projected.to(dtype), positions.to(dtype), frames, cache)
+            return mixed.to(projected.dtype)
         projected = projected.unflatten(-1, (3, self.heads, -1))
         query, key, value = (x.transpose(1, 2) for x in projected.unbind(2))  # (B, heads, T, size)
         if cache is not None:
@@ -103,17 +117,21 @@ class RelativeAttention(nn.Module):
         return relative_shift(by_offset.unflatten(1, (batch, count))).transpose(0, 1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        if self.training and is_eager_on_cpu(query):
-            # No fused CPU kernel has a gradient for the bias, and torch's fallback copies a lot.
-            scores = (query / math.sqrt(key.shape[-1])) @ key.mT
-            return self.dropout(scores.add_(bias).softmax(-1)) @ value
-        dropout = self.dropout.p if self.training else 0.0
+        query, size = query.to(key.dtype), key.shape[-1]
+        if self.training or (bias.requires_grad and not is_exporting()):
+            # Fused kernels take each row's sum for the backward pass from their 16-bit output. The
+            # scores' gradient then does not sum to zero, and training with a bias has diverged.
+            scores = ((query / math.sqrt(size)) @ key.mT).add_(bias)
+            wide = torch.promote_types(scores.dtype, torch.float32)
+            return self.dropout(scores.softmax(-1, wide)).to(value.dtype) @ value
         # A GPU's fused kernel with a bias takes 16-bit heads only in multiples of 8.
-        size, inputs = key.shape[-1], [query.to(key.dtype), key, value]
         if key.element_size() == 2 and size % 8:
-            inputs = [functional.pad(x, (0, -size % 8)) for x in inputs]
-        options = {"attn_mask": bias, "dropout_p": dropout, "scale": size**-0.5}
-        return functional.scaled_dot_product_attention(*inputs, **options)[..., :size]  # type: ignore[arg-type]
+            query, key, value = (functional.pad(x, (0, -size % 8)) for x in (query, key, value))
+        with nullcontext() if key.is_cpu else sdpa_kernel(NOT_CUDNN):
+            mixed = functional.scaled_dot_product_attention(
+                query, key, value, bias, scale=size**-0.5
+            )
+        return mixed[..., :size]
 
     def attend_with_global_tokens(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, valid: Tensor

@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from asrkit.nn.arguments import check_padded
 from asrkit.nn.attention import Cache, Frames, RelativeAttention, context_mask, relative_sinusoids
-from asrkit.nn.dispatch import Depthwise, Dropout, is_compiling_to_train, is_eager_on_cpu
+from asrkit.nn.batch_norm import MaskedBatchNorm
+from asrkit.nn.convolution import Depthwise
+from asrkit.nn.dispatch import Dropout, Linear, is_compiling_to_train, is_eager_on_cpu
 from asrkit.nn.subsampling import Subsampling
 from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range, checks_types
 from asrkit.types import Padded
@@ -123,15 +125,20 @@ class ConformerEncoder(nn.Module):
     def states(self, features: Padded) -> Iterator[Padded]:
         """Yield each block's output for `features` (B, T, input_dim), shaped as `forward`'s."""
         check_padded("features", features)
-        subsampled = self.subsample(features)
-        x = self.dropout(subsampled.values * self.input_scale)
-        frames = self.describe(subsampled.mask())
+        embedded = self._embed(features)
+        x, frames = embedded.values, self.describe(embedded.mask())
         for block, probability in zip(self.blocks, self.drop_rates, strict=True):
             if not (self.training and probability):
                 x = block(x, frames)
             elif torch.rand((), device="cpu") >= probability:
                 x = x + (block(x, frames) - x) / (1 - probability)
-            yield subsampled.with_values(x)
+            yield embedded.with_values(x)
+
+    def _embed(self, features: Padded) -> Padded:
+        subsampled = self.subsample(features)
+        # Under autocast the residual stream is float32 from here on: scaled, it can overflow fp16.
+        scaled = subsampled.values.to(features.values.dtype) * self.input_scale
+        return subsampled.with_values(self.dropout(scaled))
 
     def describe(self, valid: Tensor) -> Frames:
         """The masks and positional encoding for a batch whose `valid` (B, T) frames hold data."""
@@ -180,9 +187,9 @@ class FeedForward(nn.Module):
     def __init__(self, dim: int, factor: int, *, dropout: float, bias: bool) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(dim)
-        self.expand = nn.Linear(dim, factor * dim, bias=bias)
+        self.expand = Linear(dim, factor * dim, bias=bias)
         self.dropout = Dropout(dropout)
-        self.output = nn.Linear(factor * dim, dim, bias=bias)
+        self.output = Linear(factor * dim, dim, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         expanded = self.expand(self.norm(x))
@@ -202,11 +209,11 @@ class ConvolutionModule(nn.Module):
         centred = lookahead == kernel // 2
         self.uneven_padding = None if centred else (0, 0, kernel - 1 - lookahead, lookahead)
         self.norm = nn.LayerNorm(dim)
-        self.expand = nn.Linear(dim, 2 * dim, bias=bias)
+        self.expand = Linear(dim, 2 * dim, bias=bias)
         padding = (0, lookahead if centred else 0)
         self.depthwise = Depthwise(dim, (1, kernel), padding=padding, bias=bias)
         self.inner_norm = MaskedBatchNorm(dim) if norm == "batch" else nn.LayerNorm(dim)
-        self.output = nn.Linear(dim, dim, bias=bias)
+        self.output = Linear(dim, dim, bias=bias)
 
     def forward(self, x: Tensor, valid: Tensor, cache: Cache | None = None) -> Tensor:
         """x is (B, T, dim) and valid (B, T)."""
@@ -235,37 +242,3 @@ class ConvolutionModule(nn.Module):
         count = x.shape[1] - len(taps) + 1
         terms = [x[:, n : n + count] * tap for n, tap in enumerate(taps)]
         return sum(terms[1:], terms[0] if layer.bias is None else terms[0] + layer.bias)
-
-
-class MaskedBatchNorm(nn.Module):
-    """Batch norm over (B, T, dim) whose statistics leave padded frames out."""
-
-    MOMENTUM = 0.1
-    EPSILON = 1e-5
-    running_mean: Tensor
-    running_var: Tensor
-
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(dim))
-        self.bias = nn.Parameter(torch.zeros(dim))
-        self.register_buffer("running_mean", torch.zeros(dim))
-        self.register_buffer("running_var", torch.ones(dim))
-
-    def forward(self, x: Tensor, valid: Tensor) -> Tensor:
-        x = x.float()
-        mean, variance = self.running_mean, self.running_var
-        if self.training:
-            count = valid.sum()
-            weights = (valid / count.clamp(min=1))[..., None]
-            mean = (x * weights).sum((0, 1))
-            variance = ((x - mean).square() * weights).sum((0, 1))
-            self.update_statistics(mean, variance, count)
-        scale = self.weight * torch.rsqrt(variance + self.EPSILON)
-        return torch.addcmul(self.bias - mean * scale, x, scale)
-
-    @torch.no_grad()
-    def update_statistics(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
-        momentum = self.MOMENTUM * (count > 1)  # one frame says nothing about a variance
-        self.running_mean.lerp_(mean, momentum)
-        self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), momentum)

@@ -4,13 +4,12 @@ The plain form is the reference, and the one that `torch.compile` and the export
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asrkit.nn.cpu.products import MIN_WEIGHTS, float32_product
+from asrkit.nn.cpu.products import float32_product, is_large, onednn_linear, prefers_onednn
 
 MASK_OFFSETS = 2**20  # the number of offsets at which a dropout mask can start
 
@@ -23,43 +22,59 @@ def is_eager_on_cpu(x: Tensor) -> bool:
 
 
 def is_float32_inference_on_cpu(x: Tensor) -> bool:
-    is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_eager_on_cpu(x) and is_float32 and not torch.is_grad_enabled()
+    return is_eager_on_cpu(x) and compute_type(x) == torch.float32 and not torch.is_grad_enabled()
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_compiling_to_train() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.is_compiling() and not is_exporting()
+
+
+def compute_type(x: Tensor) -> torch.dtype:
+    """That of a linear layer's output for x."""
+    kind = x.device.type
+    is_cast = not x.is_meta and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else x.dtype
+
+
+def takes_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether oneDNN multiplies these faster than torch does, with or without gradients."""
+    is_float32 = is_eager_on_cpu(x) and compute_type(x) == torch.float32
+    return is_float32 and prefers_onednn() and is_large(x, weight)
 
 
 def has_faster_product(x: Tensor, weight: Tensor) -> bool:
-    return is_float32_inference_on_cpu(x) and weight.numel() >= MIN_WEIGHTS
+    """Whether this is inference on a CPU whose `float32_product` beats torch's own for these."""
+    is_large_inference = is_float32_inference_on_cpu(x) and is_large(x, weight)
+    return is_large_inference and float32_product() is not functional.linear
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`functional.linear`, through this CPU's fastest matrix product during inference."""
-    chosen = float32_product() if has_faster_product(x, weight) else functional.linear
-    return chosen(x, weight, bias)
+    """`functional.linear`, which on a CPU takes the fastest matrix product, in both passes."""
+    if has_faster_product(x, weight):
+        return float32_product()(x, weight, bias)
+    return (onednn_linear if takes_onednn(x, weight) else functional.linear)(x, weight, bias)
 
 
-def linear(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)`, through `product` if it is a plain linear layer."""
-    return product(x, layer.weight, layer.bias) if type(layer) is nn.Linear else layer(x)
+def batched_product(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.bmm`, likewise."""
+    if not takes_onednn(left[0], right[0].T):
+        return left.bmm(right)
+    return torch.stack([onednn_linear(x, y.T) for x, y in zip(left, right, strict=True)])
 
 
-class Depthwise(nn.Conv2d):
-    """A depthwise convolution: one filter for each channel."""
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return product(x, self.weight, self.bias)
 
-    def __init__(self, channels: int, kernel: int | tuple[int, int], **options: Any) -> None:
-        super().__init__(channels, channels, kernel, groups=channels, **options)
 
-    def forward(self, image: Tensor) -> Tensor:
-        if not image.is_cuda:
-            return super().forward(image)
-        # Channels last or fp16 would go to cuDNN, which compiles for a second at each new length.
-        if image.dtype != torch.float16:
-            return super().forward(image.contiguous())
-        with torch.autocast("cuda", enabled=False):
-            return super().forward(image.float().contiguous()).half()
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether it is only a weight and a bias, unlike a subclass that may compute anything."""
+    return type(layer) in (Linear, nn.Linear)
 
 
 class Dropout(nn.Module):
@@ -69,11 +84,16 @@ class Dropout(nn.Module):
     make, and no memory to save for the backward pass.
     """
 
+    strength: Tensor | None = None  # scales `p` in a compiled graph, whose self-test sets it to 0
+
     def __init__(self, p: float) -> None:
         super().__init__()
         self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.p and self.strength is not None and is_compiling_to_train():
+            p = self.p * self.strength
+            return (x * (torch.rand_like(x, dtype=torch.float32) >= p) / (1 - p)).to(x.dtype)
         if not (self.training and self.p and is_eager_on_cpu(x)):
             return functional.dropout(x, self.p, self.training)
         start = int(torch.randint(MASK_OFFSETS, ()))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from asrkit.kernels.tf32 import exact_product
 from asrkit.nn.arguments import check_padded
 from asrkit.nn.dispatch import is_eager_on_cpu
 from asrkit.settings import CountOrZero, Fraction, NonNegative, Range, checks_types
@@ -107,7 +108,7 @@ class LogMel(nn.Module):
         In this form float32 keeps the small changes of an almost empty band (telephone audio),
         which normalising then magnifies.
         """
-        return torch.log1p(self.power_spectrum(samples) @ self.filters / ENERGY_FLOOR)
+        return torch.log1p(exact_product(self.power_spectrum(samples), self.filters) / ENERGY_FLOOR)
 
     def scaled(self, levels: Tensor) -> Tensor:
         """Turn log-mel `levels` (..., mels) into the features of a model with no CMVN."""

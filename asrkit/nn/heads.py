@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from asrkit.nn.arguments import check_padded
-from asrkit.nn.dispatch import Dropout, has_faster_product, linear, product
+from asrkit.nn.dispatch import Dropout, Linear, has_faster_product, product
 from asrkit.settings import BelowOne, Count, Layers, Range, checks_types
 from asrkit.types import Padded
 
@@ -117,7 +117,7 @@ class StatelessPredictor(nn.Module):
         super().__init__()
         self.output_dim, self.context = dim, context
         self.embedding = nn.Embedding(vocabulary_size + 1, dim, padding_idx=vocabulary_size)
-        self.mix = nn.Linear(context * dim, dim)
+        self.mix = Linear(context * dim, dim)
         self.dropout = Dropout(dropout)
 
     def forward(
@@ -170,8 +170,8 @@ class Joint(nn.Module):
         self.durations = tuple(durations or ())
         self.activation = activation
         self.dropout = dropout
-        self.project_encoder = nn.Linear(encoder_dim, dim)
-        self.project_predictor = nn.Linear(predictor_dim, dim)
+        self.project_encoder = Linear(encoder_dim, dim)
+        self.project_predictor = Linear(predictor_dim, dim)
         self.output = output_layer(dim, vocabulary_size, len(self.durations))
 
     def forward(self, encoded: Tensor, predicted: Tensor) -> Tensor:
@@ -180,7 +180,7 @@ class Joint(nn.Module):
         `encoded` and `predicted` are (..., dim), from `project_encoder` and `project_predictor`.
         """
         hidden = getattr(torch, self.activation)(encoded + predicted)
-        return linear(self.output, functional.dropout(hidden, self.dropout, self.training))
+        return self.output(functional.dropout(hidden, self.dropout, self.training))
 
 
 class Transducer(nn.Module):
@@ -199,7 +199,7 @@ class Transducer(nn.Module):
     def step(self, tokens: Tensor, state: object = None) -> tuple[Tensor, object]:
         """The joint's predictor input (B, dim) after one more token each, and the new state."""
         predicted, state = self.predictor(tokens[:, None], state)
-        return linear(self.joint.project_predictor, predicted[:, 0]), state
+        return self.joint.project_predictor(predicted[:, 0]), state
 
 
 def output_layer(dim: int, vocabulary_size: int, durations: int = 0) -> nn.Linear:
@@ -207,7 +207,7 @@ def output_layer(dim: int, vocabulary_size: int, durations: int = 0) -> nn.Linea
 
     Otherwise the first steps collapse the encoder's states to do so, and it emits only blanks.
     """
-    layer = nn.Linear(dim, vocabulary_size + 1 + durations)
+    layer = Linear(dim, vocabulary_size + 1 + durations)
     with torch.no_grad():
         layer.bias[vocabulary_size] = math.log(4 * vocabulary_size)
     return layer

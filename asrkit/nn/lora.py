@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from asrkit.nn.dispatch import product
+
 
 class FrozenLinear(nn.Module):
     """A frozen `layer`, with the same parameter names, whose weight can be held in 16 bits."""
@@ -23,7 +25,7 @@ class FrozenLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         is_cast = torch.is_autocast_enabled(x.device.type)
-        return functional.linear(x, self.weight if is_cast else self.weight.to(x.dtype), self.bias)
+        return product(x, self.weight if is_cast else self.weight.to(x.dtype), self.bias)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

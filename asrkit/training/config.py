@@ -30,6 +30,7 @@ from asrkit.settings import (
 )
 from asrkit.text.normalization import Name
 from asrkit.text.sentencepiece import Kind
+from asrkit.training.speed.paths import SpeedConfig
 
 Seed = Annotated[int, Range("a whole number from 0 to 2^32 - 1", lambda n: 0 <= n < 2**32)]
 Limit = Annotated[
@@ -145,12 +146,6 @@ class MonitorConfig:
 
 
 @dataclass(frozen=True)
-class SpeedConfig:
-    compile: bool
-    activation_checkpointing: bool
-
-
-@dataclass(frozen=True)
 class EmaConfig:
     decay: BelowOne | None
 
@@ -164,6 +159,7 @@ class TrainerConfig:
     num_nodes: Nodes
     sync_batchnorm: bool
     precision: Precision
+    tf32: bool
     max_epochs: Limit | None
     max_steps: Limit | None
     max_time: Duration | None

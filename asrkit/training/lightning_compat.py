@@ -14,6 +14,7 @@ import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import MLFlowLogger, WandbLogger
 from pytorch_lightning.loops import _FitLoop, _TrainingEpochLoop
+from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.connectors.logger_connector import _LoggerConnector
 from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
@@ -31,7 +32,8 @@ PRIVATE_NAMES: dict[type, tuple[str, ...]] = {
         "batch_progress",
         "automatic_optimization",
     ),
-    DDPStrategy: ("_configure_launcher", "_setup_model", "_ddp_kwargs"),
+    MixedPrecision: ("_after_closure",),
+    DDPStrategy: ("_configure_launcher", "_setup_model", "_ddp_kwargs", "_ddp_comm_state"),
     WandbLogger: ("_experiment", "_id", "_prefix", "_wandb_init"),
     MLFlowLogger: ("_run_id", "_initialized", "_prefix"),
 }
@@ -58,6 +60,21 @@ class LaunchedDDP(DDPStrategy):
     def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
         # Lightning's does this on a side stream, for which each gradient would then have to wait.
         return DistributedDataParallel(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)
+
+
+def clip_and_call_hooks(plugin: MixedPrecision, module: Any, optimizer: Any) -> None:
+    """What Lightning does between the backward pass and the optimiser's step."""
+    plugin._after_closure(module, optimizer)
+
+
+def gradient_group(trainer: Trainer) -> torch.distributed.ProcessGroup | None:
+    """DDP's process group, if it leaves every rank with the same, whole gradients."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, DDPStrategy) or strategy._ddp_comm_state is not None:
+        return None  # a communication hook with a state may be local SGD's
+    if not isinstance(ddp := strategy.model, DistributedDataParallel):
+        return None
+    return ddp.process_group if ddp.process_group.size() == trainer.world_size else None
 
 
 def disable_signal_handling(trainer: Any) -> None:

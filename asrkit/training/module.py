@@ -1,5 +1,7 @@
 """The LightningModule: one training step and one validation step."""
 
+import logging
+import math
 import os
 import time
 from dataclasses import replace
@@ -27,21 +29,29 @@ from asrkit.text.normalization import as_names
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
 from asrkit.training.datamodule import SpeechDataModule, loader_names, ranks_of, warn_if_unsharded
-from asrkit.training.finetune.freezing import Freezing, cast_frozen_weights, changing_names
+from asrkit.training.finetune.freezing import (
+    Freezing,
+    cast_frozen_weights,
+    changing_names,
+)
+from asrkit.training.lightning_compat import gradient_group
 from asrkit.training.loggers.trackers import log_transcripts
 from asrkit.training.memory.heap import return_freed_tensors
 from asrkit.training.objective import Objective
 from asrkit.training.optim.ema import Ema
 from asrkit.training.optim.optimizers import build_optimizer
 from asrkit.training.optim.schedules import Schedule, build_schedule
+from asrkit.training.optim.sharing import share_muon
 from asrkit.training.planned_epochs import PlannedEpochs
 from asrkit.training.reports.skipped import NonFiniteSteps, SkippedUtterances, running_statistics
 from asrkit.training.reports.steps import StepMetrics
-from asrkit.training.speed import speed_up
+from asrkit.training.speed.paths import speed_up
 from asrkit.training.validation.report import ValidationReport, validation_metrics
 from asrkit.training.validation.scorer import Scorer
 from asrkit.training.validation.scoring import ValidationScoring
 from asrkit.types import Batch
+
+log = logging.getLogger(__name__)
 
 
 class BatchStats(NamedTuple):
@@ -89,13 +99,13 @@ class SpeechModule(LightningModule):
         for name, saved in (adapters or {}).items():
             weights = {key: saved[key] for key in ("up", "down")}
             model.get_submodule(name).load_state_dict(weights, strict=False)
+        self.autocast_type = autocast_type(config.trainer.precision, device or self.device)
         if config.finetune:  # before the move, so that the float32 values stay on the host
-            cast_frozen_weights(model, autocast_type(config.trainer.precision))
+            cast_frozen_weights(model, self.autocast_type)
         self.to(device or "cpu")
         self.changing = changing_names(model)
         # The EMA copies the model now, with LoRA's layers but without `speed`'s wrappers.
         self.ema = Ema(bundle, config.ema.decay) if config.ema.decay else None
-        speed_up(model.encoder, config.speed)
         if config.speed.activation_checkpointing and self.device.type == "cpu":
             return_freed_tensors(model.width)
         self.validation_report, self.non_finite = ValidationReport(), NonFiniteSteps(self)
@@ -133,6 +143,19 @@ class SpeechModule(LightningModule):
             self.ranks = ranks_of(self.trainer)
             if self.freezing:
                 self.freezing.reset()
+
+    def on_fit_start(self) -> None:
+        if not self.in_run:
+            paths = self.speed_up(autocast_type(self.trainer.precision, self.device))  # type: ignore[arg-type]
+            if paths:
+                log.info(f"The model trains with {', '.join(paths)}.")
+
+    def speed_up(self, dtype: torch.dtype) -> list[str]:
+        """Choose the model's fast paths for autocast's `dtype` on this device, and name them."""
+        seconds = self.config.data.batch_duration
+        return speed_up(
+            self.model, self.config.speed, dtype, math.inf if seconds == "auto" else seconds
+        )
 
     def teardown(self, stage: str) -> None:
         if not self.in_run:
@@ -175,6 +198,10 @@ class SpeechModule(LightningModule):
         warn_if_unsharded(self.trainer)
         if self.ema:
             self.ema.follow(self.model)
+        share_muon(self.optimizer, self.ranks, gradient_group(self.trainer))
+
+    def on_train_end(self) -> None:
+        share_muon(self.optimizer, self.ranks, None)  # or the module would keep the group alive
 
     def receive(self, batch: Batch) -> None:
         if not isinstance(batch, Batch):

@@ -104,6 +104,12 @@ def restore(
     if module.ema:
         trained = {name: state["unaveraged"][name] for name in module.changing}
         module.model.load_state_dict(trained, strict=False)
+    # A stored fp16 run's optimiser was not fused, and its groups would bring that back.
+    for stored, own in zip(
+        state["optimizer"]["param_groups"], module.optimizer.param_groups, strict=False
+    ):
+        if "fused" in own:
+            stored["fused"] = own["fused"]
     module.optimizer.load_state_dict(state["optimizer"])
     is_replanned = (
         changed_data

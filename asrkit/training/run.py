@@ -7,7 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import (
     EarlyStopping,
@@ -24,9 +23,10 @@ from asrkit.config.given import Given
 from asrkit.config.resume import with_later_keys
 from asrkit.data.workers import worker_deaths_handled
 from asrkit.distributed.collectives import Ranks
-from asrkit.distributed.device import autocast_type, device_of_rank
+from asrkit.distributed.device import device_of_rank
 from asrkit.errors import UserError
 from asrkit.files import write_text
+from asrkit.kernels.tf32 import allow_tf32
 from asrkit.memory import is_out_of_memory
 from asrkit.training import lightning_compat, resume
 from asrkit.training.api import Extras, RunResult
@@ -74,6 +74,7 @@ def train(raw_config: dict[str, Any], given: Given, extras: Extras, ranks: Ranks
     with ExitStack() as stack:
         stack.enter_context(quiet_lightning())
         stack.enter_context(torch_state_restored())
+        stack.enter_context(allow_tf32(config.trainer.tf32))
         log_file = stack.enter_context(capture_log())
         path = config.run_dir
         if config.trainer.fast_dev_run:
@@ -136,6 +137,11 @@ class Run:
             device=self.device,
             adapters=state.get("lora"),
         )
+        if len({*ranks.gather(module.autocast_type)}) > 1:
+            raise UserError(
+                "trainer.precision=auto differs between the ranks, since only some of their GPUs "
+                "have bf16. Set trainer.precision=16-mixed."
+            )
         self.data = SpeechDataModule(config, corpora, bundle, ranks)
         self.best = BestModels(folder, config.checkpoint.keep_best, ranks, scoring, self.data.val)
         planned, states = self.data.planned, CallbackStates(callbacks, state.get("callbacks", {}))
@@ -147,6 +153,7 @@ class Run:
         self.trainer = build_trainer(config, self.device, ranks, callbacks)
         module.trainer = self.data.trainer = self.trainer
         self.prepare_optimizer(state)
+        fast_paths = module.speed_up(module.autocast_type)
         settle_batch_size(planned, self.probe, saved)
         if saved:
             total_steps = resume.restore(
@@ -164,7 +171,7 @@ class Run:
         if total_steps > self.trainer.global_step:
             try_costliest_batches(planned, self.probe)
         module.schedule = build_schedule(config.schedule, module.optimizer, total_steps)
-        log_start(corpora, module, planned)
+        log_start(corpora, module, planned, fast_paths)
         if saved:
             resume.log_resuming(state, changes, len(ranks), total_steps)
 
@@ -186,9 +193,8 @@ class Run:
 
     def prepare_optimizer(self, state: dict[str, Any]) -> None:
         module, world = self.module, self.ranks.world
-        precision = autocast_type(self.config.trainer.precision)
         module.optimizer = module.new_optimizer(
-            fused=precision != torch.float16,  # a fused optimiser unscales after clipping
+            fused=True,
             lr=state.get("peak_lr"),  # a resumed run keeps its rate
             may_be_gentle=self.is_new,  # a run that recorded none began at the full rate
         )
@@ -196,6 +202,7 @@ class Run:
         # The probe's batches are made up, and a user's loss term may need a real one's fields.
         objective = module.objective.without_user_terms()
         on_node = world.size // world.nodes
+        precision = module.autocast_type
         self.probe = MemoryProbe(module.model, objective, module.optimizer, precision, on_node)
 
     def start_loggers(self, stack: ExitStack) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ProgressBar
-from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 from pytorch_lightning.strategies import DDPStrategy
@@ -25,6 +24,7 @@ from asrkit.distributed.rendezvous import NO_TIMEOUT
 from asrkit.errors import UserError, first_line
 from asrkit.training import lightning_compat
 from asrkit.training.config import RunConfig, instantiate
+from asrkit.training.precision import ScaledOnDevice
 from asrkit.training.reports.steps import StepBar
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,9 @@ def ddp_strategy(ranks: Ranks, device: torch.device) -> DDPStrategy:
         process_group=group,
         # Finding unused parameters also keeps the order of DDP's sums, which exact resume needs.
         find_unused_parameters=True,
+        # No copy back after the all-reduce. Gradients are still set to None, which costs the copy
+        # into the bucket, but is how the optimiser knows to skip a parameter that no rank used.
+        gradient_as_bucket_view=True,
         **options,
     )
 
@@ -89,10 +92,10 @@ def build_trainer(
 ) -> Trainer:
     config = run.trainer
     plugins: list[Any] = [Launched(ranks.world)]
-    if (dtype := autocast_type(config.precision)) != torch.float32:
+    if (dtype := autocast_type(config.precision, device)) != torch.float32:
         # As a plugin, since `precision=` would swap fp16 for bf16 on the CPU.
         plugins.append(
-            MixedPrecision("16-mixed" if dtype == torch.float16 else "bf16-mixed", device.type)
+            ScaledOnDevice("16-mixed" if dtype == torch.float16 else "bf16-mixed", device.type)
         )
     has_users_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if config.enable_progress_bar and ranks.is_rank_zero and not has_users_bar:

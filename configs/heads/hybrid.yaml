@@ -5,5 +5,6 @@ loss:
   clamp: null  # bounds each element of the logits' gradient
   backend: auto  # or cuda, numba or torch
   prune: null  # such as 5: the transducer loss sums over so many states a frame
+  ctc_backend: auto  # or cuda or torch
   intermediate_ctc: 0.0  # InterCTC: the fraction of the CTC loss on the middle block's output
   consistency: 0.0  # CR-CTC, such as 0.2: each batch runs twice, and the two CTC outputs must agree

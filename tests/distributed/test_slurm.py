@@ -60,6 +60,7 @@ def test_the_script_survives_three_preemptions(slurm, train_arguments, tmp_path)
     assert ends[0] == ends[1]
 
 
+@pytest.mark.slow
 def test_sruns_in_a_row_keep_their_exit_codes(slurm, train_arguments, speech, tmp_path):
     script = tmp_path / "script"
     script.write_text(
@@ -120,6 +121,7 @@ def test_what_is_typed_in_an_interactive_shell(slurm, world, train_arguments, tm
     assert "Ranks      2 on 1 node, started by srun" in log, log
 
 
+@pytest.mark.slow
 def test_training_warns_of_options_that_bind_gpus(slurm, world, train_arguments):
     for options, binds in {
         "--gpus-per-node=2": False,

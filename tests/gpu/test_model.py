@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from asrkit.losses.ctc import ctc_loss
-from asrkit.nn import SpecAugment
+from asrkit.nn import LstmPredictor, SpecAugment
 from asrkit.training.optim.optimizers import build_optimizer
+from asrkit.training.speed.paths import SpeedConfig, speed_up
 from asrkit.types import Padded
-from benchmarks.step import CONFORMER, hybrid
+from benchmarks.step import CONFORMER, VOCABULARY, hybrid
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
 SIZES = {"layers": 2, "dim": 64, "heads": 4, "dropout": 0.0, "attention_dropout": 0.0}
@@ -27,17 +28,24 @@ def test_the_encoder_learns_as_on_the_cpu(device, options):
         assert (actual - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_the_model_never_waits_for_the_gpu(device):
-    model = hybrid(SIZES | {"dropout": 0.1, "stochastic_depth": 0.1}).to(device)
+@pytest.mark.parametrize("kernels", [True, False])
+def test_the_model_and_ctcs_kernels_never_wait_for_the_gpu(device, kernels):
+    model = hybrid(SIZES | {"dropout": 0.1, "stochastic_depth": 0.1})
     model.augment = SpecAugment(time_stretch=0.2, frequency_warp=0.05, frequency_gain=0.2)
+    model.transducer.predictor = LstmPredictor(
+        vocabulary_size=VOCABULARY, dim=320, layers=2, dropout=0.2
+    )
+    speed_up(model.to(device), SpeedConfig(kernels=kernels), torch.bfloat16, 3)
     audio = Padded.stack([torch.randn(16000), torch.randn(9000)]).to(device)
-    tokens = torch.ones(2, 5, dtype=torch.int64, device=device)
+    tokens = Padded.stack([torch.arange(5)] * 2).to(device)
     for mode in ("default", "error"):  # libraries set themselves up in the first pass
+        torch.manual_seed(0)  # as at each step of a run
         torch.cuda.set_sync_debug_mode(mode)
         try:
             with torch.autocast("cuda", torch.bfloat16):
                 encoded = model(audio)
-                outputs = *model.transducer(encoded.values, tokens), model.ctc(encoded).values
+                ctc = ctc_loss(model.ctc(encoded), tokens, "cuda")
+                outputs = *model.transducer(encoded.values, tokens.values), ctc
             (total := sum(output.sum() for output in outputs)).backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")

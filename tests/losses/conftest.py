@@ -1,28 +1,16 @@
-import sys
-
 import pytest
 import torch
 
 from asrkit.losses.transducer.backend import select_backend
-from tests.losses.host.build import AS_DRIVER, build_library, offer_as_backend
-
-
-@pytest.fixture(scope="session")
-def nvrtc():
-    if sys.platform != "linux":
-        pytest.skip("the tests install NVRTC on Linux only")
-
-
-@pytest.fixture(scope="session")
-def host_library(compiler, tmp_path_factory):
-    if sys.platform != "linux":
-        pytest.skip("the kernels' build for the CPU needs POSIX barriers and semaphores")
-    return build_library(tmp_path_factory.mktemp("host") / "kernels.so")
+from asrkit.losses.transducer.cuda.source import PROGRAM
+from tests.kernels.host.build import AS_DRIVER, build_library, offer_as_backend
 
 
 @pytest.fixture(scope="session")
 def stand_in_driver(compiler, nvrtc, tmp_path_factory):
-    return build_library(tmp_path_factory.mktemp("driver") / "libcuda.so.1", *AS_DRIVER)
+    return build_library(
+        tmp_path_factory.mktemp("driver") / "libcuda.so.1", *AS_DRIVER, programs=[PROGRAM]
+    )
 
 
 @pytest.fixture(scope="session")

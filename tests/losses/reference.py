@@ -7,9 +7,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from asrkit.kernels.dropout import Dropout
 from asrkit.losses import transducer_loss
-from asrkit.losses.transducer.dropout import Dropout
-from asrkit.losses.transducer.lattice import Cells
 from asrkit.losses.transducer.pruning import band_starts
 
 NAMES = ("loss", "encoded", "predicted", "weight", "bias")
@@ -154,7 +153,7 @@ def dropout_mask(shape, rate):
     batch, frames, states, width = shape
     b, t, u = torch.cartesian_prod(*(torch.arange(n) for n in (batch, frames, states))).int().T
     torch.manual_seed(SEED)
-    return Dropout.draw(rate).mask(Cells(b * frames + t, b * states + u), width).view(shape)
+    return Dropout.draw(rate).mask(b * frames + t, b * states + u, width).view(shape)
 
 
 def relative_errors(actual, expected):

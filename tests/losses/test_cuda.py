@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import re
 import sys
 
 import numpy as np
@@ -10,33 +9,14 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from asrkit.kernels.dropout import Dropout
 from asrkit.losses import transducer_loss
 from asrkit.losses.transducer.backend import select_backend
 from asrkit.losses.transducer.cuda.backend import MAX_DIAGONAL_BLOCK, CudaBackend
-from asrkit.losses.transducer.cuda.source import KERNELS, compile_kernels
-from asrkit.losses.transducer.dropout import Dropout
 from asrkit.losses.transducer.lattice import Cells, Lattices
 from asrkit.losses.transducer.primitives import NORM, NUM_SCORES, Gradients, Joint
-from tests.losses.host.build import HostLauncher
+from tests.kernels.host.build import HostLauncher
 from tests.losses.reference import assert_agree, fused, random_case, reference
-
-
-@pytest.mark.parametrize("architecture", [75, 80, 86, 87, 89, 90, 100, 103, 120])
-def test_nvrtc_compiles_every_kernel_with_no_spills(nvrtc, architecture):
-    # NVRTC has no report to give for what it finds in its cache.
-    compiled = compile_kernels(architecture, "--ptxas-options=-v", "--no-cache")
-    assert compiled.image.startswith(b"\x7fELF")
-    assert "warning" not in compiled.log
-    uses = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", compiled.log)
-    assert uses == ["0"] * 3 * len(KERNELS)
-
-
-def test_a_gpu_newer_than_nvrtc_gets_ptx_with_vector_loads(nvrtc):
-    ptx = compile_kernels(990).image.decode()
-    for kernel in re.split(r"\.entry ", ptx)[1:]:
-        if re.match(r"_Z\d+(gather|score|softmax_gradient)", kernel):
-            assert re.search(r"ld\.global\S*\.v4\.\w32", kernel), kernel[:40]
-    assert ptx.count(".entry ") == len(KERNELS)
 
 
 @pytest.mark.parametrize(("width", "vocabulary"), [(1, 1), (8, 7), (136, 8), (640, 1024)])

@@ -4,14 +4,17 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 
 from asrkit.cli.main import main
-from asrkit.losses.transducer.cuda.source import SOURCE
-from tests.losses.host.build import AS_DRIVER, build_library
-from tests.losses.host.pretend_gpu import pretend_gpu
+from asrkit.kernels.nvrtc import HEADER
+from asrkit.losses.transducer.cuda.source import PROGRAM
+from tests.kernels.host.build import AS_DRIVER, build_library
+from tests.kernels.host.pretend_gpu import pretend_gpu
 from tests.processes import run_forked
 
 
@@ -76,7 +79,7 @@ def test_nvrtc_is_missing(start, stand_in_driver):
 
 def test_a_compile_error(start, stand_in_driver):
     lose_a_constant = (
-        "from asrkit.losses.transducer.cuda.source import DEFINES; DEFINES.remove('-DBLANK=0')"
+        "from asrkit.losses.transducer.cuda.source import CONSTANTS; del CONSTANTS['BLANK']"
     )
     assert_falls_back(start(stand_in_driver, lose_a_constant), '"BLANK" is undefined')
 
@@ -90,6 +93,7 @@ def test_a_launch_error(start, stand_in_driver):
 @pytest.mark.slow
 def test_a_kernel_with_wrong_numbers_in_one_type(start, stand_in_driver, tmp_path):
     old, new = "(unsigned)bits << 16", "(unsigned)(bits & 0xFFC0) << 16"
-    (source := tmp_path / "kernels.cu").write_text(SOURCE.read_text().replace(old, new))
-    driver = build_library(tmp_path / "libcuda.so.1", *AS_DRIVER, source=source)
+    (tmp_path / HEADER.name).write_text(HEADER.read_text().replace(old, new))
+    program = replace(PROGRAM, source=shutil.copy(PROGRAM.source, tmp_path))
+    driver = build_library(tmp_path / "libcuda.so.1", *AS_DRIVER, programs=[program])
     assert_falls_back(start(driver), "differs from torch's")

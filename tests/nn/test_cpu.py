@@ -9,12 +9,14 @@ from torch import nn
 from asrkit.decoding.greedy import greedy_transducer
 from asrkit.decoding.transducer_beam import beam_transducer
 from asrkit.heads.transducer import Rnnt
-from asrkit.nn import ConformerEncoder, LstmPredictor
+from asrkit.nn import ConformerEncoder, LstmPredictor, conformer, dispatch
 from asrkit.nn.cpu import packed, products
 from asrkit.nn.cpu.int8 import Int8Linear, has_int8
 from asrkit.nn.cpu.products import Bfloat16Linear
 from asrkit.nn.dispatch import has_faster_product
-from asrkit.types import Padded
+from asrkit.training.objective import Objective
+from asrkit.training.optim.muon import orthogonalized
+from asrkit.types import Batch, Padded
 from tests.helpers import micro_model
 
 VARIANTS = {
@@ -88,7 +90,73 @@ def test_each_float32_product_is_a_linear_layer(product, bias):
         torch.testing.assert_close(product(x, layer.weight, layer.bias), layer(x))
 
 
-def test_a_wide_predictor_steps_as_its_lstm_does():
+@pytest.fixture
+def as_on_amd(monkeypatch):
+    """Call it, and from then on every product goes to oneDNN. It returns their shapes."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    shapes, by_onednn = [], products.by_onednn
+
+    def counted(x, weight, bias):
+        shapes.append(weight.shape)
+        return by_onednn(x, weight, bias)
+
+    def switch():
+        monkeypatch.setattr(products, "MIN_WEIGHTS", 1)
+        monkeypatch.setattr(products, "by_onednn", counted)
+        for module in (products, dispatch):
+            monkeypatch.setattr(module, "prefers_onednn", lambda: True)
+        return shapes
+
+    torch.set_num_threads(1)
+    return switch
+
+
+@pytest.mark.parametrize("encoder", ["fastconformer", "conformer"])
+def test_training_with_another_product_gives_the_same_gradients(as_on_amd, encoder):
+    model = micro_model(f"encoder={encoder}").train()
+    audio = Padded.stack([torch.randn(9000), torch.randn(2000)])
+    batch = Batch(
+        audio, Padded.stack([torch.arange(3), torch.arange(1)]), [""] * 2, [""] * 2, [0, 1]
+    )
+
+    @torch.enable_grad()
+    def gradients():
+        torch.manual_seed(0)
+        total = Objective({"backend": "torch"}, model)(batch, 1).total
+        return torch.autograd.grad(total, [*model.parameters()])
+
+    expected, shapes = gradients(), as_on_amd()
+    torch.testing.assert_close(gradients(), expected, atol=1e-4, rtol=1e-3)
+    assert model.transducer.joint.output.weight.shape in shapes
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("inputs", "outputs"), [(600, 450), (40, 900), (900, 40)])
+def test_onednns_weight_gradient_is_the_plain_product(as_on_amd, threads, inputs, outputs):
+    as_on_amd()
+    torch.set_num_threads(threads)
+    grad, x = torch.randn(outputs, 70).T, torch.randn(70, 2 * inputs)[:, ::2]
+    torch.testing.assert_close(products.weight_gradient(grad, x), grad.T @ x, atol=1e-4, rtol=0)
+
+
+def test_muon_with_another_product_gives_the_same_directions(as_on_amd):
+    stacks = torch.randn(2, 5, 9), torch.randn(3, 9, 5)
+    expected, shapes = [*map(orthogonalized, stacks)], as_on_amd()
+    torch.testing.assert_close([*map(orthogonalized, stacks)], expected, atol=1e-4, rtol=0)
+    assert shapes
+
+
+def test_recomputing_an_activation_repeats_no_product(as_on_amd, monkeypatch):
+    monkeypatch.setattr(conformer, "WORTH_RECOMPUTING", 1)
+    module, shapes = conformer.FeedForward(4, 2, dropout=0.1, bias=True), as_on_amd()
+    with torch.enable_grad():
+        module(torch.randn(1, 3, 4)).sum().backward()
+    assert len(shapes) == 2 * 3
+
+
+def test_a_wide_predictor_steps_as_its_lstm_does(as_on_amd):
+    as_on_amd()
     predictor = LstmPredictor(vocabulary_size=9, dim=128, layers=2).eval()
     tokens = torch.randint(9, (3, 4))
     assert has_faster_product(torch.ones(1), predictor.lstm.weight_ih_l0)

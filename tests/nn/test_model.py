@@ -123,7 +123,7 @@ def test_the_fused_subsampling_equals_the_plain_one(separable, lengths, bands, b
         return output, torch.autograd.grad(output.square().sum(), [*subsample.parameters()])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("asrkit.nn.subsampling.FUSED_BUFFER_SIZE", budget)
+        patch.setattr("asrkit.nn.cpu.subsampling.FUSED_BUFFER_SIZE", budget)
         fused = results(features, True)
     plain = results(features.with_values(features.values.clone().requires_grad_()), False)
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)

@@ -12,7 +12,7 @@ from lhotse import CutSet, Recording, load_kaldi_data_dir
 from lhotse.cut import MixedCut
 from lhotse.dataset import DynamicBucketingSampler, SimpleCutSampler
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import EarlyStopping, StochasticWeightAveraging
+from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, StochasticWeightAveraging
 from torch.utils.data import DataLoader
 
 import asrkit
@@ -75,8 +75,13 @@ def test_stock_ddp_shards_the_planned_epoch_once_and_agrees_on_the_metrics(overr
     def work():
         module, data = asrkit.build(overrides)
         callbacks = [seen := Seen(), EarlyStopping("val/wer", patience=0, min_delta=9)]
+        sharing = []
+        callbacks += [
+            LambdaCallback(on_train_end=lambda *_: sharing.append(module.optimizer.ranks))
+        ]
         trainer = Trainer(max_epochs=1, devices=2, strategy="ddp", callbacks=callbacks, **BARE)
         trainer.fit(module, data)
+        assert (len(sharing[0]), module.optimizer.ranks) == (2, None)
         logged = {
             name: float(trainer.callback_metrics[name]) for name in ("val/loss", "train/loss")
         }

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.helpers import assert_refused, run_process, saved_state
+from asrkit.training.memory.probe import Shape, at_its_costliest, made_up
+from tests.helpers import assert_refused, micro_model, run_process, saved_state
 
 SMALL = "model.features._target_=tests.training.parts.SmallMemory"
 
@@ -51,3 +52,12 @@ def test_ranks_agree_on_the_size_that_fits_them_all(train_arguments, large, tmp_
     result = run_process(*arguments, ROOM="40")
     assert result.returncode == 0, result.stderr
     assert 12 <= saved_state(tmp_path / "run")["data"]["batch_limits"][0] <= 20
+
+
+def test_the_probe_skips_no_block():
+    model = micro_model("model.encoder.layers=2", "model.encoder.stochastic_depth=0.999")
+    calls = []
+    model.encoder.blocks[1].register_forward_hook(lambda *_: calls.append(1))
+    with at_its_costliest(model):
+        model(made_up(Shape(2, 1.0, 1), model.sample_rate).audio)
+    assert calls

@@ -1,5 +1,12 @@
 """The options that make a step faster or a model better."""
 
+import copy
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,9 +18,10 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.data.index import open_corpus
 from asrkit.losses.ctc import consistency_loss
 from asrkit.training.config import SpeedConfig
-from asrkit.training.speed import speed_up
+from asrkit.training.speed.paths import speed_up
+from asrkit.training.speed.self_test import SelfTest
 from asrkit.types import Padded
-from tests.helpers import assert_refused, metrics, micro_model, run_process, saved_state
+from tests.helpers import metrics, micro_model, run_process, saved_state
 
 # The keys of `loss` have a test of their own, which needs no run.
 LOSS_OPTIONS = ["loss.prune=2", "loss.intermediate_ctc=0.3", "loss.consistency=0.2"]
@@ -70,7 +78,7 @@ def test_activation_checkpointing_changes_no_bit(train, tmp_path):
 def test_activation_checkpointing_keeps_far_less():
     def kept_bytes(recompute):
         model, sizes = micro_model("model.encoder.layers=8").train(), []
-        speed_up(model.encoder, SpeedConfig(compile=False, activation_checkpointing=recompute))
+        speed_up(model, SpeedConfig(activation_checkpointing=recompute), torch.float32, 1)
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: sizes.append(x.nbytes), lambda x: x
         ):
@@ -80,28 +88,80 @@ def test_activation_checkpointing_keeps_far_less():
     assert kept_bytes(True) < kept_bytes(False) / 4
 
 
-@pytest.mark.slow
-def test_compiled_blocks_share_a_graph_and_compute_the_same(compiler):
-    keys = "model.encoder.layers=3", "model.encoder.dropout=0", "model.encoder.attention_dropout=0"
-    plain, compiled = (micro_model(*keys).encoder.train() for _ in range(2))
-    speed_up(compiled, SpeedConfig(compile=True, activation_checkpointing=True))
+@pytest.mark.parametrize(
+    ("backend", "precision", "encoder"),
+    [
+        ("aot_eager", torch.bfloat16, "fastconformer"),
+        pytest.param("inductor", torch.float32, "fastconformer", marks=pytest.mark.slow),
+        pytest.param("inductor", torch.bfloat16, "conformer", marks=pytest.mark.slow),
+    ],
+)
+def test_the_encoder_compiles_to_two_graphs_for_all_batches(
+    compiler, monkeypatch, backend, precision, encoder
+):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    keys = "layers=2", "dropout=0", "attention_dropout=0", "kernel=3"
+    keys = f"encoder={encoder}", *(f"model.encoder.{key}" for key in keys)
+    plain, compiled = (micro_model(*keys).train() for _ in range(2))
     torch.compiler.reset()
     (counters := torch._dynamo.utils.counters).clear()
-    for lengths in ((90, 70, 33), (200, 199), (55, 50, 45, 40, 9)):
+    assert "torch.compile" in speed_up(compiled, SpeedConfig(True, True), precision, 5)
+
+    def gradient(model, features, dtype):
+        with torch.autocast("cpu", dtype, dtype != torch.float32):
+            encoded = model.encoder(features)
+        is_compiled = model is compiled and min(encoded.values.shape[:2]) > 1
+        assert ("Compiled" in encoded.values.grad_fn.name()) == is_compiled
+        total = torch.cat(encoded.unbind()).sin().sum()
+        gradients = torch.autograd.grad(total, [*model.encoder.parameters()])
+        return torch.cat([x.flatten() for x in gradients])
+
+    for lengths in ((90, 70, 33), (200, 199), (70,), (3, 2), (16,) * 16, (3001, 50, 45, 40, 9)):
         features = Padded.stack([torch.randn(length, 16) for length in lengths])
-        for encoder in (plain, compiled):
-            encoder(features).values.sin().sum().backward()
-        actual, expected = ([x.grad.flatten() for x in e.parameters()] for e in (compiled, plain))
-        assert (torch.cat(actual) - torch.cat(expected)).norm() < 1e-4 * torch.cat(expected).norm()
-    torch.testing.assert_close(compiled.state_dict(), plain.state_dict())
-    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (1, {})
+        exact = gradient(copy.deepcopy(plain), features, torch.float32)
+        error, usual = (
+            (gradient(x, features, precision) - exact).norm() for x in (compiled, plain)
+        )
+        assert error < 3 * usual + 1e-4 * exact.norm()
+    torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), atol=0.01, rtol=0)
+    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (2, {})
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_self_test_of_a_graph_sees_through_dropout(is_right):
+    model = micro_model("model.encoder.dropout=0.3", "model.encoder.kernel=1").train()
+    test, part = SelfTest(model, torch.float32, 1), model.encoder.blocks[0].first_feed_forward
+    graph = torch.compile(lambda part, x, _: part(x) * (1 if is_right else 1.02), backend="eager")
+    x, frames = test.block_inputs()
+    with nullcontext() if is_right else pytest.raises(ArithmeticError, match="output is off"):
+        test.graph(graph, lambda part, x, _: part(x), part, x, frames)
+    assert not graph(part, x, frames).allclose(graph(part, x, frames))
 
 
 @pytest.mark.slow
-def test_compiling_without_a_compiler_is_one_message(train_arguments, tmp_path):
+def test_without_a_compiler_there_is_one_warning(train_arguments, tmp_path):
     environment = {"CXX": "/nowhere/g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     result = run_process(*train_arguments("speed.compile=true"), **environment)
-    assert_refused(result, "needs a C++ compiler")
+    assert result.returncode == 0, result.stderr
+    [warning] = [line for line in result.stderr.splitlines() if "torch.compile" in line]
+    assert "C++ compiler" in warning
+
+
+COMPILED_SUM = """
+import torch
+from asrkit.training.speed.graphs import compiled
+x = torch.randn(50, 24)
+total = compiled(lambda part, x: part(x).sum(0))(torch.nn.Tanh(), x)
+torch.testing.assert_close(total, x.tanh().sum(0))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+def test_cpus_with_other_vector_widths_can_share_the_compilers_cache(compiler, tmp_path):
+    for capability in ("avx2", "avx512"):
+        variables = {"ATEN_CPU_CAPABILITY": capability, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        subprocess.run([sys.executable, "-c", COMPILED_SUM], env=os.environ | variables, check=True)
 
 
 def test_the_ema_is_what_is_validated_and_saved(train, tmp_path):

@@ -79,6 +79,7 @@ def test_each_holds_every_metric_once_across_a_kill(keys, tmp_path, ranks):
     assert len([*folder.glob("mlartifacts/*/artifacts/val/dev/transcripts/*.txt")]) == 3
 
 
+@pytest.mark.slow
 def test_a_prefix_does_not_make_a_killed_run_repeat_its_metrics(keys, tmp_path):
     overrides = "trainer.max_steps=60", "trainer.log_every_n_steps=1", "data.batch_duration=2"
     overrides = keys(*overrides, "checkpoint.every_n_steps=25", "logger=mlflow", "+logger.prefix=a")
@@ -121,6 +122,7 @@ def test_a_longer_run_from_the_command_line_is_the_same_wandb_run(train_argument
     assert_holds_the_csv(found, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_same_logger_objects_serve_two_runs_in_a_notebook(keys, tmp_path):
     def work():
         uri = f"sqlite:///{tmp_path / 'mlflow.db'}"

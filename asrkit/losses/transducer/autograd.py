@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from asrkit.losses.transducer.dropout import Dropout
+from asrkit.kernels.dropout import Dropout
 from asrkit.losses.transducer.lattice import Cells, Lattices, upload
 from asrkit.losses.transducer.primitives import BLANK, LABEL, NUM_SCORES, Backend, Gradients, Joint
+from asrkit.nn.cpu.products import onednn_linear, weight_gradient
+from asrkit.nn.dispatch import takes_onednn
 
 # Paths visit most cells so rarely that their gradient is far below float32 rounding.
 MIN_OCCUPANCY = 1e-8
@@ -199,8 +201,12 @@ def backpropagate(
             backend.softmax_gradient(joint, logits, *by_cell, clamp)
             grad_logits = logits
             sums.bias.add_(_sum_rows(grad_logits))
-            _add_product(sums.weight, grad_logits.T, hidden)
-            grad_hidden = torch.mm(grad_logits, joint.weight, out=hidden)
+            if takes_onednn(hidden, joint.weight):
+                sums.weight.add_(weight_gradient(grad_logits, hidden))
+                grad_hidden = onednn_linear(grad_logits, joint.weight.T)
+            else:
+                _add_product(sums.weight, grad_logits.T, hidden)
+                grad_hidden = torch.mm(grad_logits, joint.weight, out=hidden)
             backend.scatter(joint, chunk, grad_hidden, sums)
         return sums[1:]
 
@@ -216,7 +222,10 @@ def _compute_logits(
     backend: Backend, joint: Joint, cells: Cells, hidden: Tensor, logits: Tensor
 ) -> None:
     backend.gather(joint, cells, hidden)
-    torch.addmm(joint.bias, hidden, joint.weight.T, out=logits)
+    if takes_onednn(hidden, joint.weight):
+        logits.copy_(onednn_linear(hidden, joint.weight, joint.bias))
+    else:
+        torch.addmm(joint.bias, hidden, joint.weight.T, out=logits)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -7,6 +7,9 @@ from functools import cache
 import torch
 
 from asrkit.errors import UserError, did_you_mean, first_line
+from asrkit.kernels.launcher import launcher
+from asrkit.losses.transducer.cuda.backend import CudaBackend
+from asrkit.losses.transducer.cuda.source import PROGRAM
 from asrkit.losses.transducer.primitives import Backend
 from asrkit.losses.transducer.pytorch.backend import TorchBackend
 from asrkit.losses.transducer.self_test import compare_with_torch
@@ -15,12 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def _load_cuda(device: torch.device) -> Backend:
-    from asrkit.losses.transducer.cuda.backend import CudaBackend
-    from asrkit.losses.transducer.cuda.launcher import GpuLauncher
-
-    if device.type != "cuda" or torch.version.hip:
-        raise RuntimeError("it runs on NVIDIA GPUs only")
-    return CudaBackend(GpuLauncher(device))
+    return CudaBackend(launcher(PROGRAM, device))
 
 
 def _load_numba(device: torch.device) -> Backend:

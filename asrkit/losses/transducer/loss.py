@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asrkit.kernels.dropout import Dropout
 from asrkit.losses.transducer.autograd import FusedLoss, Options, next_labels
 from asrkit.losses.transducer.backend import select_backend
-from asrkit.losses.transducer.dropout import Dropout
 from asrkit.losses.transducer.lattice import Lattices
 from asrkit.losses.transducer.primitives import ACTIVATIONS
 from asrkit.losses.transducer.pruning import choose_band, simple_scores

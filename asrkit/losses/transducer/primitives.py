@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from asrkit.losses.transducer.dropout import Dropout
+from asrkit.kernels.dropout import Dropout
 from asrkit.losses.transducer.lattice import Cells, Lattices
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid")

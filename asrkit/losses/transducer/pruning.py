@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from asrkit.kernels.tf32 import exact_product
 from asrkit.losses.transducer.lattice import Lattices, upload
 from asrkit.losses.transducer.primitives import Backend
 
@@ -34,7 +35,7 @@ def simple_scores(
         by_frame, by_state = (x.float() - x.detach().amax(2, True) for x in (by_frame, by_state))
         # The floor keeps out denormal numbers, which slow a CPU's products many times.
         frame_probs, state_probs = (x.clamp(min=-40).exp() for x in (by_frame, by_state))
-        norms = (frame_probs @ state_probs.mT + TINY).log()
+        norms = (exact_product(frame_probs, state_probs.mT) + TINY).log()
         blank = by_frame[..., -1:] + by_state[:, None, :, -1]
         label = by_frame.gather(2, labels[:, None].expand_as(norms))
         label = label + by_state.gather(2, labels[..., None]).mT

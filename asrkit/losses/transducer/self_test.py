@@ -4,13 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asrkit.kernels.dropout import Dropout
+from asrkit.kernels.tf32 import allow_tf32
 from asrkit.losses.transducer.autograd import FusedLoss, Options
-from asrkit.losses.transducer.dropout import Dropout
 from asrkit.losses.transducer.lattice import Lattices, upload
 from asrkit.losses.transducer.primitives import Backend
 from asrkit.losses.transducer.pytorch.backend import TorchBackend
 
-# Relative L2 errors. TF32 and 16-bit products magnify a last-bit difference in their inputs.
+# Relative L2 errors. 16-bit products magnify a last-bit difference in their inputs.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 VARIANTS = (("relu", ()), ("tanh", (0, 1, 3)), ("sigmoid", ()))  # activation, durations
 RESULTS = ("loss", "encoded gradient", "predicted gradient", "weight gradient", "bias gradient")
@@ -20,7 +21,7 @@ def compare_with_torch(backend: Backend, device: torch.device) -> None:
     """Raise if `backend` fails or disagrees. The caller's grad mode and RNG state play no part."""
     for dtype in backend.self_test_dtypes:
         for variant in VARIANTS:
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad(), allow_tf32(False):
                 actual = _both_passes(backend, device, dtype, *variant)
                 expected = _both_passes(TorchBackend(device), device, dtype, *variant)
             for name, ours, theirs in zip(RESULTS, actual, expected, strict=True):

@@ -18,7 +18,7 @@ from torch.nn import functional
 from asrkit.nn.attention import Frames, RelativeAttention, relative_shift
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.cpu.products import has_bfloat16, openblas
-from asrkit.nn.dispatch import is_float32_inference_on_cpu, linear
+from asrkit.nn.dispatch import is_float32_inference_on_cpu, is_plain_linear
 from asrkit.threads import available_threads, map_on_threads
 from asrkit.types import Padded
 
@@ -58,7 +58,7 @@ def encode_packed(encoder: Any, features: Padded) -> Padded:
         for count, end in sorted(zip(lengths, accumulate(lengths), strict=True), reverse=True)
         if count
     ]
-    is_float32 = type(encoder.blocks[0].first_feed_forward.expand) is nn.Linear
+    is_float32 = is_plain_linear(encoder.blocks[0].first_feed_forward.expand)
     limit = (MAX_FLOAT32_FRAMES if is_float32 else MAX_FRAMES) * torch.get_num_threads()
     size = math.ceil(len(x) / (workers * math.ceil(len(x) / limit)))
     chunks = [slice(start, start + size) for start in range(0, len(x), size)]
@@ -82,7 +82,7 @@ def run_blocks(
 
     def before_attention(block: Any, rows: slice) -> None:
         x[rows].add_(feed_forward(block.first_feed_forward, x[rows]), alpha=0.5)
-        projected[rows] = linear(block.attention.query_key_value, block.attention.norm(x[rows]))
+        projected[rows] = block.attention.query_key_value(block.attention.norm(x[rows]))
 
     def attend(block: Any, positions: Tensor, utterance: tuple[slice, Frames]) -> None:
         # The offsets within a shorter utterance are the middle of those within the longest.
@@ -94,21 +94,21 @@ def run_blocks(
             mixed[rows] = block.attention.mix(projected[None, rows], offsets, frames)[0]
 
     def before_convolution(block: Any, rows: slice) -> None:
-        x[rows].add_(linear(block.attention.output, mixed[rows]))
-        expanded[rows] = linear(block.convolution.expand, block.convolution.norm(x[rows]))
+        x[rows].add_(block.attention.output(mixed[rows]))
+        expanded[rows] = block.convolution.expand(block.convolution.norm(x[rows]))
 
     def convolve(block: Any, utterance: tuple[slice, Frames]) -> None:
         rows, frames = utterance
         mixed[rows] = block.convolution.mix(expanded[None, rows], frames.valid)[0]
 
     def after_convolution(block: Any, rows: slice) -> None:
-        x[rows].add_(linear(block.convolution.output, mixed[rows]))
+        x[rows].add_(block.convolution.output(mixed[rows]))
         x[rows].add_(feed_forward(block.last_feed_forward, x[rows]), alpha=0.5)
         x[rows] = block.norm(x[rows])
 
     for block in blocks:
         jobs = [partial(before_attention, block, rows) for rows in chunks]
-        project = partial(linear, block.attention.position, utterances[0][1].sinusoids)
+        project = partial(block.attention.position, utterances[0][1].sinusoids)
         positions, *_ = for_each(operator.call, [project, *jobs])
         for_each(partial(attend, block, positions), utterances)
         for_each(partial(before_convolution, block), chunks)
@@ -136,8 +136,8 @@ def mix_in_bfloat16(attention: RelativeAttention, projected: Tensor, positions: 
 
 
 def feed_forward(module: Any, x: Tensor) -> Tensor:
-    expanded = linear(module.expand, module.norm(x))
-    return linear(module.output, functional.silu(expanded, inplace=True))
+    expanded = module.expand(module.norm(x))
+    return module.output(functional.silu(expanded, inplace=True))
 
 
 def map_serially(work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:

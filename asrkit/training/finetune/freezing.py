@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from asrkit.errors import UserError
+from asrkit.nn.dispatch import is_plain_linear
 from asrkit.nn.lora import FrozenLinear, LoraLinear, lora_layers
 from asrkit.nn.model import SpeechModel
 from asrkit.training.config import FinetuneConfig
@@ -87,7 +88,7 @@ def cast_frozen_weights(model: SpeechModel, dtype: torch.dtype) -> None:
 
 def linear_layers(model: SpeechModel) -> dict[str, nn.Linear]:
     parts = model.encoder.named_modules(prefix="encoder")
-    return {name: part for name, part in parts if type(part) is nn.Linear}
+    return {name: part for name, part in parts if is_plain_linear(part)}
 
 
 def changing_names(model: nn.Module) -> list[str]:

@@ -13,18 +13,20 @@ from torch import Tensor
 
 from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.plan import Plan
-from asrkit.errors import UserError, first_line
+from asrkit.errors import UserError
 from asrkit.memory import free_memory, is_out_of_memory
 from asrkit.nn.features import SpecAugment
 from asrkit.nn.model import SpeechModel
 from asrkit.training.finetune.freezing import set_modes
 from asrkit.training.objective import Objective
-from asrkit.training.speed import keeping_buffers
+from asrkit.training.speed.checkpointing import keeping_buffers
 from asrkit.types import Batch, Padded
 
 HEADROOM = 0.85  # batches of changing shapes leave holes in a GPU's memory
 FRACTION_OF_FREE_MEMORY = 0.5  # for a CPU's activations, since running out there ends the process
-COPIES_OF_THE_WEIGHTS = 3  # that a step adds to a probe: the optimiser's two, and DDP's
+# That a step adds to a probe: the optimiser's two, and DDP's. Muon keeps one, and DDP's holds the
+# gradients by then, which leaves two for Muon's stacks.
+COPIES_OF_THE_WEIGHTS = 3
 BISECTIONS = 3
 
 
@@ -87,7 +89,6 @@ class MemoryProbe:
             return True
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
-                refuse_if_from_compiler(error)
                 raise
         gc.collect()
         return False
@@ -156,7 +157,7 @@ class MemoryProbe:
 def at_its_costliest(model: SpeechModel) -> Iterator[None]:
     """In training mode, even after a validation, and with no block skipped."""
     set_modes(model.train())
-    probabilities = getattr(model.encoder, "drop_probabilities", [])
+    probabilities = getattr(model.encoder, "drop_rates", [])
     before, probabilities[:] = [*probabilities], [1e-30 * p for p in probabilities]
     try:
         yield
@@ -175,14 +176,6 @@ def unstretched(model: SpeechModel) -> Iterator[float]:
         yield 1 + stretch
     finally:
         augment.time_stretch = stretch
-
-
-def refuse_if_from_compiler(error: Exception) -> None:
-    if isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
-        raise UserError(
-            f"torch.compile failed ({first_line(error)}). It needs a C++ compiler, and on a GPU "
-            "Triton too. Install those, or leave speed.compile out."
-        ) from error
 
 
 def made_up(shape: Shape, sample_rate: int) -> Batch:

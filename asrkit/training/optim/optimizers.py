@@ -66,7 +66,8 @@ def novograd(
     eps: Positive,
     weight_decay: NonNegative,
 ) -> Optimizer:
-    return NovoGrad(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+    defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": fused}
+    return NovoGrad(groups, defaults)
 
 
 OPTIMIZERS = {"adamw": adamw, "muon": muon, "novograd": novograd}
@@ -143,6 +144,8 @@ class NovoGrad(Optimizer):
     Its second moment is one number a tensor, so it keeps half the state that Adam does.
     """
 
+    found_inf: torch.Tensor | None = None  # as for a fused optimiser: 1 skips the step
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         with torch.no_grad():
@@ -156,11 +159,16 @@ class NovoGrad(Optimizer):
         self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]
     ) -> None:
         state, (momentum_decay, norm_decay) = self.state[parameter], group["betas"]
+        rate: Any = 1.0  # 0 for a skipped step, which the host need not know of
+        if self.found_inf is not None:
+            gradient, rate = gradient.where(self.found_inf == 0, 0.0), 1 - self.found_inf
         squared_norm = gradient.square().sum()
         if not state:
-            state.update(momentum=torch.zeros_like(parameter), squared_norm=squared_norm)
-        state["squared_norm"].lerp_(squared_norm, 1 - norm_decay)
-        direction = gradient / (state["squared_norm"].sqrt() + group["eps"])
+            state.update(momentum=torch.zeros_like(parameter), squared_norm=0 * squared_norm)
+        # The average starts at the first norm, which may be that of a later step.
+        average = state["squared_norm"].where(state["squared_norm"] > 0, squared_norm)
+        state["squared_norm"] = average.lerp_(squared_norm, rate * (1 - norm_decay))
+        direction = gradient / (average.sqrt() + group["eps"])
         direction.add_(parameter, alpha=group["weight_decay"])
-        state["momentum"].mul_(momentum_decay).add_(direction)
-        parameter.sub_(state["momentum"], alpha=group["lr"])
+        state["momentum"].lerp_(direction.add_(state["momentum"], alpha=momentum_decay), rate)
+        parameter.sub_(state["momentum"] * (rate * group["lr"]))

@@ -44,6 +44,8 @@ class StepMetrics:
         self.first_step = module.global_step + 1
         self.all_waited = self.all_taken = 0.0
         self.has_warned = False
+        if module.device.type == "cuda":  # the self-tests may have taken more than training does
+            torch.cuda.reset_peak_memory_stats(module.device)
         self.reset()
         self.mark_idle()
 

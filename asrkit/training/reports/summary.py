@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from asrkit.distributed.device import PRECISION_NAMES
 from asrkit.training.callbacks.best_models import BestModels, by_head
 from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.module import SpeechModule
@@ -17,7 +18,9 @@ log = logging.getLogger(__name__)
 CROWDED_FRACTION = 0.05
 
 
-def log_start(corpora: Corpora, module: SpeechModule, planned: PlannedEpochs) -> None:
+def log_start(
+    corpora: Corpora, module: SpeechModule, planned: PlannedEpochs, fast_paths: list[str]
+) -> None:
     config, model, tokenizer, device = module.config, module.model, module.tokenizer, module.device
     log_data(corpora)
     sets = [f"{name} ({hours(corpus.durations.sum())})" for name, corpus in corpora.val.items()]
@@ -46,16 +49,18 @@ def log_start(corpora: Corpora, module: SpeechModule, planned: PlannedEpochs) ->
         thaw = config.finetune.unfreeze_at_step
         when = f", some only from step {thaw:,}" if thaw else ""
         log.info(f"           from {config.finetune.model}; {trained / 1e6:.2f}M are trained{when}")
-    backend = module.objective.losses[model.heads[0]].backend(device)
+    backends = " and ".join(loss.backend(device) for loss in module.objective.losses.values())
+    precision = PRECISION_NAMES[module.autocast_type]
+    if device.type == "cuda" and config.trainer.tf32:
+        precision += " and TF32"
     threads = f" (threads: {torch.get_num_threads()})" if device.type == "cpu" else ""
     world = module.ranks.world
     if world.is_distributed:
         nodes = f"{world.nodes} node{'s' if world.nodes > 1 else ''}"
         log.info(f"Ranks      {world.size} on {nodes}, started by {world.launcher}")
-    log.info(
-        f"Device     {device}{threads}, precision {config.trainer.precision}, "
-        f"loss back end {backend}"
-    )
+    log.info(f"Device     {device}{threads}, precision {precision}, loss back end {backends}")
+    if fast_paths:
+        log.info(f"Speed      {', '.join(fast_paths)}")
     log_steps(module)
     corpora.warn_of_repeats()
     if module.objective.skips_short:

@@ -100,7 +100,7 @@ def _joint_arguments(joint: Joint, cells: Cells) -> tuple[Any, ...]:
         joint.encoded.numpy(),
         joint.predicted.numpy(),
         ACTIVATIONS.index(joint.activation),
-        (joint.dropout.seed, joint.dropout.threshold, joint.dropout.gain),
+        joint.dropout.arguments,
         cells.frames.numpy(),
         cells.states.numpy(),
     )

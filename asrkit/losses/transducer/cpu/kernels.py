@@ -12,7 +12,7 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy import float32, int32, ndarray, uint32
 
-from asrkit.losses.transducer.dropout import MIX_FIRST, MIX_SECOND, UNIT_STRIDE
+from asrkit.kernels.dropout import MIX_FIRST, MIX_SECOND, UNIT_STRIDE
 from asrkit.losses.transducer.primitives import (
     ACTIVATIONS,
     BLANK,

@@ -4,19 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.losses.transducer.cuda.launcher import Argument, Extent, Launcher
-from asrkit.losses.transducer.cuda.source import (
-    PACK_BYTES,
-    SCATTER_CELLS,
-    SCATTER_UNITS,
-    TYPE_NAMES,
-)
+from asrkit.kernels.launcher import BLOCK, WARP, Argument, Extent, Launcher, ceil_div
+from asrkit.kernels.nvrtc import PACK_BYTES, TYPE_NAMES, typed
+from asrkit.losses.transducer.cuda.source import SCATTER_CELLS, SCATTER_UNITS
 from asrkit.losses.transducer.lattice import Cells, Lattices, upload
 from asrkit.losses.transducer.primitives import ACTIVATIONS, NUM_ARCS, Backend, Gradients, Joint
 from asrkit.losses.transducer.pytorch.backend import TorchBackend
 
-WARP = 32
-BLOCK = 128  # threads; small blocks even out the last wave
 MAX_DIAGONAL_BLOCK = 256
 CELLS_PER_THREAD = 4
 MAX_GRID_Y = 65_535
@@ -53,10 +47,10 @@ class CudaBackend(Backend):
         shared = (scores, table, jumps, durations, sigma, alpha, beta)
 
         longest_diagonal = int(np.minimum(lattices.frames, lattices.states).max(initial=1))
-        threads = min(WARP * _ceil_div(longest_diagonal, WARP), MAX_DIAGONAL_BLOCK)
+        threads = min(WARP * ceil_div(longest_diagonal, WARP), MAX_DIAGONAL_BLOCK)
         self.launch("alpha_beta", (batch, 2), (threads, 1), *shared)
         max_cells = int(np.diff(lattices.offsets).max(initial=1))
-        tiles = min(_ceil_div(max_cells, BLOCK * CELLS_PER_THREAD), MAX_GRID_Y)
+        tiles = min(ceil_div(max_cells, BLOCK * CELLS_PER_THREAD), MAX_GRID_Y)
         self.launch("arc_posteriors", (batch, tiles), (BLOCK, 1), *shared, losses, posteriors)
         return losses, posteriors
 
@@ -79,8 +73,8 @@ class CudaBackend(Backend):
             return
         count, width = grad_hidden.shape
         warps = BLOCK // WARP
-        grid = _ceil_div(count, warps * SCATTER_CELLS), _ceil_div(width, WARP * SCATTER_UNITS)
-        kernel = f"scatter<{TYPE_NAMES[grad_hidden.dtype]}>"
+        grid = ceil_div(count, warps * SCATTER_CELLS), ceil_div(width, WARP * SCATTER_UNITS)
+        kernel = typed("scatter", grad_hidden.dtype)
         gradients = grad_hidden, sums.encoded, sums.predicted
         self.launch(kernel, grid, (WARP, warps), *_joint_arguments(joint, cells), *gradients)
 
@@ -90,19 +84,15 @@ def _by_rows(template: str, rows: Tensor) -> tuple[str, Extent, Extent]:
     count, width = rows.shape
     packs = width * rows.element_size() // PACK_BYTES
     threads = min(WARP, 2 ** (packs.bit_length() - 1))
-    kernel = f"{template}<{TYPE_NAMES[rows.dtype]}>"
-    return kernel, (_ceil_div(count, BLOCK // threads), 1), (threads, BLOCK // threads)
+    kernel = typed(template, rows.dtype)
+    return kernel, (ceil_div(count, BLOCK // threads), 1), (threads, BLOCK // threads)
 
 
 def _joint_arguments(joint: Joint, cells: Cells) -> tuple[Argument, ...]:
-    dropout = joint.dropout.seed, joint.dropout.threshold, joint.dropout.gain
+    dropout = joint.dropout.arguments
     sides = joint.encoded, joint.predicted, ACTIVATIONS.index(joint.activation)
     return *sides, *dropout, cells.frames, cells.states, len(cells), joint.encoded.shape[1]
 
 
 def _logit_arguments(joint: Joint, logits: Tensor) -> tuple[Argument, ...]:
     return logits, *logits.shape, joint.blank, joint.num_durations
-
-
-def _ceil_div(total: int, size: int) -> int:
-    return -(-total // size)

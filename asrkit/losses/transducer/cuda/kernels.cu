@@ -1,90 +1,10 @@
 // The five primitives of the fused transducer loss. primitives.py says what each computes.
 //
-// It includes no header, so NVRTC needs no toolkit. source.py defines the constants that it shares
-// with Python. Every integer argument and every offset has 64 bits.
+// source.py defines the constants that it shares with Python.
 
-typedef long long Index;
+#include "common.cuh"
 
-constexpr float LOWEST = -3.402823466e38f;
-constexpr unsigned FULL_MASK = 0xFFFFFFFFu;
-
-__device__ inline double minus_infinity() { return -(double)__uint_as_float(0x7F800000u); }
-__device__ inline double not_a_number() { return (double)__uint_as_float(0x7FC00000u); }
-
-// Number formats
-
-struct Float32 {
-    float value;
-    __device__ float get() const { return value; }
-    __device__ void set(float x) { value = x; }
-};
-
-struct BFloat16 {
-    unsigned short bits;
-    __device__ float get() const { return __uint_as_float((unsigned)bits << 16); }
-    __device__ void set(float x) {
-        unsigned wide = __float_as_uint(x);
-        bits = x != x ? 0x7FC0 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;  // ties to even
-    }
-};
-
-#ifdef __CUDA_ARCH__
-struct Float16 {
-    unsigned short bits;
-    __device__ float get() const {
-        float x;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
-        return x;
-    }
-    __device__ void set(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
-};
-#endif
-
-// What a thread loads or stores with one instruction. Every row starts on such a boundary.
-template <class T, int N = PACK_BYTES / sizeof(T)>
-struct alignas(PACK_BYTES) Pack {
-    static constexpr int size = N;
-    T at[N];
-};
-
-// This copies whole vectors. Otherwise the compiler loads each element only where it is used.
-template <int N, class T>
-__device__ inline Pack<T, N> load(const T* first) {
-    Pack<T, N> pack;
-    for (int part = 0; part < sizeof(pack) / PACK_BYTES; part++) {
-        uint4 bits = __ldca((const uint4*)first + part);
-        memcpy((uint4*)&pack + part, &bits, PACK_BYTES);
-    }
-    return pack;
-}
-
-template <class T>
-__device__ inline void store(T* first, const Pack<T>& pack) {
-    uint4 bits;
-    memcpy(&bits, &pack, PACK_BYTES);
-    __stwb((uint4*)first, bits);
-}
-
-// The joint. dropout.py defines the mask.
-
-__device__ inline unsigned mix(unsigned bits) {
-    bits = (bits ^ bits >> 16) * MIX_FIRST;
-    bits = (bits ^ bits >> 13) * MIX_SECOND;
-    return bits ^ bits >> 16;
-}
-
-struct Dropout {
-    unsigned key, threshold;
-    float gain;
-
-    __device__ Dropout(Index seed, Index threshold, float gain, int frame, int state)
-        : key(threshold ? mix(mix(seed + frame) + state) : 0), threshold(threshold), gain(gain) {}
-
-    __device__ float factor(int unit) const {
-        if (!threshold) return 1.0f;
-        return mix(key + (unsigned)unit * UNIT_STRIDE) >> 8 >= threshold ? gain : 0.0f;
-    }
-};
+// The joint
 
 __device__ inline float activate(int activation, float x) {
     if (activation == RELU) return x < 0.0f ? 0.0f : x;  // fmaxf would hide a NaN
@@ -100,8 +20,6 @@ __device__ inline float slope(int activation, float x) {
 
 // In gather, score and softmax_gradient, threadIdx.y picks a cell. The blockDim.x threads that share
 // it, at most a warp, take its row's packs in turn, so that neighbours read neighbouring memory.
-
-__device__ inline Index thread_row() { return (Index)blockIdx.x * blockDim.y + threadIdx.y; }
 
 template <class T>
 __global__ void gather(
@@ -126,19 +44,6 @@ __global__ void gather(
     }
 }
 
-// An online log-sum-exp, so that one pass finds both the maximum and the sum.
-struct LogSumExp {
-    float peak = LOWEST, sum = 0.0f;  // a finite peak, so that masked classes make no NaN
-
-    __device__ void raise_to(float other_peak) {
-        float higher = fmaxf(peak, other_peak);
-        sum *= __expf(peak - higher);
-        peak = higher;
-    }
-    __device__ void add(float x) { sum += __expf(x - peak); }
-    __device__ float log_probability(float x) const { return x - peak - logf(sum); }
-};
-
 template <class T>
 __global__ void score(
     const T* __restrict__ logits, Index count, Index stride, Index blank, Index durations,
@@ -159,10 +64,7 @@ __global__ void score(
 #pragma unroll
         for (int k = 0; k < N; k++) classes.add(values[k]);
     }
-    for (int distance = blockDim.x / 2; distance; distance /= 2) {
-        classes.raise_to(__shfl_xor_sync(FULL_MASK, classes.peak, distance));
-        classes.sum += __shfl_xor_sync(FULL_MASK, classes.sum, distance);
-    }
+    classes.merge_row();
     if (row >= count || threadIdx.x) return;
 
     logits += row * stride;

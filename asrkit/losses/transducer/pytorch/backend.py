@@ -88,7 +88,8 @@ def _activate(joint: Joint, cells: Cells) -> Tensor:
 
 def _drop_out(values: Tensor, joint: Joint, cells: Cells) -> Tensor:
     if joint.dropout.rate:
-        values.mul_(joint.dropout.mask(cells, values.shape[1])).mul_(joint.dropout.gain)
+        mask = joint.dropout.mask(cells.frames, cells.states, values.shape[1])
+        values.mul_(mask).mul_(joint.dropout.gain)
     return values
 
 

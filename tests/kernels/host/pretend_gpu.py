@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import torch
 
+from asrkit.kernels.launcher import GpuLauncher
 from asrkit.losses.transducer import backend as backends
 from asrkit.losses.transducer.cuda.backend import CudaBackend
-from asrkit.losses.transducer.cuda.launcher import GpuLauncher
+from asrkit.losses.transducer.cuda.source import PROGRAM
 
 STREAM = 0x7F00_1234_5678  # a pointer, as torch's side streams are
 
@@ -25,4 +26,4 @@ def pretend_gpu(driver):
     torch.cuda.get_device_properties = lambda device: gpu
     torch.cuda.current_stream = lambda device: SimpleNamespace(cuda_stream=STREAM)
     backends.PREFERRED["cpu"] = "cuda"
-    backends.LOADERS["cuda"] = lambda device: CudaBackend(GpuLauncher(device))
+    backends.LOADERS["cuda"] = lambda device: CudaBackend(GpuLauncher(PROGRAM, device))

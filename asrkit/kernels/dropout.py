@@ -1,11 +1,12 @@
 """Counter-based dropout: the mask is a function of the seed and the position, so none is stored.
 
-In unsigned 32-bit arithmetic, unit h of a cell is kept when
+In unsigned 32-bit arithmetic, unit h of a row is kept when
 
-    key = mix(mix(seed + frame) + state)
+    key = mix(mix(seed + row) + state)
     mix(key + h * UNIT_STRIDE) >> 8 >= threshold
 
-where `mix` is MurmurHash3's finaliser. Every back end must give this same mask.
+where `mix` is MurmurHash3's finaliser. In the joint a row is a frame and the state a label
+position, and in the encoder the state is 0. Every kernel must give this same mask.
 """
 
 from dataclasses import dataclass
@@ -13,8 +14,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-
-from asrkit.losses.transducer.lattice import Cells
 
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
 UNIT_STRIDE = 0x9E3779B9
@@ -38,9 +37,14 @@ class Dropout:
     def gain(self) -> float:
         return 1 / (1 - self.rate)
 
-    def mask(self, cells: Cells, width: int) -> Tensor:
-        """(n, width), true where a unit is kept."""
-        keys = _mix(_mix(cells.frames + self.seed) + cells.states)
+    @property
+    def arguments(self) -> tuple[int, int, float]:
+        """As the kernels take it."""
+        return self.seed, self.threshold, self.gain
+
+    def mask(self, rows: Tensor, states: Tensor | int, width: int) -> Tensor:
+        """(n, width), true where a unit is kept. `rows` and `states` are (n,) int32."""
+        keys = _mix(_mix(rows + self.seed) + states)
         units = torch.arange(width, dtype=torch.int32, device=keys.device)
         return _shift(_mix(keys[:, None] + units * _signed(UNIT_STRIDE)), 8) >= self.threshold
 

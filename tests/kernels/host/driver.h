@@ -55,7 +55,8 @@ static Status launch_function(
     if (stream != (void*)std::atol(std::getenv("STAND_IN_STREAM"))) return INVALID_HANDLE;
     if (std::getenv("STAND_IN_REFUSES_LAUNCHES")) return LAUNCH_OUT_OF_RESOURCES;
     if (grid_z != 1 || block_z != 1 || shared || extra) return INVALID_VALUE;
-    return function->launch({grid_x, grid_y}, {block_x, block_y}, arguments) ? SUCCESS : INVALID_VALUE;
+    bool is_launched = function->launch({grid_x, grid_y}, {block_x, block_y}, arguments, false);
+    return is_launched ? SUCCESS : INVALID_VALUE;
 }
 
 // The bindings find every other function through this one.

@@ -1,4 +1,4 @@
-// As much of CUDA as kernels.cu uses, on the CPU's threads.
+// As much of CUDA as the kernels use, on the CPU's threads.
 //
 // A block is a set of std::threads, and nothing orders them but the barriers that the kernel asks
 // for. Two blocks run at a time, so ThreadSanitizer sees races between blocks too. Warps are not in
@@ -22,6 +22,10 @@
 #define __global__
 #define __device__
 #define __expf expf
+
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+inline long long min(long long a, long long b) { return a < b ? a : b; }
 
 struct Extent {
     unsigned x, y;
@@ -112,25 +116,45 @@ static void run_on_workers(unsigned count, const std::function<void(unsigned)>& 
     for (unsigned index = 0; index < count; index++) Worker::wait(workers[index]->finished);
 }
 
-// As the driver does: refuse what no GPU takes, and read each argument at its parameter's size.
+// As the driver does, read each argument at its parameter's size.
+struct Call {
+    void (*run)(void*, void**);
+    void *kernel, **arguments;
+};
+
 template <class... Parameters>
-bool launch(void (*kernel)(Parameters...), Extent grid, Extent block, void** arguments) {
+Call bound(void (*kernel)(Parameters...), void** arguments) {
+    auto run = [](void* address, void** arguments) {
+        [&]<std::size_t... I>(std::index_sequence<I...>) {
+            ((decltype(kernel))address)(*static_cast<Parameters*>(arguments[I])...);
+        }(std::index_sequence_for<Parameters...>{});
+    };
+    return {run, (void*)kernel, arguments};
+}
+
+// It refuses what no GPU takes. A `serial` launch, which suits no kernel that has a barrier or a
+// shuffle to wait at, runs each thread to its end in turn.
+static bool launch(Extent grid, Extent block, bool serial, Call call) {
     unsigned threads = block.x * block.y;
     unsigned long long blocks = (unsigned long long)grid.x * grid.y;
     if (!blocks || grid.x >> 31 || grid.y > 65535 || !threads || threads > 1024 || threads % 32)
         return false;
 
+    auto run = [&](unsigned long long index, unsigned number) {
+        gridDim = grid, blockDim = block, own_number = number;
+        blockIdx = {unsigned(index % grid.x), unsigned(index / grid.x)};
+        threadIdx = {number % block.x, number / block.x};
+        call.run(call.kernel, call.arguments);
+    };
+    if (serial) {
+        for (auto index = 0ull; index < blocks; index++)
+            for (unsigned number = 0; number < threads; number++) run(index, number);
+        return true;
+    }
     Block residents[2] = {Block(threads), Block(threads)};
     run_on_workers(blocks > 1 ? 2 * threads : threads, [&](unsigned worker) {
-        unsigned first_block = worker / threads, number = worker % threads;
-        gridDim = grid, blockDim = block, own_block = &residents[first_block], own_number = number;
-        threadIdx = {number % block.x, number / block.x}, shuffles = 0;
-        for (auto index = first_block + 0ull; index < blocks; index += 2) {
-            blockIdx = {unsigned(index % grid.x), unsigned(index / grid.x)};
-            [&]<std::size_t... I>(std::index_sequence<I...>) {
-                kernel(*static_cast<Parameters*>(arguments[I])...);
-            }(std::index_sequence_for<Parameters...>{});
-        }
+        own_block = &residents[worker / threads], shuffles = 0;
+        for (auto index = worker / threads + 0ull; index < blocks; index += 2) run(index, worker % threads);
     });
     return true;
 }

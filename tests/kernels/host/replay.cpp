@@ -19,8 +19,7 @@ int main() {
             if (fread(data[i], 1, size, stdin) != size) return 1;
             arguments[i] = is_tensor ? &data[i] : data[i];
         }
-        for (const Entry& entry : entries)
-            if (!strcmp(entry.name, name)) launches += entry.launch(grid, block, arguments);
+        launches += launch_kernel(name, grid, block, arguments, false);
         for (int i = 0; i < count; i++) free(data[i]);
     }
     printf("%d\n", launches);

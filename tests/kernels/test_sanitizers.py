@@ -1,22 +1,27 @@
-"""The CUDA kernels under ThreadSanitizer and AddressSanitizer, on the back end's own launches."""
+"""The CUDA kernels under ThreadSanitizer and AddressSanitizer, on asrkit's own launches."""
 
 import ctypes
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
 
+from asrkit.losses import ctc_cuda
 from asrkit.losses.transducer.backend import LOADERS
+from asrkit.losses.transducer.cuda import source as transducer
 from asrkit.losses.transducer.cuda.backend import CudaBackend
-from asrkit.losses.transducer.cuda.source import KERNELS, SOURCE
-from tests.losses.host.build import HostLauncher, build
+from asrkit.nn import ConformerEncoder, Padded
+from asrkit.nn.cuda import block, subsampling
+from tests.kernels.host.build import PROGRAMS, HostLauncher, build, kernels_on_the_cpu
 from tests.losses.reference import fused, random_case
 
 # Rows and lattices that end inside a pack, a warp and a block, and some that span several blocks.
 SHAPES = [([(37, 35), (0, 2), (1, 0)], 5, 3), ([(5, 3)], 300, 300)]
 RUNTIMES = {"thread": "libtsan.so", "address": "libasan.so"}
 OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1:atexit_sleep_ms=0"}
+SLOW = pytest.mark.slow
 
 
 class RecordingLauncher(HostLauncher):
@@ -38,7 +43,7 @@ class RecordingLauncher(HostLauncher):
 
 @pytest.fixture(scope="module")
 def launches(host_library):
-    """Those of the self-test, which has every number format, and of an RNN-T and a TDT."""
+    """Those of the self-test, which has every number format, an RNN-T, a TDT and an encoder."""
     launcher = RecordingLauncher(host_library)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(LOADERS, "recorded", lambda device: CudaBackend(launcher))
@@ -46,8 +51,24 @@ def launches(host_library):
             for shape in SHAPES:
                 case = random_case(*shape, durations=durations)
                 fused(case, backend="recorded", durations=durations, dropout=0.1)
-    assert {record.split()[0].decode() for record in launcher.launches} == {*KERNELS}
+    with kernels_on_the_cpu(lambda _: launcher):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            train_an_encoder(dtype)
+    kernels = {kernel for program in PROGRAMS for kernel in program.kernels}
+    assert {record.split()[0].decode() for record in launcher.launches} == kernels
     return launcher.launches
+
+
+def train_an_encoder(dtype):
+    """In float32, the batch spans several tiles of each kind, and ends inside one."""
+    frames = 261 if dtype == torch.float32 else 21
+    encoder = ConformerEncoder(input_dim=9, dim=8, layers=1, heads=2, contexts=[[3, 2]])
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        features = Padded.stack([torch.randn(n, 9) for n in (5, frames)])
+        x = subsampling.fused_forward(encoder.subsample, features)
+        states = block.fused_forward(encoder.blocks[0], x.values, encoder.describe(x.mask()))
+    tokens = Padded.stack([torch.tensor([1, 2]), torch.arange(frames // 14) % 7])
+    ctc_cuda.cuda_ctc_loss(x.with_values(states.log_softmax(-1)), tokens).sum().backward()
 
 
 def replay(launches, sanitizer, folder, **options):
@@ -72,16 +93,21 @@ def test_the_kernels_are_clean(launches, tmp_path, sanitizer):
 
 
 @pytest.mark.parametrize(
-    ("sanitizer", "kernel", "removed", "finding"),
+    ("sanitizer", "program", "kernel", "removed"),
     [
-        ("thread", "alpha_beta", "__syncthreads();", "ThreadSanitizer: data race"),
-        ("address", "scatter<Float32>", "row + 1 == stop || ", "heap-buffer-overflow"),
+        ("thread", ctc_cuda.PROGRAM, "ctc_alpha_beta", "__syncthreads();"),
+        ("address", subsampling.PROGRAM, "later_stage<Float32>", " && f < bands"),
+        pytest.param("thread", transducer.PROGRAM, "alpha_beta", "__syncthreads();", marks=SLOW),
+        pytest.param(
+            "address", transducer.PROGRAM, "scatter<Float32>", "row + 1 == stop || ", marks=SLOW
+        ),
     ],
-    ids=["barrier", "bound"],
 )
-def test_a_removed_guard_is_caught(launches, tmp_path, sanitizer, kernel, removed, finding):
-    assert removed in SOURCE.read_text()
-    (source := tmp_path / "kernels.cu").write_text(SOURCE.read_text().replace(removed, ""))
-    _, _, report = replay(launches, sanitizer, tmp_path, source=source, kernels=[kernel])
-    assert finding in report
+def test_a_removed_guard_is_caught(launches, tmp_path, sanitizer, program, kernel, removed):
+    text = program.source.read_text()
+    assert removed in text
+    (source := tmp_path / "kernels.cu").write_text(text.replace(removed, ""))
+    programs = [replace(program, source=source, kernels=(kernel,))]
+    _, _, report = replay(launches, sanitizer, tmp_path, programs=programs)
+    assert {"thread": "data race", "address": "heap-buffer-overflow"}[sanitizer] in report
     assert kernel in report

@@ -1,0 +1,1 @@
+"""Training and greedy decoding on a GPU beside the peers. `__main__` states the method."""
