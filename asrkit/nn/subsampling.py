@@ -78,7 +78,9 @@ class Subsampling(nn.Module):
         return self.project(image.transpose(1, 2).flatten(2))
 
     def can_fuse(self, features: Tensor) -> bool:
-        is_plain = not (self.causal or features.requires_grad or torch.is_autocast_enabled("cpu"))
+        if torch.is_autocast_enabled("cpu") and not isinstance(self.stages[-1], nn.Sequential):
+            return False  # a full convolution is faster in bf16, unlike a depthwise one
+        is_plain = not (self.causal or features.requires_grad)
         is_cpu = features.is_cpu and not is_exporting()
         return is_cpu and is_plain and len(self.stages) > 1 and features.shape[0] > 0
 

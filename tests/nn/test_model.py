@@ -129,6 +129,26 @@ def test_the_fused_subsampling_equals_the_plain_one(separable, lengths, bands, b
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fused_subsampling_is_as_exact_as_the_plain_one_under_autocast(dtype):
+    torch.manual_seed(0)
+    subsample = Subsampling(20, 16, factor=8, channels=16, separable=True, causal=False)
+    features = Padded.stack([torch.randn(length, 20).to(dtype) for length in (90, 51, 7)])
+
+    def gradients(values, *, is_cast, is_fused):
+        with torch.autocast("cpu", enabled=is_cast):
+            assert subsample.can_fuse(values) == is_fused
+            output = subsample(features.with_values(values)).values
+        assert (output.dtype == torch.bfloat16) == is_cast
+        parts = torch.autograd.grad(output.float().square().sum(), [*subsample.parameters()])
+        return torch.cat([part.flatten() for part in parts])
+
+    exact = gradients(features.values.float(), is_cast=False, is_fused=True)
+    fused = gradients(features.values, is_cast=True, is_fused=True)
+    plain = gradients(features.values.clone().requires_grad_(), is_cast=True, is_fused=False)
+    assert (fused - exact).norm() < 1.5 * (plain - exact).norm()
+
+
 @pytest.mark.parametrize("options", [{}, {"contexts": [[4, 1]], "chunked": True}])
 def test_the_training_path_equals_the_plain_one_and_compiles_whole_and_once(options):
     torch.manual_seed(0)

@@ -19,13 +19,16 @@ def fused_subsampling(
 
     The tensor between them is the model's largest by far, so it is computed a few utterances at a
     time in one buffer, and recomputed in the backward pass. Both convolutions are 3 x 3 with a
-    stride of 2 and a padding of 1. The result is channels last.
+    stride of 2 and a padding of 1. The result is channels last, and in the weights' type even
+    under autocast.
     """
     assert first.bias is not None
     kernels = torch.cat([first.weight.flatten(1), first.bias[:, None]], dim=1).T.contiguous()
     # An operator's first call imports torch's compiler, for which inference need not wait.
     run = _operator if torch.is_grad_enabled() else _forward
-    return _image(run(features, valid, kernels, second.weight, second.bias))  # type: ignore[arg-type]
+    with torch.autocast("cpu", enabled=False):
+        pixels = run(features.to(kernels.dtype), valid, kernels, second.weight, second.bias)  # type: ignore[arg-type]
+    return _image(pixels)
 
 
 def _forward(
