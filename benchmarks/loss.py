@@ -20,7 +20,7 @@ from torch import Tensor
 
 from asrkit.losses.transducer.backend import select_backend
 from benchmarks.loss_cases import Case, Shape, peaked_case, random_case, real_case
-from benchmarks.measure import imitate_amd, over_floor, peak_bytes, seconds, table
+from benchmarks.measure import over_floor, peak_bytes, seconds, table
 from benchmarks.peers import ROOT, TORCHAUDIO, rerun_beside
 
 CPU_SHAPES = {"x8": Shape(8, 150, 40, 640, 1025), "x4": Shape(4, 400, 100, 640, 500)}
@@ -42,15 +42,12 @@ def main() -> None:
     parser.add_argument("--prune", type=int, help="adds the pruned loss with this width")
     parser.add_argument("--tiny", action="store_true", help="try the script, not the loss")
     parser.add_argument("--no-install", action="store_true", help="do without a missing peer")
-    parser.add_argument("--as-amd", action="store_true", help=imitate_amd.__doc__)
     options = parser.parse_args()
     if bool(options.model) != bool(options.data):
         parser.error("--model and --data go together")
     peer = import_torchaudio()
     if peer is None and not options.no_install:
         rerun_beside("torchaudio", [*TORCHAUDIO, f"--editable={ROOT}"], "benchmarks.loss")
-    if options.as_amd:
-        imitate_amd()
 
     device = torch.device(options.device)
     on_gpu = device.type == "cuda"

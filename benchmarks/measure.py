@@ -3,9 +3,7 @@
 import ctypes
 import gc
 import math
-import os
 import re
-import sys
 import time
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -70,14 +68,6 @@ def over_floor(
 
     own, floor = seconds(like.device, repeats, job, floor_job)
     return own / (floor * operations / (count * 2 * size**3))
-
-
-def imitate_amd() -> None:
-    """Make an Intel CPU with AVX-512 multiply as AMD's do, on which MKL keeps to AVX2."""
-    if os.environ.get("MKL_ENABLE_INSTRUCTIONS") != "AVX2":  # which MKL reads as it loads
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"MKL_ENABLE_INSTRUCTIONS": "AVX2"})
-    capabilities = {**torch.cpu.get_capabilities(), "sse4a": True}
-    torch.cpu.get_capabilities = lambda: capabilities
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

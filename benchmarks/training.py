@@ -1,6 +1,6 @@
 """Training on the CPU beside NeMo, which it installs in an environment of its own.
 
-    python -m benchmarks.training [encoder] [bf16] [step] [--threads N] [--only MODEL...] [--as-amd]
+    python -m benchmarks.training [encoder] [bf16] [step] [--threads N] [--only MODEL...]
 
 encoder  forward and backward, and how far that is from the time of its matrix products alone, at
          the rate of the fastest large product that this CPU has
@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from asrkit import nn
 from asrkit.nn.cpu.products import prefers_onednn
 from asrkit.training.optim.optimizers import build_optimizer
-from benchmarks.measure import imitate_amd, over_floor, peak_bytes, seconds, table
+from benchmarks.measure import over_floor, peak_bytes, seconds, table
 from benchmarks.peers import need_nemo
 from benchmarks.step import CONFORMER, OPTIM, batch, hybrid, step
 
@@ -105,13 +105,10 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(HEADS))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--as-amd", action="store_true", help=imitate_amd.__doc__)
     options = parser.parse_args()
     if unknown := set(options.parts) - HEADS.keys():
         parser.error(f"there is no part {unknown.pop()}")
     need_nemo("benchmarks.training")
-    if options.as_amd:
-        imitate_amd()
     torch.set_num_threads(options.threads)
     product = "oneDNN" if prefers_onednn() else "torch's own"
     print(f"torch {torch.__version__}, threads: {options.threads}, float32 product: {product}\n")
