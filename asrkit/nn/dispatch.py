@@ -7,6 +7,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from asrkit.nn.cpu.products import float32_product, is_large, onednn_linear, prefers_onednn
@@ -16,9 +17,16 @@ MASK_OFFSETS = 2**20  # the number of offsets at which a dropout mask can start
 _mask_pools: dict[tuple[float, torch.dtype], Tensor] = {}
 
 
+def is_eager() -> bool:
+    """Compilers, tracers, `torch.func` and forward-mode autograd need a layer's plain form."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
+
+
 def is_eager_on_cpu(x: Tensor) -> bool:
-    """A compiler does better with the plain form of a layer, and so does a GPU."""
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+    """A GPU does better with the plain form of a layer."""
+    return x.device.type == "cpu" and is_eager()
 
 
 def is_float32_inference_on_cpu(x: Tensor) -> bool:

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from asrkit.decoding.greedy import greedy_transducer
 from asrkit.decoding.transducer_beam import beam_transducer
@@ -138,6 +139,19 @@ def test_onednns_weight_gradient_is_the_plain_product(as_on_amd, threads, inputs
     torch.set_num_threads(threads)
     grad, x = torch.randn(outputs, 70).T, torch.randn(70, 2 * inputs)[:, ::2]
     torch.testing.assert_close(products.weight_gradient(grad, x), grad.T @ x, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_another_product_stands_aside_for_tracing_and_function_transforms(as_on_amd):
+    layer, shapes = dispatch.Linear(6, 4), as_on_amd()
+    x, other = torch.randn(2, 3, 6)
+    expected = layer(other)
+    assert shapes
+    torch.testing.assert_close(torch.jit.trace(layer, x)(other), expected)
+    torch.testing.assert_close(torch.func.jacrev(layer)(x[0]), layer.weight)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, other))).tangent
+    torch.testing.assert_close(tangent + layer.bias, expected)
 
 
 def test_muon_with_another_product_gives_the_same_directions(as_on_amd):

@@ -25,6 +25,17 @@ def test_masked_batch_norm_is_batch_norm_of_the_valid_frames():
         torch.testing.assert_close(*gradients)
 
 
+def test_masked_batch_norm_has_the_second_derivative_of_batch_norm():
+    x = Padded(torch.randn(3, 9, 4).mul(3).add(2).requires_grad_(), torch.tensor([9, 0, 4]))
+    ours, torchs, results = MaskedBatchNorm(4), torch.nn.BatchNorm1d(4), []
+    outputs = ours(x.values, x.mask())[x.mask()], torchs(x.values[x.mask()])
+    for norm, y in zip((ours, torchs), outputs, strict=True):
+        inputs = x.values, norm.weight, norm.bias
+        first = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
+        results.append(torch.autograd.grad(sum(part.square().sum() for part in first), inputs))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
 def test_dropout_has_the_law_of_torchs(p):
     x = torch.ones(40_001, 5)
