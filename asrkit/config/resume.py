@@ -74,12 +74,12 @@ def with_stored_values(
     """`config`, with the stored value of each key that the user has not given.
 
     To leave out a key that may change, and was given `earlier`, is to change it to its default.
-    Where those keys are not known, the length and the batch size stay as they were.
+    Where those keys are not known, the length, the batch size and TF32 stay as they were.
     """
     if earlier:
         withdrawn = {key for key in earlier.keys if may_change(key)}
     else:
-        withdrawn = CHANGEABLE_KEYS - LENGTH_KEYS - BATCH_SIZE_KEYS
+        withdrawn = CHANGEABLE_KEYS - LENGTH_KEYS - BATCH_SIZE_KEYS - {"trainer.tf32"}
     foreign_classes = {
         key
         for key, x in flatten(stored).items()

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from asrkit.config.given import Given
-from asrkit.config.resume import differences, with_moved_paths, with_stored_values
+from asrkit.config.resume import differences, with_later_keys, with_moved_paths, with_stored_values
 from asrkit.config.run import compose_run, run_config
 from asrkit.settings import flatten
 
@@ -40,6 +40,16 @@ def test_the_same_command_keeps_the_values_of_earlier_defaults(known):
     stored = with_other_defaults(config, *values)
     del stored["model"]["encoder"]["bias"]
     assert changes((stored, given), now, known=known) == set()
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_run_that_began_without_tf32_takes_it_only_when_asked(known):
+    config, given = now = command()
+    stored = with_other_defaults(config)
+    del stored["trainer"]["tf32"]
+    first = with_later_keys(stored), given
+    assert changes(first, now, known=known) == set()
+    assert changes(first, command("trainer.tf32=true"), known=known) == {"trainer.tf32"}
 
 
 @pytest.mark.parametrize(
