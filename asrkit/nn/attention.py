@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from asrkit.nn.dispatch import Dropout, Linear, is_exporting
+from asrkit.nn.dispatch import Dropout, Linear, is_eager, is_exporting
 
 QUERIES_AT_ONCE = 1024  # in inference, where a longer utterance's scores are never whole
 # Added to a masked score, and far beyond any score of a pretrained model. It is finite, so that an
@@ -90,7 +90,7 @@ class RelativeAttention(nn.Module):
         def bias_of(query: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
             return self.position_scores(query, positions) + (MASKED_SCORE * mask).to(key.dtype)
 
-        is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        is_eager_inference = is_eager() and not torch.is_grad_enabled()
         if self.global_tokens:
             bias = bias_of(query, positions, mask)
             attended = self.attend_with_global_tokens(query, key, value, bias, frames.valid)
@@ -176,7 +176,7 @@ def relative_shift(scores: Tensor) -> Tensor:
     one short of their length starts each row one column further left, with no copy.
     """
     *others, count, width = scores.shape
-    if scores.requires_grad and not torch.compiler.is_compiling():
+    if scores.requires_grad and is_eager():
         # One view is cheaper, since the gradient of each view fills a tensor of the whole size.
         strides = *scores.stride()[:-2], width - 1, 1
         return scores.as_strided((*others, count, width - count), strides, count - 1)

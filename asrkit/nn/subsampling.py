@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from asrkit.nn.convolution import Convolution, Depthwise, Pointwise
 from asrkit.nn.cpu.subsampling import fused_subsampling
-from asrkit.nn.dispatch import Linear, is_exporting
+from asrkit.nn.dispatch import Linear, is_compiling_to_train, is_eager
 from asrkit.types import Padded
 
 Size = TypeVar("Size", int, Tensor)
@@ -81,7 +81,7 @@ class Subsampling(nn.Module):
         if torch.is_autocast_enabled("cpu") and not isinstance(self.stages[-1], nn.Sequential):
             return False  # a full convolution is faster in bf16, unlike a depthwise one
         is_plain = not (self.causal or features.requires_grad)
-        is_cpu = features.is_cpu and not is_exporting()
+        is_cpu = features.is_cpu and (is_eager() or is_compiling_to_train())
         return is_cpu and is_plain and len(self.stages) > 1 and features.shape[0] > 0
 
 
@@ -89,7 +89,7 @@ def masked_relu(image: Tensor, lengths: Tensor) -> Tensor:
     """ReLU with the padding zeroed, so that an utterance does not depend on its batch."""
     pixels = image.permute(0, 2, 3, 1).contiguous()
     valid = Padded(pixels, lengths).mask()[..., None, None].to(image.dtype)
-    if torch.compiler.is_compiling():
+    if not is_eager():
         return (pixels * valid).relu().permute(0, 3, 1, 2)
     # Autograd need not see the zeroing, since a ReLU passes no gradient where its result is zero.
     pixels, padded = pixels.relu(), slice(min(lengths.tolist(), default=0), None)

@@ -149,6 +149,20 @@ def test_the_fused_subsampling_is_as_exact_as_the_plain_one_under_autocast(dtype
     assert (fused - exact).norm() < 1.5 * (plain - exact).norm()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_traced_subsampling_masks_other_lengths_than_its_examples():
+    torch.manual_seed(0)
+    subsample = Subsampling(20, 16, factor=8, channels=8, separable=True, causal=False)
+    subsample.requires_grad_(False)
+
+    def run(values, lengths):
+        return subsample(Padded(values, lengths)).values
+
+    values, lengths = torch.randn(2, 90, 20), torch.tensor([90, 25])
+    traced = torch.jit.trace(run, (values, torch.tensor([90, 71])))
+    torch.testing.assert_close(traced(values, lengths), run(values, lengths))
+
+
 @pytest.mark.parametrize("options", [{}, {"contexts": [[4, 1]], "chunked": True}])
 def test_the_training_path_equals_the_plain_one_and_compiles_whole_and_once(options):
     torch.manual_seed(0)
