@@ -1,4 +1,4 @@
-"""The bounds of one utterance and of its search."""
+"""The bounds of one utterance, of its search, and of the cache of shards."""
 
 # No word is this short, and whatever a model makes of a frame or two would be invented.
 SHORTEST_SPEECH_SECONDS = 0.05
@@ -8,6 +8,7 @@ LONGEST_UTTERANCE_SECONDS = 300.0
 SAMPLE_RATES = range(1_000, 768_001)
 SAMPLE_RATES_IN_WORDS = f"{SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,} Hz"
 MAX_SYMBOLS_PER_STEP = 10  # a transducer's search then moves on
+SHARD_CACHE_GB = 50.0  # where no command gives data.cache_size
 
 
 def too_long(origin: str, seconds: float) -> str:

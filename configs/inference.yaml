@@ -1,9 +1,11 @@
-# The keys of `asrkit transcribe`, `evaluate` and `align`.
+# The keys of `asrkit transcribe`, `evaluate` and `align`, beside those of reading.yaml.
+defaults:
+  - _self_
+  - reading
+
 data:
   batch_duration: 200  # padded seconds of audio in a batch
   num_workers: 0
-  allow_commands: false
-  channels: average  # or a channel's number, from 0; or split, for an utterance a channel
 
 decoding:
   head: null  # transducer or ctc; null is the transducer where the model has one

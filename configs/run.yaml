@@ -1,4 +1,8 @@
-# The keys that `asrkit train` and `asrkit finetune` share.
+# The keys that `asrkit train` and `asrkit finetune` share, beside those of reading.yaml.
+defaults:
+  - _self_
+  - reading
+
 run_dir: ???
 seed: 0
 
@@ -7,8 +11,6 @@ data:
   val: ???
   weights: null  # each training corpus's fraction of an epoch's audio, as [3,1]; null goes by size
   temperature: 1.0  # without weights, fractions go by size^(1/temperature)
-  allow_commands: false  # run the Kaldi pipes and lhotse commands that the data names
-  channels: average  # or a channel's number, from 0; or split, for an utterance a channel
   keep_empty_text: false  # train on rows with no text, such as noise, towards an empty output
   normalize: []  # for the training targets: any of [unicode,english,case,punctuation]
   batch_duration: 120  # padded seconds of audio in a batch; auto finds the largest that fits

@@ -1,5 +1,7 @@
-# The keys of `asrkit shard`.
+# The keys of `asrkit shard`, beside those of reading.yaml.
+defaults:
+  - _self_
+  - reading
+
 data:
   shard_size: 1000  # utterances
-  allow_commands: false
-  channels: average  # or a channel's number, from 0; or split, for an utterance a channel

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
+from asrkit.data.options import READ_KEYS_HELP, read_keys
 from asrkit.distributed.launch import Job, launch
 from asrkit.errors import UserError
 from asrkit.files import expand_home
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from asrkit.distributed.collectives import Ranks
     from asrkit.inference.recognizer import Recognizer
 
-KEYS_HELP = """keys:
+KEYS_HELP = f"""keys:
   decoding.head        transducer (the default where the model has one) or ctc
   decoding.beam        the beam size, where 1 is greedy; decoding.nbest lists more texts in jsonl
   decoding.lm          an ARPA file from `asrkit lm`, for shallow fusion; see lm_weight
@@ -28,9 +29,8 @@ KEYS_HELP = """keys:
   decoding.cuda_graphs for greedy transducer search on a GPU (false)
   decoding.stream      cache-aware streaming, with a model trained for it; see lookahead
   data.batch_duration  padded seconds of audio in a batch (200)
-  data.channels        average, a channel's number from 0, or split for an utterance a channel
   data.num_workers     processes that load audio (0)
-  data.allow_commands  run the commands that DATA names (false)
+{READ_KEYS_HELP}
   trainer.accelerator  auto, cpu or gpu
   trainer.devices      how many to shard the input across, or GPU numbers as [0,2]
   trainer.precision    32, int8 (the fastest on a CPU), bf16-true, bf16-mixed, 16-mixed or auto"""
@@ -57,7 +57,7 @@ def parse(
 
 def reader_keys(options: argparse.Namespace) -> dict[str, Any]:
     """The `data` keys that `open_corpus` and `open_input` take."""
-    return {key: options.config["data"][key] for key in ("allow_commands", "channels")}
+    return read_keys(options.config["data"])
 
 
 def paths_read(options: argparse.Namespace) -> list[str]:

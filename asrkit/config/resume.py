@@ -21,6 +21,8 @@ CHANGEABLE_KEYS = {
     "trainer.devices",
     "trainer.num_nodes",
     "data.num_workers",
+    "data.cache_size",
+    "data.cache_dir",
     "data.max_unreadable_share",  # or a run that it stopped could never go on
     "trainer.log_every_n_steps",
     "trainer.enable_progress_bar",
@@ -47,7 +49,7 @@ PER_COMMAND_KEYS = {
     *("run_dir", "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.max_time"),
     *("checkpoint.accept_changed_data", "trainer.fast_dev_run"),
     *("trainer.profiler", "trainer.callbacks", "trainer.logger", "logger"),
-    *("data.allow_commands", "finetune.trust_code", MODEL_KEY),
+    *("data.allow_commands", "data.allow_urls", "data.cache_dir", "finetune.trust_code", MODEL_KEY),
 }
 # Keys that a stored config may lack, each with the value that its absence means.
 LATER_KEYS: dict[str, Any] = {
@@ -58,6 +60,8 @@ LATER_KEYS: dict[str, Any] = {
     "ema": {"decay": None},
     "tokenizer": {"max_unknown_share": 0.005},
     "data": {"normalize": [], "channels": "average", "keep_empty_text": False}
+    | {"text_field": None, "audio_field": None, "allow_urls": False}
+    | {"cache_size": 50, "cache_dir": None}
     | {"augment": {"join_share": 0.0}},
     "scoring": {"normalize": "auto", "substitutions": None},
     "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0, "ctc_backend": "auto"},

@@ -33,6 +33,7 @@ from asrkit.config.sources import CONFIGS
 from asrkit.errors import UserError
 from asrkit.files import expand_home
 from asrkit.settings import TARGET, check_path, flatten, import_target
+from asrkit.urls import is_url
 
 
 class Composed(NamedTuple):
@@ -154,7 +155,7 @@ def make_paths_absolute(config: dict[str, Any]) -> None:
     def absolute(value: Any, key: str) -> Any:
         if isinstance(value, list):
             return [absolute(item, key) for item in value]
-        if not isinstance(value, str | Path) or not value:
+        if not isinstance(value, str | Path) or not value or is_url(str(value)):
             return value
         if key == MODEL_KEY and isinstance(value, str) and is_repository_id(value):
             return value

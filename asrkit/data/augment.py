@@ -3,7 +3,7 @@
 import functools
 import logging
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Augmentation:
     """`configs/run.yaml` says what each key means."""
 
     seed: int
-    allow_commands: bool = False
+    read_keys: dict[str, Any] = field(default_factory=dict)  # of `open_input`
     speeds: Speeds = field(default_factory=lambda: [1.0])
     gain_db: Decibels = field(default_factory=lambda: [0, 0])
     noise: str | None = None
@@ -99,7 +99,7 @@ class Augmentation:
     def _open(self, path: str | None) -> Corpus | None:
         if path is None:
             return None
-        corpus = open_input(path, allow_commands=self.allow_commands)
+        corpus = open_input(path, **self.read_keys)
         if corpus.durations.min() == 0:  # as for an unreadable file, which loading will explain
             empty = corpus[corpus.durations.argmin()]
             try:

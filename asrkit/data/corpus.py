@@ -20,7 +20,7 @@ COLUMNS = np.dtype(
         ("duration", "<f8"),
         ("offset", "<f8"),
         ("characters", "<i4"),
-        ("shard", "<i4"),  # the number of the tar that holds its audio, or NO_SHARD
+        ("shard", "<i4"),  # the number of its tar or Parquet row group, or NO_SHARD
         ("id_hash", "S8"),
         ("audio_hash", "S8"),
     ]
@@ -70,11 +70,11 @@ class Corpus:
         """Write the rows to `blob_file`. The result's blob is empty, for the caller to supply."""
         columns, digest, end, skipped = bytearray(), hashlib.sha256(), 0, 0
         first_rows: dict[str, int] = {}
-        shards: dict[str, int] = {}
+        shards: dict[object, int] = {}
         for block in blocks:
             own = np.frombuffer(block.columns, COLUMNS)
             own["end"] += end
-            numbers = [shards.setdefault(tar, len(shards)) for tar in block.shards]
+            numbers = [shards.setdefault(shard, len(shards)) for shard in block.shards]
             own["shard"] = np.array([*numbers, NO_SHARD])[own["shard"]]
             for character, row in block.first_rows.items():
                 first_rows.setdefault(character, len(columns) // COLUMNS.itemsize + row)
@@ -94,7 +94,7 @@ class Block:
         self.blob, self.columns, self.content = bytearray(), bytearray(), bytearray()
         self.problems: list[Problem] = []
         self.skipped = 0
-        self.shards: dict[str, int] = {}
+        self.shards: dict[object, int] = {}
         self.first_rows: dict[str, int] = {}  # of each character
         alphabet: set[str] = set()
         known_ascii = b""  # bytes are searched far faster than a set
@@ -106,7 +106,8 @@ class Block:
                 else:
                     self.problems.append(item)
                 continue
-            text, member = item.text, item.member
+            text, part = item.text, item.member or item.cell or item.cut
+            shard = (item.audio, item.cell and item.cell[1]) if item.member or item.cell else None
             self.blob += marshal.dumps(item[:])  # in a fifth of JSON's time
             folder, _, name = item.audio.rpartition("/")
             self.columns += _pack_columns(
@@ -114,9 +115,9 @@ class Block:
                 item.duration,
                 item.offset,
                 len(text),
-                self.shards.setdefault(item.audio, len(self.shards)) if member else NO_SHARD,
+                self.shards.setdefault(shard, len(self.shards)) if shard else NO_SHARD,
                 short_hash(item.unique_id),
-                short_hash(f"{real_folder(folder)}/{name}{member}{item.channels or (0,)}"),
+                short_hash(f"{real_folder(folder)}/{name}{part}{item.channels or (0,)}"),
             )
             self.content += f"{item.duration:.2f} {text}\n".encode()
             if text.encode().translate(None, known_ascii) and not alphabet.issuperset(text):

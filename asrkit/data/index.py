@@ -28,8 +28,9 @@ from asrkit import __version__
 from asrkit.data.cache import cache_file, evict_unused, file_lock
 from asrkit.data.channels import choose_channels
 from asrkit.data.corpus import COLUMNS, Block, Corpus
-from asrkit.data.records import Channels, Items, Skipped, Utterance
-from asrkit.data.scan import nothing_in, scan_in_blocks, source_files
+from asrkit.data.options import ReadOptions
+from asrkit.data.records import Items, Skipped, Utterance
+from asrkit.data.scan import begin_reading, nothing_in, scan_in_blocks, source_files
 from asrkit.errors import UserError
 from asrkit.files import atomic_write, write_text
 from asrkit.text.normalization import Name, normalize_target
@@ -45,20 +46,14 @@ _BLOCK, _CHECKSUM_BYTES = 2**20, 4
 Pack = Callable[[IO[bytes]], Corpus]  # reads DATA, and writes its rows to the file
 
 
-def open_corpus(
-    path: str | Path,
-    *,
-    allow_commands: bool = False,
-    channels: Channels = "average",
-    normalize: Sequence[Name] = (),
-) -> Corpus:
-    """Open DATA whose rows all have a transcript and an audio file.
+def open_corpus(path: str | Path, *, normalize: Sequence[Name] = (), **keys: Any) -> Corpus:
+    """Open DATA whose rows all have a transcript and an audio file. `keys` are of `ReadOptions`.
 
     With `normalize`, its texts, their lengths and its fingerprint are of the normalised text.
     """
-    path = str(path)
-    pack = partial(_pack, path, True, allow_commands, channels, normalize)
-    corpus = _open(path, pack, (allow_commands, channels, *sorted(normalize)))
+    path, options = str(path), begin_reading(strict=True, **keys)
+    of_rows = replace(options, cache_size=0, cache_dir=None)
+    corpus = _open(path, partial(_pack, path, options, normalize), (of_rows, *sorted(normalize)))
     if corpus.skipped:
         log.info("%s: rows marked %s are left out: %s.", path, Skipped.KEY, f"{corpus.skipped:,}")
     return corpus
@@ -84,14 +79,12 @@ def _open(path: str, pack: Pack, options: tuple[object, ...]) -> Corpus:
     return _in_memory(pack)
 
 
-def open_input(
-    path: str | Path, *, allow_commands: bool = False, channels: Channels = "average"
-) -> Corpus:
+def open_input(path: str | Path, **keys: Any) -> Corpus:
     """Open something to transcribe: DATA, an audio file or a folder of audio.
 
     Transcripts may be absent, and bad audio is left to be reported when it is read.
     """
-    return _in_memory(partial(_pack, str(path), False, allow_commands, channels, ()))
+    return _in_memory(partial(_pack, str(path), begin_reading(strict=False, **keys), ()))
 
 
 def _in_memory(pack: Pack) -> Corpus:
@@ -99,32 +92,24 @@ def _in_memory(pack: Pack) -> Corpus:
         return replace(pack(blob), blob=blob.read())
 
 
-def _pack(
-    path: str,
-    strict: bool,
-    allow_commands: bool,
-    channels: Channels,
-    normalize: Sequence[Name],
-    blob: IO[bytes],
-) -> Corpus:
-    pack = partial(_block, strict, channels, normalize)
-    blocks = scan_in_blocks(path, pack, strict=strict, allow_commands=allow_commands)
+def _pack(path: str, options: ReadOptions, normalize: Sequence[Name], blob: IO[bytes]) -> Corpus:
+    blocks = scan_in_blocks(path, partial(_block, options, normalize), options)
     with tqdm(desc=f"Reading {path}", unit=" rows", delay=3, leave=False, disable=None) as bar:
         corpus = Corpus.join(path, _refuse_problems(blocks, bar), blob)
     if not len(corpus):
-        wanted = "utterances" if strict else "audio files or utterances"
+        wanted = "utterances" if options.strict else "audio files or utterances"
         raise nothing_in(path, wanted, corpus.skipped)
     blob.seek(0)
     return corpus
 
 
-def _block(strict: bool, channels: Channels, names: Sequence[Name], items: Items) -> Block:
+def _block(options: ReadOptions, names: Sequence[Name], items: Items) -> Block:
     if names:
         items = (
             x._replace(text=normalize_target(x.text, names)) if isinstance(x, Utterance) else x
             for x in items
         )
-    return Block(choose_channels(items, channels, strict=strict))
+    return Block(choose_channels(items, options.channels, strict=options.strict))
 
 
 def _refuse_problems(blocks: Iterator[Block], bar: tqdm) -> Iterator[Block]:

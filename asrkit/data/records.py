@@ -7,18 +7,20 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from asrkit.settings import CountOrZero
+from asrkit.urls import is_url, redacted
 
 UNKNOWN_DURATION = math.nan
 _UNMARKED = re.compile(r"|0([.,]0*)?|false|no|nan|none|null", re.IGNORECASE)
 Channels = Literal["average", "split"] | CountOrZero  # `data.channels`
 Member = tuple[str, int, int]  # of a tar archive: its name, its first byte and its size
+Cell = tuple[str, int, int, int]  # of a Parquet file: column, row group, row, the group's bytes
 
 
 class Utterance(NamedTuple):
     """A transcript and where its audio is. It holds no samples."""
 
     id: str
-    audio: str  # the path of the audio file or of its tar archive, or a command
+    audio: str  # the path or URL of the audio file or of its shard, or a command
     file: str  # the manifest that lists it
     line: int  # counted from 1; 0 where the file has no lines
     text: str = ""
@@ -33,21 +35,32 @@ class Utterance(NamedTuple):
     has_own_id: bool = True  # otherwise `id` is the audio's path, which its other parts share
     fields: dict[str, Any] | None = None  # the row's other keys or columns, such as `language`
     is_split: bool = False  # `data.channels=split` made it, so other channels share its id
+    cell: Cell | None = None
+    cut: str | None = None  # as JSON, a cut that only lhotse can load; `audio` is its first source
+    features: str | None = None  # as JSON, lhotse's `Features`; `audio` is then where they lie
+
+    @property
+    def is_local_file(self) -> bool:
+        """Whether `audio` is a file on disk that holds this audio and no other."""
+        return not (self.is_command or self.member or self.cell or self.cut or is_url(self.audio))
 
     @property
     def source(self) -> str:
         """The audio's name in messages."""
         if self.is_command:
             return f"the output of `{self.audio}`"
-        return f"{self.member[0]} in {self.audio}" if self.member else self.audio
+        file = redacted(self.audio)
+        if self.cell:
+            return f"the audio of row {self.cell[2] + 1} of row group {self.cell[1] + 1} in {file}"
+        return f"{self.member[0]} in {file}" if self.member else file
 
     @property
     def unique_id(self) -> str:
         """The id, or where that is only a path as written, the audio and the part of it."""
         if self.has_own_id:
             return f"{self.id}#{self.channels[0]}" if self.is_split and self.channels else self.id
-        name = os.path.normpath(self.audio)
-        for part in (self.member or ())[:1] + (self.channels or ()):
+        name = redacted(self.audio) if is_url(self.audio) else os.path.normpath(self.audio)
+        for part in (self.member or ())[:1] + (self.cell or ())[1:3] + (self.channels or ()):
             name += f"#{part}"
         return f"{name}@{self.offset}" if self.offset else name
 

@@ -7,18 +7,21 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice, product
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from more_itertools import constrained_batches
 
 from asrkit.data.audio.loading import with_duration
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers.detect import choose_reader, files_behind
 from asrkit.data.readers.json_rows import is_document, parse_json_lines
 from asrkit.data.readers.lines import Line, read_lines
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.readers.nemo import nemo_locator, read_nemo, read_nemo_rows
 from asrkit.data.readers.tarred import read_nemo_tars
-from asrkit.data.records import Items, Problem, RowError, Skipped
+from asrkit.data.records import Items, Problem, RowError, Skipped, Utterance
+from asrkit.data.storage.cache import ShardCache, use_cache
+from asrkit.data.storage.paths import forget_stores
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError
 from asrkit.files import expand_home
@@ -37,21 +40,33 @@ _COMMAND = (
 )
 
 
-def scan(path: str, *, strict: bool, allow_commands: bool = False, measure: bool = True) -> Items:
-    """Read DATA. With `measure`, audio whose row gives no duration is opened to find it."""
-    return _complete(_read(expand(path), strict), strict, allow_commands, measure)
+def scan(path: str, *, measure: bool = True, **options: Any) -> Items:
+    """Read DATA, with the keywords of `ReadOptions`.
+
+    With `measure`, audio whose row gives no duration is opened to find it.
+    """
+    given = begin_reading(**options)
+    return _complete(read_data(path, given), given, measure)
+
+
+def begin_reading(**options: Any) -> ReadOptions:
+    """The options, whose cache this process then uses."""
+    given = ReadOptions(**options)
+    use_cache(ShardCache(given.cache_dir, given.cache_size))
+    forget_stores()
+    return given
 
 
 def scan_in_blocks(
-    path: str, pack: Callable[[Items], Result], *, strict: bool, allow_commands: bool
+    path: str, pack: Callable[[Items], Result], options: ReadOptions
 ) -> Iterator[Result]:
     """`pack` of each block of a scan, in order. A NeMo manifest is parsed on several cores."""
     is_one_file = expand(path) == [path] and not path.endswith(".tar")
-    if is_one_file and choose_reader(path, strict=strict) is read_nemo and not is_document(path):
-        work = partial(_pack_lines, path, pack, nemo_locator(path, strict=strict), allow_commands)
+    if is_one_file and choose_reader(path, options) is read_nemo and not is_document(path):
+        work = partial(_pack_lines, path, pack, nemo_locator(path, options), options)
         limits = CHARACTERS_PER_BLOCK, ROWS_PER_BLOCK, _length
         return map_on_cores(work, constrained_batches(read_lines(path), *limits, strict=False))
-    items = scan(path, strict=strict, allow_commands=allow_commands)
+    items = _complete(read_data(path, options), options, measure=True)
     return (pack(chain([first], islice(items, ROWS_PER_BLOCK - 1))) for first in items)
 
 
@@ -60,28 +75,40 @@ def _length(line: Line | Problem) -> int:
 
 
 def _pack_lines(
-    path: str, pack: Callable[[Items], Result], find: AudioLocator, commands: bool, lines: Lines
+    path: str,
+    pack: Callable[[Items], Result],
+    find: AudioLocator,
+    options: ReadOptions,
+    lines: Lines,
 ) -> Result:
-    items = read_nemo_rows(path, parse_json_lines(path, lines), find)
-    return pack(_complete(items, find.strict, commands, measure=True))
+    items = read_nemo_rows(path, parse_json_lines(path, lines), find, options)
+    return pack(_complete(items, options, measure=True))
 
 
-def _complete(items: Items, strict: bool, allow_commands: bool, measure: bool) -> Items:
-    """Skip marked rows, refuse commands that are not allowed, and fill in missing durations."""
+def _complete(items: Items, options: ReadOptions, measure: bool) -> Items:
+    """Skip marked rows, refuse commands and URLs that are not allowed, and fill in durations."""
     for item in items:
         if isinstance(item, Problem):
             yield item
-        elif strict and item.fields and Skipped.is_marked(item.fields):
+        elif options.strict and item.fields and Skipped.is_marked(item.fields):
             yield Skipped(item.file, item.line, item.id, Skipped.KEY)
-        elif item.is_command and not allow_commands:
+        elif item.is_command and not options.allow_commands:
             yield item.problem(_COMMAND)
-        elif measure and math.isnan(item.duration):
-            try:
-                yield with_duration(item)
-            except RowError as error:  # without `strict`, loading the audio will report it
-                yield item.problem(str(error)) if strict else item._replace(duration=0.0)
         else:
-            yield item
+            try:
+                options.check_url(item.audio, item.file)
+                yield _measured(item, options) if measure and math.isnan(item.duration) else item
+            except RowError as error:
+                yield item.problem(str(error))
+
+
+def _measured(utterance: Utterance, options: ReadOptions) -> Utterance:
+    try:
+        return with_duration(utterance)
+    except RowError:
+        if options.strict:
+            raise
+        return utterance._replace(duration=0.0)  # loading the audio will report it
 
 
 def nothing_in(path: str, wanted: str, skipped: int) -> UserError:
@@ -115,9 +142,11 @@ def source_files(path: str) -> list[Path]:
     return sorted({file for part in expand(path) for file in files_behind(part)})
 
 
-def _read(paths: list[str], strict: bool) -> Items:
+def read_data(given: str, options: ReadOptions) -> Items:
+    """What its readers yield, with nothing refused or measured."""
+    paths = expand(given)
     if all(path.endswith(".tar") for path in paths):  # together, since they share a manifest
-        yield from read_nemo_tars(paths, strict=strict)
+        yield from read_nemo_tars(paths, options)
         return
     for path in paths:
-        yield from choose_reader(path, strict=strict)(path, strict=strict)
+        yield from choose_reader(path, options)(path, options)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asrkit.checkpoint.load import load_bundle
-from asrkit.data.records import Channels
+from asrkit.data.options import ReadKeys
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import Accelerator, device_of_rank
 from asrkit.distributed.environment import Devices, Nodes
@@ -15,11 +15,9 @@ from asrkit.settings import CountOrZero, Positive, construct
 
 
 @dataclass(frozen=True)
-class DataConfig:
+class DataConfig(ReadKeys):
     batch_duration: Positive
     num_workers: CountOrZero
-    allow_commands: bool
-    channels: Channels
 
 
 @dataclass(frozen=True)

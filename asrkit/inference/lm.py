@@ -9,7 +9,7 @@ from pathlib import Path
 
 from asrkit.data.readers.lines import text_lines
 from asrkit.data.records import Problem
-from asrkit.data.scan import scan
+from asrkit.data.scan import begin_reading, read_data
 from asrkit.decoding.lm.kneser_ney import arpa_lines
 from asrkit.errors import UserError
 from asrkit.files import atomic_write
@@ -45,7 +45,7 @@ def sentences_in(path: str) -> Iterator[str]:
             yield " ".join(composed(line).split())
         return
     # Only the transcripts are wanted, so no audio is opened and no command is run.
-    for item in scan(path, strict=False, allow_commands=True, measure=False):
+    for item in read_data(path, begin_reading(strict=False)):
         if isinstance(item, Problem):
             raise UserError(str(item))
         if item.text:

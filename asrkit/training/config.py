@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from asrkit.data.records import Channels
+from asrkit.data.options import ReadKeys
 from asrkit.distributed.device import Accelerator, Precision
 from asrkit.distributed.environment import Devices, Nodes
 from asrkit.errors import UserError, first_line
@@ -52,13 +52,11 @@ Duration = Annotated[
 
 
 @dataclass(frozen=True)
-class DataConfig:
+class DataConfig(ReadKeys):
     train: str | list[str]
     val: str | list[str]
     weights: list[NonNegative] | None
     temperature: Positive
-    allow_commands: bool
-    channels: Channels
     keep_empty_text: bool
     normalize: Name | list[Name]
     batch_duration: Positive | Literal["auto"]

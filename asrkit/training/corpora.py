@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -30,14 +30,15 @@ TEXTS_FOR_A_STYLE = 2000  # of each corpus
 
 
 class Corpora:
-    def __init__(self, config: DataConfig) -> None:
-        read = partial(open_corpus, allow_commands=config.allow_commands, channels=config.channels)
-        normalize = as_names(config.normalize)
-        self.train = [read(path, normalize=normalize) for path in as_list(config.train)]
-        val = [read(path) for path in as_list(config.val)]
+    def __init__(self, config: DataConfig, *, features: bool = False) -> None:
+        """With `features`, the rows are of stored features, and need no audio."""
+        keys, normalize = config.read_keys(), as_names(config.normalize)
+        keys["features"] = features
+        self.train = [open_corpus(x, normalize=normalize, **keys) for x in as_list(config.train)]
+        val = [open_corpus(path, **keys) for path in as_list(config.val)]
         self.val = dict(zip(short_names(as_list(config.val)), val, strict=True))
         self.by_key = {"data.train": self.train, "data.val": val}
-        self.read_all_rows = partial(open_input, allow_commands=config.allow_commands)
+        self.allow_commands = config.allow_commands
         self.dropped: dict[str, int] = {}  # utterances by reason
         self.usable = [self.find_usable(corpus, config) for corpus in self.train]
         self.seconds = [c.durations[rows].sum() for c, rows in self.with_usable_rows()]
@@ -122,7 +123,8 @@ class Corpora:
             first = Path(corpus.path, f"{TARRED_MANIFEST}.json")
             if not (corpus.skipped or first.is_file()):
                 return corpus
-            return self.read_all_rows(first if first.is_file() else corpus.path)
+            path = first if first.is_file() else corpus.path
+            return open_input(path, allow_commands=self.allow_commands)
 
         return fingerprint_of(map(as_first_read, self.by_key.get(key, []))) == fingerprint
 

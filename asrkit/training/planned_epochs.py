@@ -36,7 +36,9 @@ class PlannedEpochs:
             sample_rate=bundle.model.sample_rate,
             tokenize=bundle.tokenizer.encode_known,
         )
-        given = {"seed": config.seed, "allow_commands": data.allow_commands}
+        # The channels and the column names are the speech's, and not the noise's.
+        keys = data.read_keys() | {"channels": "average", "text_field": None, "audio_field": None}
+        given = {"seed": config.seed, "read_keys": keys}
         augmentation = construct(Augmentation, data.augment, "data.augment", **given)
         augmentation.refuse_idle_keys()
         self.epochs = Epochs(

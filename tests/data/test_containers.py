@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asrkit.data.audio.loading import load_audio, with_duration
-from asrkit.data.audio.sources import list_members
 from asrkit.data.records import RowError, Utterance
+from asrkit.data.storage.tar import list_members
 from tests.data.files import noise, tone
 
 RATE = 8000

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers.nemo import nemo_locator, read_nemo_rows
 from asrkit.data.records import Problem
 from asrkit.data.scan import scan
@@ -110,9 +111,9 @@ def test_the_fast_path_for_plain_rows_changes_nothing(tmp_path_factory, text, du
     folder = tmp_path_factory.getbasetemp() / "plain"
     write_audio(folder / "a.wav")
     plain = {"audio_filepath": audio, "duration": duration, "text": text}
-    manifest = str(folder / "m.jsonl")
+    manifest, options = str(folder / "m.jsonl"), ReadOptions(strict=True)
     short, long = (
-        list(read_nemo_rows(manifest, [(1, row)], nemo_locator(manifest, strict=True)))
+        list(read_nemo_rows(manifest, [(1, row)], nemo_locator(manifest, options), options))
         for row in (plain, plain | {"unread": None})
     )
     assert short == long

@@ -8,22 +8,30 @@ example:
 
 import json
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 from asrkit.cli.console import Parser, user_path
 from asrkit.cli.overwriting import refuse_to_overwrite
 from asrkit.config.composition import split_overrides
-from asrkit.data.records import Channels
+from asrkit.data.options import READ_KEYS_HELP, ReadKeys
 from asrkit.files import atomic_write
 from asrkit.logs import printable
 from asrkit.settings import CountOrZero, NonNegative, Positive, construct
 
-KEYS_HELP = """keys:
+KEYS_HELP = f"""keys:
   data.min_duration    training drops shorter utterances (0.1 s)
   data.max_duration    and longer ones (30 s)
-  data.channels        average, a channel's number from 0, or split
   data.keep_empty_text rows with no text are no fault (false)
   data.num_workers     processes that read audio (one a core)
-  data.allow_commands  run the commands that DATA names (false)"""
+{READ_KEYS_HELP}"""
+
+
+@dataclass(frozen=True)
+class DataConfig(ReadKeys):
+    min_duration: NonNegative
+    max_duration: Positive
+    num_workers: CountOrZero | None
+    keep_empty_text: bool
 
 
 def main(arguments: list[str]) -> int:
@@ -45,37 +53,34 @@ def main(arguments: list[str]) -> int:
     if output := options.write_good:
         refuse_to_overwrite(output, filter(None, [*options.data, options.model]))
 
-    def check(
-        min_duration: NonNegative,
-        max_duration: Positive,
-        num_workers: CountOrZero | None,
-        allow_commands: bool,
-        channels: Channels,
-        keep_empty_text: bool,
-    ) -> int:
-        # These imports are deferred, so that --help answers at once.
-        from asrkit.data.validation.check import Checker
-        from asrkit.data.validation.report import check_corpus
-        from asrkit.data.workers import usable_cores
+    data = construct(DataConfig, config["data"], "data")
 
-        tokenizer = frame_seconds = None
-        if options.model is not None:
-            from asrkit.checkpoint.load import load_bundle  # loads torch
-            from asrkit.heads import shortest_token_seconds
+    # These imports are deferred, so that --help answers at once.
+    from asrkit.data.validation.check import Checker
+    from asrkit.data.validation.report import check_corpus
+    from asrkit.data.workers import usable_cores
 
-            bundle = load_bundle(options.model, trust_code=options.trust_code)
-            tokenizer, frame_seconds = bundle.tokenizer, shortest_token_seconds(bundle.model)
-        checker = Checker(
-            min_duration, max_duration, tokenizer, frame_seconds, channels, keep_empty_text
-        )
-        workers = usable_cores() if num_workers is None else num_workers
-        faulty = False
-        with atomic_write(output) if output else nullcontext() as good:
-            for path in options.data:
-                report = check_corpus(path, checker, workers, allow_commands, good)
-                text = json.dumps(report.as_json()) if options.json else printable(str(report))
-                print(text, flush=True)
-                faulty |= bool(report.problems)
-        return int(faulty)
+    tokenizer = frame_seconds = None
+    if options.model is not None:
+        from asrkit.checkpoint.load import load_bundle  # loads torch
+        from asrkit.heads import shortest_token_seconds
 
-    return construct(check, config["data"], "data")
+        bundle = load_bundle(options.model, trust_code=options.trust_code)
+        tokenizer, frame_seconds = bundle.tokenizer, shortest_token_seconds(bundle.model)
+    checker = Checker(
+        data.min_duration,
+        data.max_duration,
+        tokenizer,
+        frame_seconds,
+        data.channels,
+        data.keep_empty_text,
+    )
+    workers = usable_cores() if data.num_workers is None else data.num_workers
+    faulty = False
+    with atomic_write(output) if output else nullcontext() as good:
+        for path in options.data:
+            report = check_corpus(path, checker, workers, good, **data.read_keys())
+            text = json.dumps(report.as_json()) if options.json else printable(str(report))
+            print(text, flush=True)
+            faulty |= bool(report.problems)
+    return int(faulty)

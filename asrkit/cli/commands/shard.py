@@ -8,11 +8,12 @@ example:
 
 import logging
 import math
+from dataclasses import dataclass
 
 from asrkit.cli.console import Parser, user_path
 from asrkit.cli.overwriting import refuse_a_runs_file
 from asrkit.config.composition import split_overrides
-from asrkit.data.records import Channels
+from asrkit.data.options import READ_KEYS_HELP, ReadKeys
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder
 from asrkit.settings import Count, construct
@@ -20,32 +21,35 @@ from asrkit.settings import Count, construct
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class DataConfig(ReadKeys):
+    shard_size: Count
+
+
 def main(arguments: list[str]) -> int:
     parser = Parser("shard", __doc__, "DATA DIR [KEY=VALUE...]")
-    parser.epilog = """keys:
+    parser.epilog = f"""keys:
   data.shard_size      utterances in a shard (1000)
-  data.channels        average, a channel's number from 0, or split
-  data.allow_commands  run the commands that DATA names (false)"""
+{READ_KEYS_HELP}"""
     parser.add_argument("data", metavar="DATA", help="a corpus in any format")
     parser.add_argument("folder", metavar="DIR", type=user_path, help="a new or empty folder")
     rest, config = split_overrides(arguments, "shard")
     options = parser.parse_args(rest)
     refuse_a_runs_file(options.folder)  # shards replace nothing, but a run needs its names
 
-    def shard(shard_size: Count, allow_commands: bool, channels: Channels) -> int:
-        from asrkit.data.index import open_corpus  # deferred, for a quick --help
-        from asrkit.data.shar import write_shar
+    data = construct(DataConfig, config["data"], "data")
 
-        corpus = open_corpus(options.data, allow_commands=allow_commands, channels=channels)
-        written = len(corpus)
-        with atomic_folder(options.folder) as staging:
-            for problem in write_shar(corpus, staging, shard_size):
-                log.error("Skipped %s", problem)
-                written -= 1
-            if not written:
-                raise UserError(f"{options.data}: none of its audio could be read. Fix it.")
-        shards = math.ceil(written / shard_size)
-        print(f"{options.folder}: {written:,} utterances in {shards:,} shards")
-        return int(written < len(corpus))
+    from asrkit.data.index import open_corpus  # deferred, for a quick --help
+    from asrkit.data.shar import write_shar
 
-    return construct(shard, config["data"], "data")
+    corpus = open_corpus(options.data, **data.read_keys())
+    written = len(corpus)
+    with atomic_folder(options.folder) as staging:
+        for problem in write_shar(corpus, staging, data.shard_size):
+            log.error("Skipped %s", problem)
+            written -= 1
+        if not written:
+            raise UserError(f"{options.data}: none of its audio could be read. Fix it.")
+    shards = math.ceil(written / data.shard_size)
+    print(f"{options.folder}: {written:,} utterances in {shards:,} shards")
+    return int(written < len(corpus))

@@ -79,7 +79,7 @@ def open_recording(utterance: Utterance) -> Iterator[Recording]:
                 raise RowError(f"{name} has no header to give its rate. Convert it to WAV or FLAC.")
             streams = find_streams(raw)
             # By its name libsndfile reads a file itself, which is faster than through Python.
-            by_name = len(streams) == 1 and not (utterance.is_command or utterance.member)
+            by_name = len(streams) == 1 and utterance.is_local_file
             files = [stack.enter_context(_open(name, raw, x, by_name)) for x in streams]
             yield Recording(name, raw, files)
     except OSError as error:

@@ -3,15 +3,16 @@
 import os
 from pathlib import Path
 
+from asrkit.data.options import ReadOptions
 from asrkit.data.records import Items, Problem, Utterance
 from asrkit.files import AUDIO_SUFFIXES
 
 
-def read_audio_file(path: str, *, strict: bool) -> Items:
+def read_audio_file(path: str, options: ReadOptions) -> Items:
     yield Utterance(id=path, audio=str(Path(path).absolute()), file=path, line=0)
 
 
-def read_audio_folder(path: str, *, strict: bool) -> Items:
+def read_audio_folder(path: str, options: ReadOptions) -> Items:
     errors: list[OSError] = []
     files, visited = [], set()
     for parent, folders, names in os.walk(path, onerror=errors.append, followlinks=True):
@@ -28,7 +29,7 @@ def read_audio_folder(path: str, *, strict: bool) -> Items:
         reason = f"cannot list the folder ({error.strerror}). Check its permissions."
         yield Problem(error.filename, 0, None, reason)
     for file in sorted(files):
-        yield from read_audio_file(file, strict=strict)
+        yield from read_audio_file(file, options)
 
 
 def has_audio_suffix(path: str) -> bool:

@@ -12,12 +12,13 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from asrkit.data.audio.sources import list_members, missing_member
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import Items, Member, Problem, RowError, Utterance
+from asrkit.data.storage.tar import list_members, missing_member
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _SAME_TIME = 1e-3  # seconds
@@ -27,26 +28,28 @@ _SHAR_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl")
 Locate = Callable[[Json, str], Json]
 
 
-def read_cuts(path: str, *, strict: bool) -> Items:
-    return read_cut_rows(path, read_json_rows(path), strict=strict)
+def read_cuts(path: str, options: ReadOptions) -> Items:
+    return read_cut_rows(path, read_json_rows(path), "", options)
 
 
 def read_cut_rows(
-    path: str, cuts: Iterable[Row | Problem], recordings_file: str = "", *, strict: bool
+    path: str, cuts: Iterable[Row | Problem], recordings_file: str, options: ReadOptions
 ) -> Items:
     """`recordings_file` lists the audio files, if `path` does not."""
     list_paths = functools.partial(_audio_paths, recordings_file or path)
-    locate = _source_locator(path, AudioLocator(list_paths, Path(path).parent, strict=strict))
+    locate = _source_locator(
+        path, AudioLocator(list_paths, Path(path).parent, strict=options.strict)
+    )
     # Cuts that overlap repeat a supervision. A bounded memory finds all but the farthest apart.
     recent: dict[tuple[object, ...], object] = {}  # by utterance, the id of its first cut
 
     def parse_cut(line: int, cut: Json) -> Items:
-        rows = [(line, supervision) for supervision in _supervisions(cut, strict=strict)]
+        rows = [(line, supervision) for supervision in _supervisions(cut, options)]
         return parse_rows(path, rows, functools.partial(parse_supervision, cut), id_of)
 
     def parse_supervision(cut: Json, line: int, supervision: Json) -> Items:
         nonlocal recent
-        utterance = _utterance(cut, supervision, path, line, locate, strict=strict)
+        utterance = _utterance(cut, supervision, path, line, locate, options)
         same = utterance._replace(line=0, offset=round(utterance.offset, 3), fields=None)
         if recent.setdefault(same, cut.get("id")) == cut.get("id"):
             yield utterance
@@ -56,7 +59,7 @@ def read_cut_rows(
     return parse_rows(path, cuts, parse_cut, id_of)
 
 
-def _supervisions(cut: Json, *, strict: bool) -> list[Json]:
+def _supervisions(cut: Json, options: ReadOptions) -> list[Json]:
     kind = cut.get("type", "MonoCut")
     if kind not in _PLAIN_CUTS:
         raise RowError(
@@ -66,13 +69,13 @@ def _supervisions(cut: Json, *, strict: bool) -> list[Json]:
     if not isinstance(cut.get("recording"), dict):
         raise RowError("the cut has no recording. Use cuts with audio, not features alone.")
     supervisions = _objects(cut, "supervisions")
-    if not supervisions and strict:
+    if not supervisions and options.strict:
         raise RowError("the cut has no supervision, so no transcript. Add one or remove the cut.")
     return supervisions or [{"id": cut.get("id"), "duration": cut.get("duration")}]
 
 
 def _utterance(
-    cut: Json, supervision: Json, path: str, line: int, locate: Locate, *, strict: bool
+    cut: Json, supervision: Json, path: str, line: int, locate: Locate, options: ReadOptions
 ) -> Utterance:
     recording = cut["recording"]
     start, duration = _span(supervision)
@@ -86,7 +89,7 @@ def _utterance(
         id=fields.label(supervision.get("id", cut.get("id")), "id") or place["audio"],
         file=path,
         line=line,
-        text=fields.transcript(supervision, strict=strict),
+        text=fields.transcript(supervision, strict=options.strict),
         speaker=fields.label(supervision.get("speaker"), "speaker"),
         offset=max(offset, 0.0),
         duration=duration,

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from asrkit.data.audio.loading import is_audio
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers import lhotse_sets, tarred
 from asrkit.data.readers.audio_files import has_audio_suffix, read_audio_file, read_audio_folder
 from asrkit.data.readers.cuts import read_cuts
@@ -19,13 +20,13 @@ from asrkit.errors import UserError, did_you_mean
 
 _ROWS_TO_TRY = 20  # so that a bad first row is reported as one, not as an unknown format
 _GIVE_DATA = "Give a NeMo or lhotse manifest, a Shar or Kaldi folder, or a CSV or TSV table."
-Reader = Callable[..., Items]  # called as read(path, strict=...)
+Reader = Callable[[str, ReadOptions], Items]
 
 
-def choose_reader(path: str, *, strict: bool) -> Reader:
+def choose_reader(path: str, options: ReadOptions) -> Reader:
     """Raise `UserError` for a path that no reader takes. Bare audio is not taken if `strict`."""
     try:
-        return _choose_reader(path, strict=strict)
+        return _choose_reader(path, options)
     except OSError as error:
         raise UserError(str(read_problem(path, 0, error))) from error
 
@@ -45,7 +46,7 @@ def files_behind(path: str) -> list[Path]:
     return []
 
 
-def _choose_reader(path: str, *, strict: bool) -> Reader:
+def _choose_reader(path: str, options: ReadOptions) -> Reader:
     location = Path(path)
     if not path:
         raise UserError(f"The path of the data is empty. {_GIVE_DATA}")
@@ -54,7 +55,7 @@ def _choose_reader(path: str, *, strict: bool) -> Reader:
         hint = did_you_mean(location.name, (sibling.name for sibling in islice(siblings, 1000)))
         raise UserError(f"{path}: there is no such file or folder. Check the path.{hint}")
     if location.is_dir():
-        return _folder_reader(path, strict=strict)
+        return _folder_reader(path, options)
     if not location.is_file():
         raise UserError(f"{path}: this is a pipe or a device. Save it to a file and give that.")
     if not has_audio_suffix(path):
@@ -63,12 +64,12 @@ def _choose_reader(path: str, *, strict: bool) -> Reader:
         except UserError:
             if not is_audio(path):
                 raise
-    if strict:
+    if options.strict:
         raise UserError(f"{path}: this is audio, which has no transcript. {_GIVE_DATA}")
     return read_audio_file
 
 
-def _folder_reader(path: str, *, strict: bool) -> Reader:
+def _folder_reader(path: str, options: ReadOptions) -> Reader:
     folder = Path(path)
     if is_kaldi_folder(folder):
         return read_kaldi
@@ -76,7 +77,7 @@ def _folder_reader(path: str, *, strict: bool) -> Reader:
         return tarred.read_tarred_folder
     if lhotse_sets.manifests_in(folder):
         return lhotse_sets.read_folder
-    if not strict:
+    if not options.strict:
         return read_audio_folder
     lists = [file.name for kind in ("json*", "[ct]sv") for file in sorted(folder.glob(f"*.{kind}"))]
     remedy = f"Give one of its files: {', '.join(lists[:8])}." if lists else _GIVE_DATA

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.lines import read_lines, row_values
 from asrkit.data.readers.locate import AudioLocator
@@ -26,13 +27,13 @@ class _Table(NamedTuple):
     intact: bool  # every line gave its key, so one that is absent is really missing
 
 
-def read_kaldi(path: str, *, strict: bool) -> Items:
+def read_kaldi(path: str, options: ReadOptions) -> Items:
     folder = Path(path)
-    if strict and not _find(folder, "text"):
+    if options.strict and not _find(folder, "text"):
         reason = "this Kaldi folder has no file named text. Add it: UTTERANCE TRANSCRIPT a line."
         yield Problem(path, 0, None, reason)
         return
-    locate = AudioLocator(partial(_audio_paths, folder), folder, strict=strict)
+    locate = AudioLocator(partial(_audio_paths, folder), folder, strict=options.strict)
     recordings = yield from _read_table(folder, "wav.scp", lambda value: _source(value, locate))
     texts = yield from _read_table(folder, "text", fields.clean_text)
     speakers = yield from _read_table(folder, "utt2spk", lambda value: value or None)
@@ -50,11 +51,11 @@ def read_kaldi(path: str, *, strict: bool) -> Items:
         line = listing.lines[name]
         if recording not in recordings.lines and recordings.intact:
             yield Problem(listing.file, line, name, _absent(recording, recordings))
-        elif recording in recordings.values and (name in texts.values or not strict):
+        elif recording in recordings.values and (name in texts.values or not options.strict):
             audio, is_command = recordings.values[recording]
             labels = texts.values.get(name, ""), speakers.values.get(name)
             yield Utterance(name, audio, listing.file, line, *labels, is_command=is_command, **span)
-    if strict:
+    if options.strict:
         yield from _unmatched(listing, texts)
         yield from _unmatched(texts, listing)
 

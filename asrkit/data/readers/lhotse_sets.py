@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.cuts import id_of, read_cut_rows, read_cuts
 from asrkit.data.readers.folders import MANIFEST_SUFFIXES, manifests_like, warn_of_unused
@@ -29,34 +30,36 @@ def manifests_in(folder: Path) -> list[Path]:
     return next(filter(None, (manifests_like(folder, pattern) for pattern in patterns)), [])
 
 
-def read_folder(path: str, *, strict: bool) -> Items:
+def read_folder(path: str, options: ReadOptions) -> Items:
     files = manifests_in(Path(path))
     if len(files) > 1 and not files[0].match("cuts.[0-9]*"):
         names = ", ".join(file.name for file in files[:8])
         raise UserError(f"{path}: this folder holds several corpora. Give one of them: {names}.")
     archives = sorted(Path(path).glob("recording.*.tar"))
-    items = _read_files(Path(path), files, archives, strict=strict)
+    items = _read_files(Path(path), files, archives, options)
     return warn_of_unused(items, (str(archive.absolute()) for archive in archives))
 
 
-def _read_files(folder: Path, files: list[Path], archives: list[Path], *, strict: bool) -> Items:
+def _read_files(
+    folder: Path, files: list[Path], archives: list[Path], options: ReadOptions
+) -> Items:
     for file in files:
         read = read_cuts if "cuts" in file.name else read_supervisions
-        yield from read(str(file), strict=strict)
+        yield from read(str(file), options)
     listed = {file.name.split(".")[1] for file in files}
     for archive in archives:
         if archive.name.split(".")[1] not in listed:
             yield Problem(str(archive), 0, None, "this shard has lost its cuts. Copy them here.")
 
 
-def read_recordings(path: str, *, strict: bool) -> Items:
-    if strict or partner_of(Path(path)) != Path(path):
-        return read_supervisions(_existing_partner(path, "supervisions"), strict=strict)
+def read_recordings(path: str, options: ReadOptions) -> Items:
+    if options.strict or partner_of(Path(path)) != Path(path):
+        return read_supervisions(_existing_partner(path, "supervisions"), options)
     rows = (e if isinstance(e, Problem) else (e[0], _cut_of(e[1])) for e in read_json_rows(path))
-    return read_cut_rows(path, rows, strict=False)
+    return read_cut_rows(path, rows, "", options)
 
 
-def read_supervisions(path: str, *, strict: bool) -> Items:
+def read_supervisions(path: str, options: ReadOptions) -> Items:
     recordings_file = _existing_partner(path, "recordings")
     recordings: dict[str, str] = {}  # as text, which takes a fifth of the memory
     for entry in read_json_rows(recordings_file):
@@ -75,7 +78,7 @@ def read_supervisions(path: str, *, strict: bool) -> Items:
         yield line, cut | {"supervisions": [supervision], "channel": supervision.get("channel", 0)}
 
     rows = parse_rows(path, read_json_rows(path), as_cut, id_of)
-    yield from read_cut_rows(path, rows, recordings_file, strict=strict)
+    yield from read_cut_rows(path, rows, recordings_file, options)
 
 
 def _cut_of(recording: Json) -> Json:

@@ -5,11 +5,11 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 from asrkit.data.readers.gunzip import ExpandsTooFar, Gunzip
 from asrkit.data.records import Problem, RowError
+from asrkit.data.storage.paths import as_path
 from asrkit.errors import UserError, first_line
 
 Line = tuple[int, str]  # its number, counted from 1, and its text
@@ -25,7 +25,8 @@ _NOT_TEXT = "this is not UTF-8 or UTF-16 text, or holds a NUL. Save it as plain 
 @contextmanager
 def open_text(path: str) -> Iterator[TextIO]:
     """Bytes that cannot be decoded become lone surrogates, so that an error can name their line."""
-    with Path(path).open("rb") as file:
+    file: Any
+    with as_path(path).open("rb") as file:
         raw: Any = io.BufferedReader(Gunzip(file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
         yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape")
 

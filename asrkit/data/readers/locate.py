@@ -11,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 
 from asrkit.data.records import RowError
+from asrkit.data.storage.paths import AnyPath, RemotePath
+from asrkit.urls import is_url
 
 PATHS_SAMPLED = 1000
 
@@ -21,13 +23,15 @@ class AudioLocator:
     The base is the first of `folders`, then the working directory, that holds any of the first
     `PATHS_SAMPLED` relative paths. So a missing file is not replaced by a namesake elsewhere.
     `list_paths` reads the manifest's audio paths. With `strict`, a missing file raises `RowError`.
+    Audio at a URL is not looked for, since that would take a request a row.
     """
 
     def __init__(
-        self, list_paths: Callable[[], Iterable[object]], *folders: Path, strict: bool
+        self, list_paths: Callable[[], Iterable[object]], *folders: AnyPath, strict: bool
     ) -> None:
         self.list_paths, self.strict = list_paths, strict
         self.folders = [str(folder.absolute()) for folder in (*folders, Path.cwd())]
+        self.remote = folders[0] if isinstance(folders[0], RemotePath) else None
 
     @cached_property
     def base(self) -> str:
@@ -37,6 +41,10 @@ class AudioLocator:
         return next(holding, self.folders[0])
 
     def __call__(self, written: str) -> str:
+        if is_url(written):
+            return written
+        if self.remote and not written.startswith(("/", "~")):
+            return str(self.remote / written.replace("\\", "/"))
         path = os.path.expanduser(written) if written.startswith("~") else written  # as NeMo does
         base = "" if path.startswith("/") else self.base
         if found := _existing(base, path) or (base and self.in_other_tree(path)):
@@ -44,8 +52,6 @@ class AudioLocator:
         path = os.path.join(base, path)
         if not self.strict:
             return path
-        if "://" in written:
-            raise RowError(f"the audio {written} is a URL. Download it and give its path.")
         rule = f" This manifest's relative paths all start from {base}." if base else ""
         raise RowError(f"there is no audio file at {path}. Correct it or remove the row.{rule}")
 

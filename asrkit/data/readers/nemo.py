@@ -6,12 +6,13 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from asrkit.data.audio.sources import ARCHIVES_CACHED, list_members, missing_member
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import UNKNOWN_DURATION, Items, Member, Problem, Skipped, Utterance
+from asrkit.data.storage.tar import ARCHIVES_CACHED, list_members, missing_member
 
 # Maps the path as written, and its row, to the file and any tar member. None skips the row.
 Locate = Callable[[str, Json], tuple[str, Member | None] | None]
@@ -25,15 +26,17 @@ RESERVED_KEYS = {
 }
 
 
-def read_nemo(path: str, *, strict: bool) -> Items:
-    return read_nemo_rows(path, read_json_rows(path), nemo_locator(path, strict=strict))
+def read_nemo(path: str, options: ReadOptions) -> Items:
+    return read_nemo_rows(path, read_json_rows(path), nemo_locator(path, options), options)
 
 
-def nemo_locator(path: str, *, strict: bool) -> AudioLocator:
-    return AudioLocator(partial(_audio_paths, path), Path(path).parent, strict=strict)
+def nemo_locator(path: str, options: ReadOptions) -> AudioLocator:
+    return AudioLocator(partial(_audio_paths, path), Path(path).parent, strict=options.strict)
 
 
-def read_nemo_rows(path: str, rows: Iterable[Row | Problem], find: AudioLocator) -> Items:
+def read_nemo_rows(
+    path: str, rows: Iterable[Row | Problem], find: AudioLocator, options: ReadOptions
+) -> Items:
     members_of = lru_cache(ARCHIVES_CACHED)(list_members)
 
     def locate(written: str, row: Json) -> tuple[str, Member | None]:
@@ -47,19 +50,23 @@ def read_nemo_rows(path: str, rows: Iterable[Row | Problem], find: AudioLocator)
             raise missing_member(name, audio)
         return audio, members_of(audio)[name]
 
-    return read_rows(path, rows, locate, strict=find.strict)
+    return read_rows(path, rows, locate, options)
 
 
-def read_rows(path: str, rows: Iterable[Row | Problem], locate: Locate, *, strict: bool) -> Items:
+def read_rows(
+    path: str, rows: Iterable[Row | Problem], locate: Locate, options: ReadOptions
+) -> Items:
     def parse(line: int, original: Json) -> Items:
         is_plain = original.keys() == PLAIN_KEYS and type(original["duration"]) is float
         row = original if is_plain else lower_keys(original)
-        if strict and not is_plain and Skipped.is_marked(row):  # first, since it may be faulty
+        if (
+            options.strict and not is_plain and Skipped.is_marked(row)
+        ):  # first, since it may be faulty
             yield Skipped(path, line, None, Skipped.KEY)
             return
         written = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
         own_id = None if is_plain else fields.label(row.get("id"), "id")
-        text = fields.transcript(row, strict=strict)
+        text = fields.transcript(row, strict=options.strict)
         if is_plain:  # `_details` would give the same, and double the time that a row takes
             details: Json = {"duration": fields.seconds(row["duration"], "duration")}
         else:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from more_itertools import consume, peekable
 
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.audio_files import has_audio_suffix
 from asrkit.data.readers.lines import parse_rows, read_lines, row_values
@@ -73,11 +74,11 @@ def find_header(path: str) -> Header | None:
     return found
 
 
-def read_table(path: str, *, strict: bool) -> Items:
+def read_table(path: str, options: ReadOptions) -> Items:
     header = find_header(path)
     assert header is not None  # or the file would not have been taken for a table
     try:
-        columns = _assign_columns(header.names, strict=strict)
+        columns = _assign_columns(header.names, options)
     except RowError as error:
         yield Problem(path, header.line, None, str(error))
         return
@@ -91,7 +92,7 @@ def read_table(path: str, *, strict: bool) -> Items:
         return (by_role(cells).get("audio") for cells in row_values(_rows(path, header, audio)))
 
     # Common Voice keeps its audio in clips/.
-    locate = AudioLocator(list_paths, folder, folder / "clips", strict=strict)
+    locate = AudioLocator(list_paths, folder, folder / "clips", strict=options.strict)
 
     def parse(line: int, cells: list[str]) -> Items:
         _check_width(cells, header, max(columns.values()) + 1, columns.get("text"))
@@ -200,7 +201,7 @@ def _check_width(cells: list[str], header: Header, needed: int, text: int | None
         )
 
 
-def _assign_columns(names: list[str], *, strict: bool) -> dict[str, int]:
+def _assign_columns(names: list[str], options: ReadOptions) -> dict[str, int]:
     columns = {}
     for role in NAMES:
         found = _columns(names, role)
@@ -217,7 +218,7 @@ def _assign_columns(names: list[str], *, strict: bool) -> dict[str, int]:
             )
     if "end" in columns and "start" not in columns:
         raise RowError("there is an end column but no start. Name the start's column start.")
-    if strict and "text" not in columns:
+    if options.strict and "text" not in columns:
         cause = f"no column holds transcripts (the columns are: {', '.join(names)})"
         raise RowError(f"{cause}. Name that column text.")
     return columns

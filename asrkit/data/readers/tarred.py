@@ -5,13 +5,14 @@ from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 
-from asrkit.data.audio.sources import ARCHIVES_CACHED, list_members, missing_member
+from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.audio_files import has_audio_suffix
 from asrkit.data.readers.folders import manifests_like, warn_of_unused
 from asrkit.data.readers.json_rows import Json, read_json_rows
 from asrkit.data.readers.nemo import read_rows
 from asrkit.data.records import Items, Member, Problem
+from asrkit.data.storage.tar import ARCHIVES_CACHED, list_members, missing_member
 from asrkit.errors import UserError
 
 MANIFEST = "tarred_audio_manifest"
@@ -41,17 +42,17 @@ def archives_in(folder: Path) -> dict[int, str]:
     return {int(n[1]): str(f.absolute()) for f in files if (n := _SHARD_NUMBER.search(f.name))}
 
 
-def read_tarred_folder(path: str, *, strict: bool) -> Items:
+def read_tarred_folder(path: str, options: ReadOptions) -> Items:
     if not (archives := archives_in(Path(path))):
         raise UserError(f"{path}: this tarred set has no audio_N.tar files. Copy them here.")
-    return warn_of_unused(_read_folder(Path(path), archives, strict=strict), archives.values())
+    return warn_of_unused(_read_folder(Path(path), archives, options), archives.values())
 
 
-def _read_folder(folder: Path, archives: dict[int, str], *, strict: bool) -> Items:
+def _read_folder(folder: Path, archives: dict[int, str], options: ReadOptions) -> Items:
     whole, sharded = _whole_manifest(folder), folder / SHARDED_MANIFESTS
     manifests = [whole] if whole else manifests_like(sharded, "manifest_*.json*")
     for manifest in manifests:
-        yield from _read(str(manifest), archives, strict=strict)
+        yield from _read(str(manifest), archives, options)
     listed = {manifest.name.partition(".")[0] for manifest in manifests}
     for number, archive in archives.items():
         if not whole and f"manifest_{number}" not in listed:
@@ -59,11 +60,11 @@ def _read_folder(folder: Path, archives: dict[int, str], *, strict: bool) -> Ite
             yield Problem(archive, 0, None, reason)
 
 
-def read_tarred_manifest(path: str, *, strict: bool) -> Items:
-    return _read(path, archives_in(folder_of(Path(path))), strict=strict)
+def read_tarred_manifest(path: str, options: ReadOptions) -> Items:
+    return _read(path, archives_in(folder_of(Path(path))), options)
 
 
-def read_nemo_tars(paths: list[str], *, strict: bool) -> Items:
+def read_nemo_tars(paths: list[str], options: ReadOptions) -> Items:
     """The rows of just these archives, from the manifests that lie beside them."""
     wanted: dict[Path, set[int]] = {}  # shard numbers by manifest
     for path in map(Path, paths):
@@ -79,11 +80,11 @@ def read_nemo_tars(paths: list[str], *, strict: bool) -> Items:
             )
         wanted.setdefault(manifest, set()).add(int(number[1]))
     for manifest, numbers in wanted.items():
-        yield from _read(str(manifest), archives_in(folder_of(manifest)), numbers, strict=strict)
+        yield from _read(str(manifest), archives_in(folder_of(manifest)), options, numbers)
 
 
 def _read(
-    manifest: str, archives: dict[int, str], wanted: set[int] | None = None, *, strict: bool
+    manifest: str, archives: dict[int, str], options: ReadOptions, wanted: set[int] | None = None
 ) -> Items:
     members_of = lru_cache(ARCHIVES_CACHED)(_members_by_name_and_stem)
     shard_of: dict[str, int] = {}  # for old manifests, whose rows name no shard
@@ -108,7 +109,7 @@ def _read(
                 return archive, members[name]
         raise missing_member(written, archive)
 
-    return read_rows(manifest, read_json_rows(manifest), locate, strict=strict)
+    return read_rows(manifest, read_json_rows(manifest), locate, options)
 
 
 def _members_by_name_and_stem(archive: str) -> dict[str, Member]:

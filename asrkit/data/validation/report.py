@@ -83,11 +83,11 @@ class Report:
 
 
 def check_corpus(
-    path: str, checker: Checker, workers: int, allow_commands: bool, good: BinaryIO | None
+    path: str, checker: Checker, workers: int, good: BinaryIO | None, **keys: Any
 ) -> Report:
     """Check the DATA at `path`, and write its usable rows to `good` as a NeMo manifest."""
     report = Report(path)
-    items = scan(path, strict=True, allow_commands=allow_commands, measure=False)
+    items = scan(path, strict=True, measure=False, **keys)
     results = checker.check(items, workers)
     for result in tqdm(results, printable(path), unit=" rows", leave=False, disable=None):
         report.add(result)

@@ -1,0 +1,1 @@
+"""Where a corpus's bytes lie: on disk or at a URL, in tar and Parquet shards, and their cache."""

@@ -1,0 +1,157 @@
+"""Audio inside Parquet files, which can only be decoded a row group at a time.
+
+So a node unpacks each row group once, into its cache: a table of offsets, then the rows' bytes.
+"""
+
+import io
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from asrkit.data.records import Cell, RowError
+from asrkit.data.storage import remote
+from asrkit.data.storage.cache import current_cache, entry_name
+from asrkit.data.storage.paths import RemotePath, as_path, version_of
+from asrkit.data.storage.tar import Span
+from asrkit.errors import UserError, first_line
+from asrkit.urls import store_of
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
+
+MAGIC = b"PAR1"  # at the start and at the end
+_OFFSET, _BOUNDS = struct.Struct("<q"), struct.Struct("<qq")
+_FOOTERS_KEPT = 256
+_serves_ranges: dict[str, bool] = {}  # by web server
+
+
+@contextmanager
+def open_parquet(path: str) -> Iterator["ParquetFile"]:
+    """Of a file at a URL, only what is read is fetched. The file's faults raise `RowError`."""
+    pyarrow = _pyarrow(path)
+    try:
+        with _open_bytes(path) as file:
+            footer = _footer(path, version_of(as_path(path)))
+            # Without a buffer, pyarrow asks for each column of a row group once, and whole.
+            yield pyarrow.parquet.ParquetFile(file, metadata=footer, pre_buffer=False)
+    except (OSError, pyarrow.ArrowException) as error:
+        if getattr(error, "errno", None):
+            raise
+        cause = f"{path} is truncated or damaged, or is not Parquet ({first_line(error)})"
+        raise RowError(f"{cause}. Copy it again.") from error
+
+
+def cells_of(file: "ParquetFile", column: str, group: int) -> list[Cell]:
+    """One for each row of the row group. `column` is dotted, as `audio.bytes`. No audio is read."""
+    described = file.metadata.row_group(group)
+    for chunk in map(described.column, range(described.num_columns)):
+        if chunk.path_in_schema == column:
+            size = chunk.total_uncompressed_size
+            return [(column, group, row, size) for row in range(described.num_rows)]
+    raise RowError(f"there is no column {column}. Check the file.")
+
+
+def open_cell(path: str, cell: Cell) -> BinaryIO:
+    file = open_row_group(path, cell)
+    start, end = _BOUNDS.unpack(os.pread(file.fileno(), _BOUNDS.size, _OFFSET.size * cell[2]))
+    return io.BufferedReader(Span(file, start, end - start))
+
+
+def open_row_group(path: str, cell: Cell, *, ahead: bool = False) -> BinaryIO:
+    column, group, _, size = cell
+    write = partial(_unpack, path, column, group)
+    return current_cache().open(cache_name(path, cell), size, write, ahead=ahead)
+
+
+def cache_name(path: str, cell: Cell) -> str:
+    return entry_name(".rows", path, version_of(as_path(path)), cell[:2])
+
+
+def _unpack(path: str, column: str, group: int, out: BinaryIO) -> None:
+    try:
+        with open_parquet(path) as file:
+            table = file.read_row_group(group, [column], use_threads=False)
+    except FileNotFoundError:
+        raise
+    except OSError as error:  # or the cache would take it for a fault of its own
+        raise RowError(f"cannot read {path} ({error.strerror}). Check its permissions.") from error
+    values = [value.as_buffer() or b"" for value in table.flatten().column(0)]
+    ends = accumulate(map(len, values), initial=_OFFSET.size * (len(values) + 1))
+    out.write(b"".join(map(_OFFSET.pack, ends)))
+    out.writelines(values)
+
+
+@lru_cache(_FOOTERS_KEPT)
+def _footer(path: str, version: object) -> Any:
+    with _open_bytes(path) as file:
+        return _pyarrow(path).parquet.read_metadata(file)
+
+
+def _open_bytes(path: str) -> Any:
+    location = as_path(path)
+    if isinstance(location, RemotePath) and _has_ranges(location):
+        return _Ranges(path, location.entry().size)
+    return location.open("rb")
+
+
+def _has_ranges(file: RemotePath) -> bool:
+    """From a web server that sends only whole files, each is copied to the cache."""
+
+    def probe(filesystem: Any) -> bool:
+        with filesystem.open(file.url, size=size, cache_type="none") as opened:
+            try:
+                opened.seek(size - 1)
+                return len(opened.read(1)) == 1
+            except ValueError:  # how fsspec says so, without downloading the file
+                return False
+
+    if not remote.is_web(file.url):
+        return True
+    size, store = file.entry().size, store_of(file.url)
+    if size and store not in _serves_ranges:
+        _serves_ranges[store] = remote.request(file.url, probe)
+    return bool(size) and _serves_ranges[store]
+
+
+class _Ranges(io.RawIOBase):
+    """A file at a URL, of which each read is one request."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self.url, self.size, self.place = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.place = offset + (0, self.place, self.size)[whence]
+        return self.place
+
+    def read(self, size: int = -1) -> bytes:
+        start, end = self.place, self.size if size < 0 else min(self.place + size, self.size)
+        if start >= end:
+            return b""
+        self.place = end
+        return remote.request(self.url, lambda store: store.cat_file(self.url, start, end))
+
+
+@cache
+def _installed() -> Any:
+    import pyarrow.parquet
+
+    return pyarrow
+
+
+def _pyarrow(path: str) -> Any:
+    try:
+        return _installed()
+    except ImportError as error:
+        raise UserError(
+            f"{path}: reading Parquet needs pyarrow. Run pip install 'asrkit[parquet]'."
+        ) from error

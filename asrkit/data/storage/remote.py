@@ -1,0 +1,167 @@
+"""Requests to object stores and web servers, through fsspec, repeated while a store is down."""
+
+import errno
+import logging
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+from asrkit.errors import UserError, first_line
+from asrkit.urls import redacted, store_of
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+# A store that has never answered more likely has a wrong address than an outage.
+SECONDS_TO_FIRST_ANSWER, SECONDS_OF_OUTAGE = 10.0, 300.0
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds
+SILENT_SECONDS = 60  # of an open connection, before it counts as broken
+_HOW_TO_SIGN_IN = {
+    "s3": "Check the AWS credentials and AWS_ENDPOINT_URL, or set FSSPEC_S3_ANON=true if it is "
+    "public",
+    "gs": "Check the Google credentials, as `gcloud auth application-default login` sets them",
+    "https": "Put the user and the password in ~/.netrc, or renew a signed URL",
+    "http": "Put the user and the password in ~/.netrc, or renew a signed URL",
+    "hf": "Check its name, accept its terms on its page, and run `hf auth login`",
+}
+_EXTRAS = {"s3": "s3", "gs": "gcs"}
+_answered: set[str] = set()  # stores
+
+
+class StoreError(UserError):
+    """A fault of the store and not of one row, so no row is skipped for it."""
+
+
+class Denied(StoreError):
+    """Some stores also answer so for a file that is not there."""
+
+
+class Entry(NamedTuple):
+    """A file or a folder in a store."""
+
+    is_folder: bool
+    size: int  # in bytes; 0 if the server does not tell
+    version: str  # changes with the content, if the server tells
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def describe(url: str) -> Entry:
+    """As every request here, it raises `FileNotFoundError` or `StoreError`."""
+    return _entry(request(url, lambda store: store.info(url)))
+
+
+def list_folder(url: str) -> dict[str, Entry | None]:
+    """By the last part of each URL. A web server's index page gives names alone."""
+    listed = request(url, lambda store: store.ls(f"{url}/" if is_web(url) else url, detail=True))
+    if is_web(url):
+        links = (x["name"].removeprefix(url).strip("/") for x in listed)
+        return {name: None for name in links if name and not {*name} & {*"/?#"}}
+    inside = (x for x in listed if not url.endswith(f"://{x['name'].rstrip('/')}"))
+    return {x["name"].rstrip("/").rpartition("/")[2]: _entry(x) for x in inside}
+
+
+def download(url: str, file: BinaryIO) -> None:
+    """Write the whole of `url` to `file`, which has a name."""
+    request(url, lambda store: store.get_file(url, file.name))
+    file.seek(0, os.SEEK_END)
+
+
+def request(url: str, call: Callable[[Any], Result]) -> Result:
+    """`call` of the URL's fsspec filesystem, repeated with exponential backoff."""
+    filesystem, store, pause = _filesystem(url), store_of(url), FIRST_PAUSE
+    patience = SECONDS_OF_OUTAGE if store in _answered else SECONDS_TO_FIRST_ANSWER
+    failing_since = None
+    while True:
+        try:
+            result = call(filesystem)
+        except Exception as error:  # each store's client has errors of its own
+            # The client's errors quote the URL with its credentials, so they are not chained.
+            if fault := _lasting_fault(url, error):
+                raise fault from None
+            cause = redacted(first_line([*_causes(error)][-1]))
+        else:
+            _answered.add(store)
+            return result
+        if failing_since is None:
+            failing_since = time.monotonic()
+        elif pause == 4 * FIRST_PAUSE and store in _answered:
+            log.warning(f"{store} does not answer ({cause}). Trying for up to {patience:g} s.")
+        if time.monotonic() - failing_since > patience:
+            raise StoreError(
+                f"{redacted(url)}: the store has not answered in {patience:g} s ({cause}). "
+                "Check its address and the network, and run the same command again."
+            )
+        time.sleep(pause * random.Random().uniform(0.5, 1))  # so that ranks do not ask in step
+        pause = min(2 * pause, LONGEST_PAUSE)
+
+
+def _filesystem(url: str) -> Any:
+    import fsspec  # slow to import
+
+    scheme = url.partition("://")[0]
+    if scheme not in _HOW_TO_SIGN_IN:
+        known = ", ".join(f"{name}://" for name in _HOW_TO_SIGN_IN)
+        raise StoreError(f"{redacted(url)}: asrkit does not read {scheme}://. It reads {known}.")
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if is_web(url):
+        import aiohttp
+
+        # With aiohttp's own limit, no download could take over five minutes.
+        timeout = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
+        options["client_kwargs"] = {"timeout": timeout, "trust_env": True}  # proxies and .netrc
+    try:
+        return fsspec.filesystem(scheme, **options)
+    except ImportError as error:
+        raise StoreError(
+            f"{redacted(url)}: reading {scheme}:// needs a package that is not installed. "
+            f"Run pip install 'asrkit[{_EXTRAS[scheme]}]'."
+        ) from error
+
+
+def _entry(info: dict[str, Any]) -> Entry:
+    is_folder = info["type"] == "directory" or info.get("mimetype") == "text/html"
+    version = next(filter(None, map(info.get, ("ETag", "etag", "blob_id", "Last-Modified"))), "")
+    return Entry(is_folder, info.get("size") or 0, str(version).strip('"'))
+
+
+def _lasting_fault(url: str, error: Exception) -> Exception | None:
+    """What to raise, if asking again would not help."""
+    causes = [*_causes(error)]
+    status = next(filter(None, map(_status, causes)), None)
+    if status in (401, 403) or "Credentials" in type(causes[-1]).__name__:
+        remedy = _HOW_TO_SIGN_IN[url.partition("://")[0]]
+        cause = redacted(first_line(causes[-1]))
+        return Denied(f"{redacted(url)}: access is denied ({cause}). {remedy}.")
+    # fsspec reports any failure of a web server as a missing file, with the true one as its cause.
+    if status == 404 or (status is None and isinstance(causes[-1], FileNotFoundError)):
+        return FileNotFoundError(errno.ENOENT, "there is no such file in the store")
+    if getattr(causes[-1], "errno", None) in (errno.ENOSPC, errno.EDQUOT):  # of the local disk
+        return causes[-1] if isinstance(causes[-1], OSError) else error
+    is_refused = status is not None and 400 <= status < 500 and status not in (408, 429)
+    if is_refused or isinstance(error, ValueError | NotImplementedError):
+        cause = redacted(first_line(causes[-1]))
+        return StoreError(f"{redacted(url)}: the request is refused ({cause}). Check the URL.")
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: Any) -> int | None:
+    """The HTTP status in an error of aiohttp, botocore, httpx or gcsfs."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if str(error).startswith("Forbidden: "):  # gcsfs keeps no status for it
+        return 403
+    statuses = (vars(error).get("status"), getattr(response, "status_code", None))
+    return next((x for x in (*statuses, vars(error).get("code")) if isinstance(x, int)), None)
