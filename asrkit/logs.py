@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from asrkit.urls import redacted
+
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -19,8 +21,8 @@ class StderrHandler(logging.Handler):
 
 
 def printable(text: str) -> str:
-    """Messages quote users' text, which must not be able to drive the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    """Messages quote users' text, which must not drive the terminal or show a secret."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], redacted(text))
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:

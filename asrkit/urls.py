@@ -4,7 +4,7 @@ import re
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # A user and a password, and the query, which is where a signed URL has its token.
-_USER = re.compile(r"(?<=://)[^/\s]*@")
+_USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]+:(?!\d+/)[^\s@]*)@")
 _QUERY = re.compile(r"""(?i)(\bhttps?://[^\s?]*)\?[^\s'"]*[^\s'".,:)]""")
 
 

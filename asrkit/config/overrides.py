@@ -14,6 +14,7 @@ from asrkit.config.interpolation import is_malformed, literal, names_nothing, un
 from asrkit.errors import UserError
 from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES, expand_home
 from asrkit.settings import TARGET
+from asrkit.urls import redacted
 
 DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.reverb"}
 MODEL_KEY = "finetune.model"
@@ -51,7 +52,18 @@ def is_argument_of_target(key: str, given: Collection[str | None]) -> bool:
 def fix_overrides(overrides: Sequence[str], *, sweeping: bool = False) -> list[str]:
     """The shell's words in Hydra's grammar. While `sweeping`, commas separate jobs' paths."""
     given = {override_key(override) for override in overrides}
+    for override in overrides:  # now, since Hydra stores and prints a sweep's overrides
+        refuse_credentials(override_key(override), override)
     return [fix_override(override, given, sweeping) for override in join_expanded(overrides)]
+
+
+def refuse_credentials(key: str | None, value: object) -> None:
+    if key in DATA_KEYS and redacted(str(value)) != str(value):
+        raise UserError(
+            f"{key} has a URL with a password or a query, which the run would store in its config "
+            "and checkpoints. Give credentials in the environment or in ~/.netrc, or list signed "
+            "URLs in a manifest."
+        )
 
 
 def join_expanded(overrides: Sequence[str]) -> list[str]:

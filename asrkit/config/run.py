@@ -26,6 +26,7 @@ from asrkit.config.overrides import (
     fix_overrides,
     is_argument_of_target,
     keep_literal_paths,
+    refuse_credentials,
     to_config_value,
 )
 from asrkit.config.rules import drop_absent_heads, refuse_keys_without_effect, replaced_lengths
@@ -92,6 +93,8 @@ def run_config(
     for name in ("optim", "schedule"):
         if isinstance(plain.get(name), dict) and {TARGET, "name"} <= plain[name].keys():
             drop_inherited_keys(plain[name], name, given)
+    for key, value in flatten(plain).items():
+        refuse_credentials(key, value)
     make_paths_absolute(plain)
     if isinstance(run_dir := plain.get("run_dir"), str) and Path(run_dir).is_file():
         raise UserError(f"{run_dir}: this is a file, not a folder. Give this run another run_dir.")

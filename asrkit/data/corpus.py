@@ -13,6 +13,7 @@ from typing import IO, Protocol, Self, SupportsIndex
 import numpy as np
 
 from asrkit.data.records import Problem, Skipped, Utterance
+from asrkit.data.storage.shards import Shard, in_threads
 
 COLUMNS = np.dtype(
     [
@@ -50,6 +51,17 @@ class Corpus:
     @property
     def durations(self) -> np.ndarray:
         return self.columns["duration"]
+
+    @functools.cached_property
+    def shards(self) -> list[Shard]:
+        """By their numbers in the column `shard`."""
+        numbers, rows = np.unique(self.columns["shard"], return_index=True)
+        firsts = (self[row] for row in rows[numbers != NO_SHARD])
+        return [Shard(utterance.audio, utterance.cell) for utterance in firsts]
+
+    @functools.cached_property
+    def shard_sizes(self) -> np.ndarray:
+        return np.array(in_threads(Shard.size, self.shards), np.float64)
 
     def __getitem__(self, row: SupportsIndex) -> Utterance:
         row = range(len(self))[row]  # checks the bounds, and counts a negative row from the end

@@ -31,15 +31,19 @@ from asrkit.data.corpus import COLUMNS, Block, Corpus
 from asrkit.data.options import ReadOptions
 from asrkit.data.records import Items, Skipped, Utterance
 from asrkit.data.scan import begin_reading, nothing_in, scan_in_blocks, source_files
+from asrkit.data.storage.paths import AnyPath, version_of
+from asrkit.data.storage.shards import in_threads
 from asrkit.errors import UserError
 from asrkit.files import atomic_write, write_text
 from asrkit.text.normalization import Name, normalize_target
+from asrkit.urls import is_url, redacted
 
 log = logging.getLogger(__name__)
 
 # A smaller corpus is read in a moment, and reading it anew notices audio that has gone.
 MIN_ROWS_TO_INDEX = 20_000
 MIN_BYTES_TO_INDEX = 100_000  # of manifests; it spares a small corpus the cache altogether
+MIN_BYTES_OF_SHARDS = 256 * 2**20  # from here on, as at a URL, even few rows are slow to read
 DAYS_KEPT = 30
 _MAX_PROBLEMS_COUNTED = 1000
 _BLOCK, _CHECKSUM_BYTES = 2**20, 4
@@ -61,7 +65,9 @@ def open_corpus(path: str | Path, *, normalize: Sequence[Name] = (), **keys: Any
 
 def _open(path: str, pack: Pack, options: tuple[object, ...]) -> Corpus:
     sources = _describe_sources(path)  # first, so that an edit during the scan shows next time
-    if sum(size for _, size, *_ in sources) < MIN_BYTES_TO_INDEX:
+    size = sum(size for _, size, _ in sources)
+    is_slow = size >= MIN_BYTES_OF_SHARDS or any(is_url(name) for name, *_ in sources)
+    if size < MIN_BYTES_TO_INDEX and not is_slow:
         return _in_memory(pack)
     # Relative audio paths may be meant from the working directory.
     if not (file := cache_file(".index", Path.cwd(), path, *options)):
@@ -75,7 +81,7 @@ def _open(path: str, pack: Pack, options: tuple[object, ...]) -> Corpus:
         if (corpus := _load(path, file, stamp)) is not None:
             return corpus
         if not (small.exists() and small.read_bytes() == stamp.encode()):
-            return _build(path, file, small, stamp, pack)
+            return _build(path, file, None if is_slow else small, stamp, pack)
     return _in_memory(pack)
 
 
@@ -94,8 +100,10 @@ def _in_memory(pack: Pack) -> Corpus:
 
 def _pack(path: str, options: ReadOptions, normalize: Sequence[Name], blob: IO[bytes]) -> Corpus:
     blocks = scan_in_blocks(path, partial(_block, options, normalize), options)
-    with tqdm(desc=f"Reading {path}", unit=" rows", delay=3, leave=False, disable=None) as bar:
-        corpus = Corpus.join(path, _refuse_problems(blocks, bar), blob)
+    with tqdm(
+        desc=f"Reading {redacted(path)}", unit=" rows", delay=3, leave=False, disable=None
+    ) as bar:
+        corpus = Corpus.join(redacted(path), _refuse_problems(blocks, bar), blob)
     if not len(corpus):
         wanted = "utterances" if options.strict else "audio files or utterances"
         raise nothing_in(path, wanted, corpus.skipped)
@@ -124,17 +132,18 @@ def _refuse_problems(blocks: Iterator[Block], bar: tqdm) -> Iterator[Block]:
         yield block
 
 
-def _describe_sources(path: str) -> list[tuple[str, int, int, int]]:
-    """Each file's name, size, mtime and ctime. `cp -p` and `touch -d` cannot set the ctime back."""
-    described = []
-    for file in source_files(path):
+def _describe_sources(path: str) -> list[tuple[str, int, object]]:
+    """Each file's name, size and version."""
+
+    def describe(file: AnyPath) -> tuple[str, int, object] | None:
         with suppress(OSError):
-            status = file.stat()
-            described.append((str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return described
+            return str(file), *version_of(file)
+        return None
+
+    return [*filter(None, in_threads(describe, source_files(path)))]
 
 
-def _build(path: str, file: Path, small: Path, stamp: str, pack: Pack) -> Corpus:
+def _build(path: str, file: Path, small: Path | None, stamp: str, pack: Pack) -> Corpus:
     with tempfile.TemporaryFile(dir=file.parent) as blob:
         try:
             corpus = pack(blob)
@@ -143,7 +152,7 @@ def _build(path: str, file: Path, small: Path, stamp: str, pack: Pack) -> Corpus
                 f"{file.parent}: cannot write the index of {path} here ({error.strerror}). "
                 "Make room, or set ASRKIT_CACHE to another folder."
             ) from error
-        if len(corpus) < MIN_ROWS_TO_INDEX:
+        if small and len(corpus) < MIN_ROWS_TO_INDEX:
             write_text(small, stamp)
             return replace(corpus, blob=blob.read())
         summary = json.dumps([corpus.fingerprint, corpus.alphabet_rows, corpus.skipped])
@@ -172,7 +181,7 @@ def _load(path: str, file: Path, stamp: str) -> Corpus | None:
         summary, rows = json.loads(index.readline()), int(index.readline())
         columns = np.fromfile(index, COLUMNS, rows)
         file.touch()
-        return Corpus(path, columns, _FileBlob(file, index.tell()), *summary)
+        return Corpus(redacted(path), columns, _FileBlob(file, index.tell()), *summary)
     return None
 
 

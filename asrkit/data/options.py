@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asrkit.data.records import Channels, RowError
 from asrkit.limits import SHARD_CACHE_GB
 from asrkit.settings import Positive
 from asrkit.urls import is_url, redacted, store_of
+
+if TYPE_CHECKING:
+    from asrkit.data.storage.cache import ShardCache
 
 READ_KEYS_HELP = """\
   data.channels        average, a channel's number from 0, or split for an utterance a channel
@@ -29,6 +32,12 @@ class ReadKeys:
     audio_field: str | None = None
     cache_size: Positive = SHARD_CACHE_GB
     cache_dir: str | None = None
+
+    @property
+    def cache(self) -> "ShardCache":
+        from asrkit.data.storage.cache import ShardCache  # deferred, for a quick --help
+
+        return ShardCache(self.cache_dir, self.cache_size)
 
     def read_keys(self) -> dict[str, Any]:
         """As `open_corpus`, `open_input` and `scan` take them."""

@@ -74,7 +74,7 @@ class Utterance(NamedTuple):
 
     @property
     def origin(self) -> str:
-        return f"{self.file}:{self.line}" if self.line else self.file
+        return redacted(self.file) + (f":{self.line}" if self.line else "")
 
 
 class Problem(NamedTuple):
@@ -86,8 +86,12 @@ class Problem(NamedTuple):
     reason: str  # "cause. Remedy."
 
     def __str__(self) -> str:
-        place = f"{self.file}:{self.line}" if self.line else self.file
-        return f"{place}: {self.reason}"
+        file, line, _, reason = self.redacted()
+        return f"{file}:{line}: {reason}" if line else f"{file}: {reason}"
+
+    def redacted(self) -> "Problem":
+        name = self.id and redacted(self.id)
+        return Problem(redacted(self.file), self.line, name, redacted(self.reason))
 
 
 class Skipped(Problem):

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
+from asrkit.data.storage.cache import ShardCache, current_cache, use_cache
 from asrkit.distributed.signals import signals_blocked, signals_handled
 from asrkit.errors import UserError
 
@@ -60,20 +63,43 @@ def map_on_cores(
     first = list(islice(tasks, min(usable_cores(), MAX_WORKERS) if workers is None else workers))
     if len(first) < 2 or multiprocessing.current_process().daemon:  # a daemon cannot fork
         return map(function, chain(first, tasks))
-    options = {"sampler": chain(first, tasks), "collate_fn": function, "num_workers": len(first)}
-    return iter(loader(_Tasks(), **options))
+    options = {"sampler": chain(first, tasks), "collate_fn": _unchanged, "num_workers": len(first)}
+    return iter(loader(_Tasks(function), **options))
 
 
+@dataclass(frozen=True)
 class _Tasks:
-    def __getitem__(self, task: Task) -> Task:
-        return task
+    function: Callable[[Any], Any]
+
+    def __getitem__(self, task: object) -> Any:
+        return self.function(task)
+
+
+def _unchanged(result: Result) -> Result:
+    return result
+
+
+@dataclass(frozen=True)
+class _ReturningErrors:
+    """Or torch would raise a worker's `UserError` anew, with a traceback in its message."""
+
+    dataset: Any
+
+    def __getitem__(self, index: object) -> Any:
+        try:
+            return self.dataset[index]
+        except UserError as error:
+            return error
 
 
 def loader(dataset: Any, **options: Any) -> "_Loader":
     """A loader of whole items, whose workers leave a signal to stop to their parent."""
     # It draws a seed at each start. From the global generator, that would change dropout.
     options["generator"] = torch.Generator()
-    return _Loader(dataset, batch_size=None, worker_init_fn=_stop_only_with_parent, **options)
+    if options.get("num_workers") and not isinstance(dataset, _ReturningErrors):
+        dataset = _ReturningErrors(dataset)
+    start = partial(_start_worker, current_cache())
+    return _Loader(dataset, batch_size=None, worker_init_fn=start, **options)
 
 
 class _Loader(DataLoader):
@@ -109,11 +135,13 @@ class _Loader(DataLoader):
                 options = {"num_workers": self.num_workers, "pin_memory": self.pin_memory}
                 batches, last_death = loader(self.dataset, sampler=rest, **options).start(), done
             else:
+                if isinstance(batch, UserError):
+                    raise batch
                 done += 1
                 yield batch
 
     def check_worker_number_rationality(self) -> None:
-        if not isinstance(self.dataset, _Tasks):  # on slow storage, `check` gains from many workers
+        if self.collate_fn is not _unchanged:  # on slow storage, `check` gains from many workers
             super().check_worker_number_rationality()
 
 
@@ -139,7 +167,13 @@ def _next_from_live_workers(batches: Any) -> Any:
         raise
 
 
-def _stop_only_with_parent(_: int) -> None:
+def _start_worker(cache: ShardCache, _: int) -> None:
+    use_cache(cache)  # one that is spawned does not inherit it
+    stop_only_with_parent()
+
+
+def stop_only_with_parent() -> None:
+    """For a process that was started with signals blocked."""
     parent = os.getppid()
 
     def end_with_parent() -> None:

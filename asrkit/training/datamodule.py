@@ -7,11 +7,12 @@ from typing import Any, Protocol
 
 from pytorch_lightning import LightningDataModule, Trainer
 from torch import distributed
-from torch.utils.data import DataLoader
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.dataset import SpeechDataset, batch_loader
-from asrkit.data.sampling.plan import Plan, plan_in_length_order
+from asrkit.data.sampling.plan import Plan, plan_by_windows
+from asrkit.data.sampling.prefetch import Prefetching
+from asrkit.data.sampling.windows import ShardedCorpora
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.environment import World
 from asrkit.settings import check_type
@@ -57,7 +58,7 @@ class NamedLoader:
     """Not a `DataLoader`, so that Lightning does not shard its batches a second time."""
 
     name: str
-    batches: DataLoader[Batch]
+    batches: Prefetching[Batch]
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)
@@ -117,13 +118,16 @@ class SpeechDataModule(LightningDataModule):
         loaders, workers = [], self.config.data.num_workers
         for name, dataset in self.val.items():
             seconds = self.planned.epochs.batch_duration
-            plan = plan_in_length_order(dataset.durations, batch_duration=seconds)
+            sharded = ShardedCorpora(dataset.corpora, self.config.data.cache.limit)
+            windows = sharded.windows_in_order()
+            plan = plan_by_windows(dataset.durations, windows, batch_duration=seconds)
             plan = plan[: count_first(len(plan), self.config.trainer.val_batch_limit)]
             own = plan[self.planned.ranks.shard]
             # Lightning would let a rank with no batch skip the all-reduce that ends validation.
             own = own or Plan.of([own.rows])
             batches = batch_loader(dataset, own, num_workers=workers, pin_memory=self.on_gpu)
-            loaders.append(NamedLoader(name, batches))
+            ranks = len(self.planned.ranks)
+            loaders.append(NamedLoader(name, Prefetching(batches, sharded, plan, ranks)))
         return loaders
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.augment import Augmentation
@@ -14,6 +13,7 @@ from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.plan import Plan, shard_across_ranks
 from asrkit.data.sampling.planner import PlanAhead
+from asrkit.data.sampling.prefetch import Prefetching
 from asrkit.distributed.collectives import Ranks
 from asrkit.settings import construct
 from asrkit.training.config import RunConfig, count_first
@@ -50,6 +50,7 @@ class PlannedEpochs:
             buckets=data.buckets,
             seed=config.seed,
             longest_joined=data.max_duration,
+            cache=data.cache,
         )
         self.num_rows = sum(map(len, corpora.usable))
         self.ahead = PlanAhead()
@@ -72,27 +73,31 @@ class PlannedEpochs:
 
     def plan_whole_epoch(self, epoch: int) -> Plan:
         with self.ranks.no_timeout():
-            plan = self.sharded(self.epochs.request(self.drawn_as(epoch)).plan())
+            plan = self.sharded(self.epochs.request(self.drawn_as(epoch)).plan(), epoch)
         batches = count_first(len(plan) // len(self.ranks), self.limits.train_batch_limit)
         return plan[: batches * len(self.ranks)]
 
-    def sharded(self, plan: Plan) -> Plan:
-        return shard_across_ranks(plan, self.dataset.durations, len(self.ranks))
+    def sharded(self, plan: Plan, epoch: int) -> Plan:
+        windows = self.epochs.windows(self.drawn_as(epoch))
+        first_parts = None if windows is None else windows[:, 0]
+        return shard_across_ranks(plan, self.dataset.durations, len(self.ranks), first_parts)
 
     def rest_of_epoch(self) -> Plan:
         if self.position == len(self.plan):
             self.plan, self.position = self.plan_whole_epoch(self.epoch), 0
         return self.plan[self.position :]
 
-    def loader(self, epoch: int, *, pin_memory: bool) -> DataLoader[Batch]:
+    def loader(self, epoch: int, *, pin_memory: bool) -> Prefetching[Batch]:
         if epoch != self.epoch:  # a user's Trainer does not call `finish_batch`
             self.epoch, self.plan, self.position = epoch, Plan.of([]), 0
-        return batch_loader(
+        plan = self.rest_of_epoch()
+        batches = batch_loader(
             self.epochs.augmented(self.drawn_as(epoch)),
-            self.rest_of_epoch()[self.ranks.shard],
+            plan[self.ranks.shard],
             num_workers=self.config.num_workers,
             pin_memory=pin_memory,
         )
+        return Prefetching(batches, self.epochs.sharded, plan, len(self.ranks))
 
     @property
     def batches_left(self) -> int:
@@ -157,11 +162,11 @@ class PlannedEpochs:
         self.done_in_epoch = state.get("done_in_epoch", 0)
         if state["batch_limits"] != [self.epochs.batch_duration, self.epochs.batch_tokens]:
             request = self.epochs.request(self.drawn_as(self.epoch), np.sort(rows.numpy()))
-            self.plan = self.sharded(request.plan())
+            self.plan = self.sharded(request.plan(), self.epoch)
             return
         self.plan = Plan(rows.numpy(), state["pending_bounds"].numpy())
         if ranks_in(state) != len(self.ranks):
-            self.plan = self.sharded(self.plan)
+            self.plan = self.sharded(self.plan, self.epoch)
 
 
 def ranks_in(state: dict[str, Any]) -> int:

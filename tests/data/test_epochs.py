@@ -10,7 +10,6 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.data.index import open_corpus
 from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.mix import mixed_rows, passes_per_epoch
-from asrkit.data.sampling.plan import SHARDS_OPEN_AT_ONCE, plan_epoch
 from asrkit.data.sampling.planner import MIN_ROWS_TO_CACHE, PlanAhead, PlanRequest
 from tests.data.files import row, write_audio, write_rows
 
@@ -74,22 +73,11 @@ def test_no_row_comes_again_before_the_rest_of_its_corpus(corpora):
             assert sum(counts) == pytest.approx((epoch + 1) * rate * len(own), abs=1)
 
 
-def test_tars_are_read_a_few_at_a_time_and_plain_rows_are_spread_among_them():
-    shards = np.concatenate([np.arange(200).repeat(100), np.full(4000, -1)])
-    durations = np.random.default_rng(0).uniform(2, 16, len(shards))
-    plan = plan_epoch(durations, batch_duration=100, buckets=10, seed=0, epoch=0, shards=shards)
-    assert sorted(plan.rows) == list(range(len(shards)))
-    for stretch in np.split(shards[plan.rows], 40):
-        most_read = Counter(stretch).most_common(2 * SHARDS_OPEN_AT_ONCE)
-        assert sum(count for _, count in most_read) > 0.9 * len(stretch)
-        assert np.mean(stretch == -1) == pytest.approx(1 / 6, abs=0.08)
-
-
 def test_the_next_plan_is_made_by_another_process(tmp_path, monkeypatch):
     monkeypatch.setenv("ASRKIT_CACHE", str(tmp_path))
     rows = np.arange(MIN_ROWS_TO_CACHE)
     options = {"batch_duration": 500, "buckets": 3, "seed": 0, "epoch": 1}
-    request, ahead = PlanRequest(rows, 1 + rows % 7.0, np.full_like(rows, -1), options), PlanAhead()
+    request, ahead = PlanRequest(rows, 1 + rows % 7.0, None, options), PlanAhead()
     ahead.start(request)
     ahead.process.join(120)
     ahead.stop()

@@ -1,15 +1,16 @@
 """What each training epoch holds: its rows, their augmentation, and its batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from asrkit.data.augment import Augmentation
-from asrkit.data.corpus import NO_SHARD
 from asrkit.data.dataset import SpeechDataset
 from asrkit.data.sampling.mix import mixed_rows
 from asrkit.data.sampling.planner import PlanRequest
+from asrkit.data.sampling.windows import ShardedCorpora
+from asrkit.data.storage.cache import ShardCache
 
 MAX_ROWS_TOKENIZED = 20_000  # of each corpus
 
@@ -27,12 +28,13 @@ class Epochs:
     buckets: int
     seed: int
     longest_joined: float = 0.0  # seconds
+    cache: ShardCache = field(default_factory=ShardCache)  # whose size bounds the shuffle windows
 
     def augmented(self, epoch: int) -> SpeechDataset:
         groups = []
         if self.augmentation.join_share:
-            for rows in self.usable:  # only rows of one corpus and one tar are concatenated
-                groups += np.split(rows, np.flatnonzero(np.diff(self.shards[rows])) + 1)
+            for rows in self.usable:  # only rows of one corpus and one shard are concatenated
+                groups += np.split(rows, np.flatnonzero(np.diff(self.sharded.of_rows[rows])) + 1)
         return self.dataset.augmented(self.augmentation, epoch, groups, self.longest_joined)
 
     def request(self, epoch: int, rows: np.ndarray | None = None) -> PlanRequest:
@@ -46,7 +48,8 @@ class Epochs:
         costs = np.maximum(augmented.durations[rows], tokens * seconds_per_token)
         options = {"batch_duration": self.batch_duration, "buckets": self.buckets}
         options |= {"seed": self.seed, "epoch": epoch}
-        return PlanRequest(rows, costs, self.shards[rows], options)
+        windows = self.windows(epoch)
+        return PlanRequest(rows, costs, None if windows is None else windows[rows], options)
 
     @cached_property
     def tokens(self) -> np.ndarray:
@@ -60,11 +63,10 @@ class Epochs:
         return counts
 
     @cached_property
-    def shards(self) -> np.ndarray:
-        """Each row's tar, numbered consecutively across the corpora."""
-        numbered, first = [], 0
-        for corpus in self.dataset.corpora:
-            own = corpus.columns["shard"]
-            numbered.append(np.where(own == NO_SHARD, own, own + first))
-            first += int(own.max()) + 1
-        return np.concatenate(numbered)
+    def sharded(self) -> ShardedCorpora:
+        return ShardedCorpora(self.dataset.corpora, self.cache.limit)
+
+    def windows(self, epoch: int) -> np.ndarray | None:
+        """Of each row of the dataset, or None if the epoch has only one part."""
+        windows = self.sharded.shuffled_windows(self.seed, epoch).astype(np.int32)
+        return windows[self.sharded.of_rows] if windows.max() > 1 else None

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import chain, islice, starmap
 from typing import Self, overload
 
 import numpy as np
 
-from asrkit.data.corpus import NO_SHARD
 from asrkit.data.workers import map_on_cores
 
 ROWS_PER_BLOCK = 100_000  # of the shuffled epoch, which one process buckets
 SORT_WINDOW_STEPS = 64
-SHARDS_OPEN_AT_ONCE = 16  # few enough for the page cache, and enough to mix speakers
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,45 +66,44 @@ def plan_epoch(
     buckets: int,
     seed: int,
     epoch: int,
-    shards: np.ndarray | None = None,
+    windows: np.ndarray | None = None,
 ) -> Plan:
     """Shuffled batches of similar lengths that hold each row once. A pure function.
 
     A batch's count times its longest is at most `batch_duration`, unless it is one utterance.
-    `shards` numbers each row's tar, so that the epoch can go through a few tars at a time.
+    `windows` (N, 2) keeps each row within some parts of the epoch; see `shuffled_windows`.
     """
     # Imported here, so that evaluating and transcribing need not wait for lhotse.
     from asrkit.data.sampling.bucketing import bucket
 
     durations = np.asarray(durations, np.float64)
     rng = np.random.default_rng([seed % 2**64, epoch])
-    keys = _shuffle_keys(rng, np.full(len(durations), NO_SHARD) if shards is None else shards)
+    keys = rng.random(len(durations))  # the whole number is the row's part of the epoch
+    if windows is not None:
+        keys += rng.integers(windows[:, 0], windows[:, 1])
     order = np.argsort(keys)
-    blocks = np.array_split(order, max(1, len(order) // ROWS_PER_BLOCK))
+    parts = np.split(order, np.flatnonzero(np.diff(keys[order] // 1)) + 1)
+    blocks = [np.array_split(part, max(1, len(part) // ROWS_PER_BLOCK)) for part in parts]
     work = partial(bucket, durations=durations, batch_duration=batch_duration, buckets=buckets)
-    batches, leftovers = zip(*map_on_cores(work, blocks), strict=True)
-    rest = np.concatenate(leftovers)
-    packed = plan_in_length_order(durations[rest], batch_duration=batch_duration)
-    plan = Plan.join([*starmap(Plan, batches), Plan(rest[packed.rows], packed.bounds)])
+    bucketed = map_on_cores(work, chain(*blocks), 0 if len(order) < ROWS_PER_BLOCK else None)
+    plans = []
+    for own in blocks:  # a batch never spans two parts
+        batches, leftovers = zip(*islice(bucketed, len(own)), strict=True)
+        rest = np.concatenate(leftovers)
+        packed = plan_in_length_order(durations[rest], batch_duration=batch_duration)
+        plans += [*starmap(Plan, batches), Plan(rest[packed.rows], packed.bounds)]
+    plan = Plan.join(plans)
     # lhotse visits the buckets in the same order whatever the seed and the epoch.
     return plan.take(np.argsort(keys[plan.rows[plan.bounds[:-1]]], kind="stable"))
 
 
-def _shuffle_keys(rng: np.random.Generator, shards: np.ndarray) -> np.ndarray:
-    """Each row's random sort key, from 0 to 1. The keys of one tar's rows lie in one window."""
-    keys = rng.random(len(shards))
-    if count := int(shards.max(initial=NO_SHARD)) + 1:
-        tarred, open_at_once = shards != NO_SHARD, min(count, SHARDS_OPEN_AT_ONCE)
-        # The windows of the last tars wrap around, so that the mix is even from end to end.
-        opens = rng.permutation(count)[shards[tarred]]
-        keys[tarred] = (opens + open_at_once * keys[tarred]) / count % 1
-    return keys
-
-
-def shard_across_ranks(plan: Plan, durations: np.ndarray, ranks: int) -> Plan:
+def shard_across_ranks(
+    plan: Plan, durations: np.ndarray, ranks: int, first_parts: np.ndarray | None = None
+) -> Plan:
     """Order the batches so that each `ranks` in a row are alike in length, and so in cost.
 
     Empty batches fill the last round, so all ranks take as many steps and no row comes twice.
+    `first_parts` is where each row's window begins, before which its batch is not moved.
     """
     plan = plan.take(np.flatnonzero(plan.sizes))
     if ranks == 1 or not len(plan):
@@ -114,8 +111,13 @@ def shard_across_ranks(plan: Plan, durations: np.ndarray, ranks: int) -> Plan:
     longest = np.maximum.reduceat(durations[plan.rows], plan.bounds[:-1])
     numbers, spare = np.arange(len(plan)), len(plan) % ranks
     whole = numbers[: len(plan) - spare]
-    # Batches are sorted only among neighbours, which read the same few tars.
-    rounds = np.lexsort((longest[whole], whole // (ranks * SORT_WINDOW_STEPS))).reshape(-1, ranks)
+    # Batches are sorted only among neighbours, which read the same few shards.
+    starts = whole % (ranks * SORT_WINDOW_STEPS) == 0
+    if first_parts is not None:
+        parts = np.maximum.accumulate(np.maximum.reduceat(first_parts[plan.rows], plan.bounds[:-1]))
+        by_round = parts[whole].reshape(-1, ranks)
+        starts[ranks::ranks] |= np.diff(by_round, axis=0).any(axis=1)
+    rounds = np.lexsort((longest[whole], starts.cumsum())).reshape(-1, ranks)
     # A round goes where its earliest batch stood, which keeps the rounds shuffled.
     order = np.concatenate([rounds[np.argsort(rounds.min(axis=1))].ravel(), numbers[len(whole) :]])
     return Plan.join([plan.take(order), Plan.of([plan.rows[:0]] * (-spare % ranks))])
@@ -131,3 +133,12 @@ def plan_in_length_order(durations: np.ndarray, *, batch_duration: float) -> Pla
         fits = remaining if remaining * longest <= batch_duration else batch_duration // longest
         bounds.append(bounds[-1] + max(1, int(fits)))
     return Plan(rows, np.array(bounds, np.int64))
+
+
+def plan_by_windows(durations: np.ndarray, windows: np.ndarray, *, batch_duration: float) -> Plan:
+    """As `plan_in_length_order`, for the rows of one window of shards after another."""
+    order, plans = np.argsort(windows, kind="stable"), []
+    for rows in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):
+        own = plan_in_length_order(durations[rows], batch_duration=batch_duration)
+        plans.append(Plan(rows[own.rows], own.bounds))
+    return Plan.join(plans)

@@ -28,7 +28,7 @@ class PlanRequest:
 
     rows: np.ndarray
     costs: np.ndarray
-    shards: np.ndarray
+    windows: np.ndarray | None
     options: dict[str, float]
 
     @property
@@ -39,8 +39,8 @@ class PlanRequest:
         if not self.is_large:
             return self._make()
         digest = hashlib.sha256()
-        for array in (self.rows, self.costs, self.shards):
-            digest.update(array.data)
+        for array in (self.rows, self.costs, self.windows):
+            digest.update(b"" if array is None else array.data)
         file = cache_file(".plan", digest.hexdigest(), self.options, __version__, version("lhotse"))
         if file is None:
             return self._make()
@@ -55,7 +55,7 @@ class PlanRequest:
         return plan
 
     def _make(self) -> Plan:
-        plan = plan_epoch(self.costs, shards=self.shards, **self.options)  # type: ignore[arg-type]
+        plan = plan_epoch(self.costs, windows=self.windows, **self.options)  # type: ignore[arg-type]
         return Plan(self.rows[plan.rows], plan.bounds)
 
 

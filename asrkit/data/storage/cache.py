@@ -19,12 +19,12 @@ from typing import BinaryIO
 import psutil
 
 from asrkit.errors import UserError
-from asrkit.files import PARTIAL_SUFFIX, expand_home
+from asrkit.files import expand_home
 from asrkit.limits import SHARD_CACHE_GB
 from asrkit.locks import locked
 
 LOCK_SECONDS = 3600  # its holder is downloading, and gives up on a dead store long before
-STALE_SECONDS = 3600  # after which an unfinished entry, or another host's pins, are abandoned
+STALE_SECONDS = 3600  # after which another host's pins and unfinished entries count as abandoned
 EVICT_TO = 0.95  # of the limit, so that the folder is not listed again for each small file
 Writer = Callable[[BinaryIO], None]
 
@@ -67,7 +67,7 @@ class ShardCache:
         return (self.folder / "entries" / name).exists()
 
     def pins_file(self, owner: object) -> Path:
-        return self.folder / "pins" / f"{socket.gethostname()}.{os.getpid()}.{id(owner)}"
+        return self.folder / "pins" / _own_name(id(owner))
 
     def pin(self, file: Path, names: Iterable[str]) -> None:
         """Keep these entries, in place of those that `file` listed, while this process lives."""
@@ -78,10 +78,9 @@ class ShardCache:
 
     def _make(self, entry: Path, size: int, write: Writer, ahead: bool) -> BinaryIO:
         # Its name holds its size, so that others count it whole while it is being written.
-        partial = entry.with_name(f"{entry.name}.{size}{PARTIAL_SUFFIX}")
+        partial = self.folder / "partial" / _own_name(f"{entry.name.replace('.', '-')}-{size}")
         try:
             with self._own_faults(), locked(self.folder / "locks" / "room", LOCK_SECONDS):
-                partial.unlink(missing_ok=True)  # a killed process's
                 self._reserve(size, ahead)
                 partial.touch()
             with self._own_faults(), partial.open("r+b") as file:
@@ -110,13 +109,17 @@ class ShardCache:
 
     def _evict(self, size: int, free: int) -> tuple[int, bool]:
         """The bytes that remain, and whether `size` more fit."""
-        pinned, used, spare = self._pinned(), 0, []
+        pinned, spare = set[str](), []
+        for file in _of_live_processes(self.folder / "pins"):
+            with suppress(FileNotFoundError):
+                pinned.update(file.read_text().split())
+        partials = _of_live_processes(self.folder / "partial")
+        used = sum(int(file.name.rpartition("-")[2]) for file in partials)
         for file in (self.folder / "entries").iterdir():
             with suppress(FileNotFoundError):
-                status, is_partial = file.stat(), file.suffix == PARTIAL_SUFFIX
-                used += (own := int(file.suffixes[-2][1:]) if is_partial else status.st_size)
-                if _is_stale(file) if is_partial else file.name not in pinned:
-                    spare.append((status.st_mtime_ns, own, file))
+                used += (status := file.stat()).st_size
+                if file.name not in pinned:
+                    spare.append((status.st_mtime_ns, status.st_size, file))
         limit = min(self.limit, (used + free) // 2)
         for _, own, file in sorted(spare) if used + size > limit else ():
             if used + size > EVICT_TO * limit:
@@ -124,22 +127,10 @@ class ShardCache:
                 used -= own
         return used, used + size <= limit
 
-    def _pinned(self) -> set[str]:
-        names = set()
-        for file in (self.folder / "pins").glob("[!.]*"):
-            host, pid, _ = file.name.rsplit(".", 2)
-            with suppress(FileNotFoundError):
-                is_here = host == socket.gethostname()
-                if psutil.pid_exists(int(pid)) if is_here else not _is_stale(file):
-                    names.update(file.read_text().split())
-                else:
-                    file.unlink()
-        return names
-
     def _make_folders(self) -> None:
         if not (folder := self.folder).joinpath("pins").is_dir():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for name in ("entries", "locks", "pins"):
+            for name in ("entries", "locks", "partial", "pins"):
                 (folder / name).mkdir(exist_ok=True)
         if folder.stat().st_uid not in (os.getuid(), 0):
             raise UserError(f"{folder}: this belongs to another user. Set data.cache_dir.")
@@ -184,5 +175,25 @@ def _opened(entry: Path) -> BinaryIO | None:
     return None
 
 
-def _is_stale(file: Path) -> bool:
-    return file.stat().st_mtime < time.time() - STALE_SECONDS
+def _own_name(label: object) -> str:
+    return f"{socket.gethostname()}.{os.getpid()}.{label}"
+
+
+def _of_live_processes(folder: Path) -> list[Path]:
+    """The files of any other process are deleted."""
+    files = []
+    for file in folder.glob("[!.]*"):
+        host, pid, _ = file.name.rsplit(".", 2)
+        with suppress(FileNotFoundError):
+            is_recent = file.stat().st_mtime > time.time() - STALE_SECONDS
+            if _is_running(int(pid)) if host == socket.gethostname() else is_recent:
+                files.append(file)
+            else:
+                file.unlink()
+    return files
+
+
+def _is_running(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

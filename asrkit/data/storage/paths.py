@@ -146,3 +146,4 @@ def forget_stores() -> None:
     """Their files may have changed since this process last read from them."""
     _entries.clear()
     _listings.clear()
+    remote.disconnect()

@@ -29,6 +29,7 @@ _HOW_TO_SIGN_IN = {
 }
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _answered: set[str] = set()  # stores
+_filesystems: dict[tuple[int, str], Any] = {}  # by process and scheme
 
 
 class StoreError(UserError):
@@ -102,13 +103,27 @@ def request(url: str, call: Callable[[Any], Result]) -> Result:
 
 
 def _filesystem(url: str) -> Any:
+    # A forked process needs its own. It also keeps its parent's, since to finalise those would
+    # close connections that the parent still uses.
+    key = os.getpid(), url.partition("://")[0]
+    if key not in _filesystems:
+        _filesystems[key] = _connect(url, key[1])
+    return _filesystems[key]
+
+
+def disconnect() -> None:
+    """The next request reads the credentials and the endpoint anew."""
+    for scheme in _HOW_TO_SIGN_IN:
+        _filesystems.pop((os.getpid(), scheme), None)
+
+
+def _connect(url: str, scheme: str) -> Any:
     import fsspec  # slow to import
 
-    scheme = url.partition("://")[0]
     if scheme not in _HOW_TO_SIGN_IN:
         known = ", ".join(f"{name}://" for name in _HOW_TO_SIGN_IN)
         raise StoreError(f"{redacted(url)}: asrkit does not read {scheme}://. It reads {known}.")
-    options: dict[str, Any] = {"use_listings_cache": False}
+    options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
     if is_web(url):
         import aiohttp
 

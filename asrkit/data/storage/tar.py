@@ -55,20 +55,24 @@ def is_tar(path: str) -> bool:
     return as_path(path).name.lower().endswith(TAR_SUFFIXES)
 
 
-def cache_name(archive: str) -> str | None:
-    """Its entry in the node's cache, or None if it is read where it lies."""
+def is_compressed(archive: str) -> bool:
+    return as_path(archive).name.lower().endswith(COMPRESSED_SUFFIXES)
+
+
+def cache_name(archive: str) -> str:
+    """Its entry in the node's cache, if it is compressed or at a URL."""
     path = as_path(archive)
-    if path.name.lower().endswith(COMPRESSED_SUFFIXES):
-        return entry_name(".tar", archive, version_of(path))
-    return path.cache_name() if isinstance(path, RemotePath) else None
+    if isinstance(path, RemotePath) and not is_compressed(archive):
+        return path.cache_name()
+    return entry_name(".tar", archive, version_of(path))
 
 
 def open_archive(archive: str, *, ahead: bool = False) -> BinaryIO:
     """Its uncompressed bytes, in a local file."""
     path = as_path(archive)
-    if path.name.lower().endswith(COMPRESSED_SUFFIXES):
-        name, (size, _) = str(cache_name(archive)), version_of(path)
-        return current_cache().open(name, size, partial(_decompress, archive), ahead=ahead)
+    if is_compressed(archive):
+        size, write = version_of(path)[0], partial(_decompress, archive)
+        return current_cache().open(cache_name(archive), size, write, ahead=ahead)
     return path.open("rb", ahead=ahead) if isinstance(path, RemotePath) else path.open("rb")
 
 
