@@ -5,41 +5,47 @@ manifest names, and would pad or trim audio to fit a wrong duration.
 """
 
 import functools
+import json
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
+from typing import Any
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
+from asrkit.data.readers.lhotse.composed import check_cut, objects_with
+from asrkit.data.readers.lhotse.features import FeatureLocator, check_features
+from asrkit.data.readers.lhotse.shar import SharArchive, ShardFault
+from asrkit.data.readers.lhotse.yaml_rows import YAML_SUFFIXES, read_yaml_rows
 from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.records import Items, Member, Problem, RowError, Utterance
-from asrkit.data.storage.tar import list_members, missing_member
+from asrkit.data.records import Items, Problem, RowError, Utterance
+from asrkit.data.storage.paths import as_path
+from asrkit.data.stored_features import SECONDS_MISSING
+
+__all__ = ["check_cut", "check_features", "id_of", "read_cut_rows", "read_cuts", "read_rows"]
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _SAME_TIME = 1e-3  # seconds
 _SUPERVISIONS_CACHED = 100_000
-_SHAR_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl")
-# From a source, and the id of its cut, to the fields of an utterance that say where its audio is.
-Locate = Callable[[Json, str], Json]
 
 
 def read_cuts(path: str, options: ReadOptions) -> Items:
-    return read_cut_rows(path, read_json_rows(path), "", options)
+    return read_cut_rows(path, read_rows(path), "", options)
+
+
+def read_rows(path: str) -> Iterator[Row | Problem]:
+    """Of any lhotse manifest."""
+    is_yaml = as_path(path).name.lower().endswith(YAML_SUFFIXES)
+    return read_yaml_rows(path) if is_yaml else read_json_rows(path)
 
 
 def read_cut_rows(
     path: str, cuts: Iterable[Row | Problem], recordings_file: str, options: ReadOptions
 ) -> Items:
     """`recordings_file` lists the audio files, if `path` does not."""
-    list_paths = functools.partial(_audio_paths, recordings_file or path)
-    locate = _source_locator(
-        path, AudioLocator(list_paths, Path(path).parent, strict=options.strict)
-    )
+    locate = Locator(path, recordings_file or path, options)
     # Cuts that overlap repeat a supervision. A bounded memory finds all but the farthest apart.
     recent: dict[tuple[object, ...], object] = {}  # by utterance, the id of its first cut
 
@@ -49,7 +55,13 @@ def read_cut_rows(
 
     def parse_supervision(cut: Json, line: int, supervision: Json) -> Items:
         nonlocal recent
-        utterance = _utterance(cut, supervision, path, line, locate, options)
+        try:
+            utterance = _utterance(cut, supervision, path, line, locate, options)
+        except ShardFault as fault:
+            if not locate.has_told_of_shard:
+                locate.has_told_of_shard = True
+                raise RowError(str(fault)) from None
+            return
         same = utterance._replace(line=0, offset=round(utterance.offset, 3), fields=None)
         if recent.setdefault(same, cut.get("id")) == cut.get("id"):
             yield utterance
@@ -66,8 +78,18 @@ def _supervisions(cut: Json, options: ReadOptions) -> list[Json]:
             f"a {kind} is not a stretch of one recording. Use the cuts from before padding or "
             "mixing, or write their audio out with CutSet.save_audios."
         )
-    if not isinstance(cut.get("recording"), dict):
-        raise RowError("the cut has no recording. Use cuts with audio, not features alone.")
+    if options.features and not isinstance(cut.get("features"), dict):
+        raise RowError(
+            "the cut has no stored features, which features=precomputed needs. Store them with "
+            "CutSet.compute_and_store_features, or use a model that takes audio."
+        )
+    if not options.features and not isinstance(cut.get("recording"), dict):
+        if cut.get("features"):
+            raise RowError(
+                "the cut has stored features and no recording. Train on them with "
+                "features=precomputed, or use cuts with audio."
+            )
+        raise RowError("the cut has no recording. Use cuts with audio.")
     supervisions = _objects(cut, "supervisions")
     if not supervisions and options.strict:
         raise RowError("the cut has no supervision, so no transcript. Add one or remove the cut.")
@@ -75,16 +97,16 @@ def _supervisions(cut: Json, options: ReadOptions) -> list[Json]:
 
 
 def _utterance(
-    cut: Json, supervision: Json, path: str, line: int, locate: Locate, options: ReadOptions
+    cut: Json, supervision: Json, path: str, line: int, locate: "Locator", options: ReadOptions
 ) -> Utterance:
-    recording = cut["recording"]
     start, duration = _span(supervision)
     offset = round(_span(cut)[0] + start, 9)
     if offset < -_SAME_TIME:
         raise RowError(f"the supervision starts {-offset:g} s before its recording. Correct it.")
-    full_duration = fields.seconds(fields.required(recording, "duration"), "duration")
-    source, channels = _source(recording, _channels(cut, supervision))
-    place = locate(source, str(cut.get("id")))
+    if options.features:
+        place = _stored(cut, offset, duration, locate)
+    else:
+        place = _recorded(cut, supervision, offset, duration, locate)
     return Utterance(
         id=fields.label(supervision.get("id", cut.get("id")), "id") or place["audio"],
         file=path,
@@ -93,12 +115,36 @@ def _utterance(
         speaker=fields.label(supervision.get("speaker"), "speaker"),
         offset=max(offset, 0.0),
         duration=duration,
-        to_end=offset <= 0 and abs(duration - full_duration) < _SAME_TIME,
-        channels=channels,
-        speed=_speed(recording),
         fields=fields.lhotse_fields(supervision) | fields.lhotse_fields(cut) or None,
         **place,
     )
+
+
+def _recorded(
+    cut: Json, supervision: Json, offset: float, duration: float, locate: "Locator"
+) -> Json:
+    recording = cut["recording"]
+    full_duration = fields.seconds(fields.required(recording, "duration"), "duration")
+    source, channels = _source(recording, _channels(cut, supervision))
+    to_end = offset <= 0 and abs(duration - full_duration) < _SAME_TIME
+    place = locate.audio(source, str(cut.get("id")))
+    return place | {"to_end": to_end, "channels": channels, "speed": _speed(recording)}
+
+
+def _stored(cut: Json, offset: float, duration: float, locate: "Locator") -> Json:
+    features, place = locate.features(cut["features"])
+    if features["storage_type"] == "shar":
+        place = locate.shar_features.locate(str(cut.get("id")))
+    first, last = features["start"], features["start"] + features["duration"]
+    if offset < first - max(features["frame_shift"], _SAME_TIME) or (
+        offset + duration > last + SECONDS_MISSING
+    ):
+        raise RowError(
+            f"the supervision is from {offset:g} s to {offset + duration:g} s, but the features "
+            f"are from {first:g} s to {last:g} s. Extract them before cutting, or cut between "
+            "supervisions."
+        )
+    return place | {"features": json.dumps(features), "to_end": False}
 
 
 def _span(item: Json) -> tuple[float, float]:
@@ -126,41 +172,40 @@ def _source(recording: Json, channels: tuple[int, ...]) -> tuple[Json, tuple[int
     )
 
 
-def _audio_paths(path: str) -> Iterator[object]:
-    """The audio sources in a manifest of cuts or of recordings."""
-    for row in row_values(read_json_rows(path)):
-        with suppress(KeyError, TypeError):  # the reader reports a malformed row
-            yield from (source["source"] for source in row.get("recording", row)["sources"])
+class Locator:
+    """Finds what the cuts of one manifest name. `sources_file` lists their recordings."""
 
+    def __init__(self, path: str, sources_file: str, options: ReadOptions) -> None:
+        folder = as_path(path).parent
+        self.find_file = AudioLocator(
+            lambda: (source["source"] for source in _listed("source", sources_file)),
+            folder,
+            strict=options.strict,
+        )
+        self.features = FeatureLocator(path, lambda: _listed("storage_type", path), folder, options)
+        self.shar_audio = SharArchive(path, "recording")
+        self.shar_features = SharArchive(path, "features")
+        self.has_told_of_shard = False
 
-def _source_locator(path: str, find_file: AudioLocator) -> Locate:
-    manifest = Path(path)
-    shard = _SHAR_CUTS.match(manifest.name)
-    archive = str(manifest.absolute().with_name(f"recording{(shard and shard[1]) or ''}.tar"))
-
-    @functools.cache
-    def shar_audio() -> dict[str, Member]:
-        """By cut id. Each cut's audio is followed by its metadata."""
-        parts = ((*name.rpartition("."), m) for name, m in list_members(archive).items())
-        return {cut: m for cut, _, kind, m in parts if kind not in ("json", "nodata", "nometa")}
-
-    def locate(source: Json, cut_id: str) -> Json:
+    def audio(self, source: Json, cut_id: str) -> Json:
+        """The fields of an utterance that say where its audio is."""
         kind = fields.required(source, "type")
         if kind == "shar":
-            if cut_id not in shar_audio():
-                raise missing_member(cut_id, archive)
-            return {"audio": archive, "member": shar_audio()[cut_id]}
-        if kind not in ("file", "command"):
+            return self.shar_audio.locate(cut_id)
+        if kind not in ("file", "command", "url"):
             raise RowError(
                 f'the audio source is of type "{kind}", which asrkit does not read or fetch. '
                 "Write the audio out with CutSet.save_audios."
             )
         written = fields.string(fields.required(source, "source"), "source")
-        if kind == "command":
-            return {"audio": written, "is_command": True}
-        return {"audio": find_file(written)}
+        if kind == "command" or (kind == "url" and written.startswith("pipe:")):
+            return {"audio": written.removeprefix("pipe:"), "is_command": True}
+        return {"audio": self.find_file(written)}
 
-    return locate
+
+def _listed(key: str, path: str) -> Iterator[Any]:
+    for row in row_values(read_rows(path)):
+        yield from objects_with(key, row)
 
 
 def _speed(recording: Json) -> float:

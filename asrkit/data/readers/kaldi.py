@@ -1,21 +1,39 @@
-"""Kaldi data folders: `wav.scp` and `text`, with or without `segments`, `utt2spk` and `utt2dur`."""
+"""Kaldi data folders: `text` with `wav.scp` or `feats.scp`, and the tables that describe them."""
 
+import json
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
+from asrkit.data.readers.lhotse.features import check_frame_shift, locate_matrix
 from asrkit.data.readers.lines import read_lines, row_values
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import UNKNOWN_DURATION, Items, Problem, RowError, Utterance
+from asrkit.data.storage.paths import AnyPath, as_path
+from asrkit.data.stored_features import kaldi_entry, kaldi_shape, require_decoders
 
 _ARCHIVE_OFFSET = re.compile(r"\.ark:\d+$")
 _Segment = tuple[str, dict[str, Any]]  # a recording's id, and the fields that select a part of it
+_USUAL_SHIFT = 0.01  # seconds
+_EDGE_FRAMES = 3  # that Kaldi's windows may lose at the ends of an utterance
 _TO_END = -1  # as a segment's end
 _seconds = partial(fields.seconds, decimal_comma=True)  # no tool puts thousands marks in these
+_NO_FEATURES = (
+    "this Kaldi folder has no feats.scp, which features=precomputed needs. Extract the features, "
+    "or use a model that takes audio."
+)
+_COMMAND = (
+    "the features come from a command. If you trust this corpus to run commands, pass "
+    "data.allow_commands=true. Or write them out with copy-feats."
+)
+_NO_AUDIO = (
+    "this Kaldi folder has stored features and no wav.scp. Train on them with "
+    "features=precomputed, or add wav.scp."
+)
 
 
 class _Table(NamedTuple):
@@ -28,11 +46,18 @@ class _Table(NamedTuple):
 
 
 def read_kaldi(path: str, options: ReadOptions) -> Items:
-    folder = Path(path)
+    folder = as_path(path)
     if options.strict and not _find(folder, "text"):
         reason = "this Kaldi folder has no file named text. Add it: UTTERANCE TRANSCRIPT a line."
         yield Problem(path, 0, None, reason)
         return
+    if _find(folder, "feats.scp" if options.features else "wav.scp"):
+        yield from (_read_features if options.features else _read_audio)(folder, options)
+    else:
+        yield Problem(path, 0, None, _NO_FEATURES if options.features else _NO_AUDIO)
+
+
+def _read_audio(folder: AnyPath, options: ReadOptions) -> Items:
     locate = AudioLocator(partial(_audio_paths, folder), folder, strict=options.strict)
     recordings = yield from _read_table(folder, "wav.scp", lambda value: _source(value, locate))
     texts = yield from _read_table(folder, "text", fields.clean_text)
@@ -60,8 +85,74 @@ def read_kaldi(path: str, options: ReadOptions) -> Items:
         yield from _unmatched(texts, listing)
 
 
-def is_kaldi_folder(folder: Path) -> bool:
-    return _find(folder, "wav.scp") is not None
+def _read_features(folder: AnyPath, options: ReadOptions) -> Items:
+    """Each utterance has a matrix of its own, so the times in `segments` do not apply."""
+    require_decoders("kaldiio")
+    files = AudioLocator(partial(_matrix_paths, folder), folder, strict=options.strict)
+    matrices = yield from _read_table(folder, "feats.scp", partial(locate_matrix, files=files))
+    texts = yield from _read_table(folder, "text", fields.clean_text)
+    speakers = yield from _read_table(folder, "utt2spk", lambda value: value or None)
+    durations = yield from _read_table(folder, "utt2dur", partial(_seconds, name="duration"))
+    counts = yield from _read_table(
+        folder, "utt2num_frames", partial(fields.whole_number, name="frames")
+    )
+
+    def listed(name: str) -> Utterance:
+        labels = {"text": texts.values.get(name, ""), "speaker": speakers.values.get(name)}
+        place = {"file": matrices.file, "line": matrices.lines[name], **matrices.values[name][1]}
+        return Utterance(name, to_end=False, **labels, **place)
+
+    def count_frames(name: str) -> int:
+        row = listed(name)
+        if row.is_command and not options.allow_commands:
+            raise RowError(_COMMAND)
+        options.check_url(row.audio, row.file)
+        if name in counts.values:
+            return counts.values[name]
+        return kaldi_shape(row, matrices.values[name][0])[0]
+
+    shift = yield from _frame_shift(folder, durations.values, matrices, count_frames)
+    for name, (entry, _) in matrices.values.items() if shift else ():
+        if name not in texts.values and options.strict:
+            continue
+        try:
+            frames = count_frames(name)
+        except RowError as error:
+            yield listed(name).problem(str(error))
+            continue
+        seconds = round(frames * shift, 9)
+        features = {"type": "kaldi", "num_frames": frames, "frame_shift": shift}
+        features |= {"sampling_rate": 16000, "start": 0, "duration": seconds}  # any rate serves
+        features |= {"storage_type": "kaldiio", "storage_path": entry, "storage_key": name}
+        yield listed(name)._replace(duration=seconds, features=json.dumps(features))
+    if options.strict:
+        yield from _unmatched(matrices, texts)
+        yield from _unmatched(texts, matrices)
+
+
+def _frame_shift(
+    folder: AnyPath, seconds: dict[str, float], matrices: _Table, count_frames: Callable[[str], int]
+) -> Generator[Problem, None, float]:
+    """As the folder states it, or as its longest utterance shows. 0 after a problem."""
+    if file := _find(folder, "frame_shift"):
+        try:
+            written = " ".join(row_values(read_lines(file)))
+            return check_frame_shift(_seconds(written, "frame_shift"))
+        except RowError as error:
+            yield Problem(file, 1, None, str(error))
+            return 0
+    for name in sorted(seconds.keys() & matrices.values, key=lambda n: (-seconds[n], n)):
+        with suppress(RowError, ZeroDivisionError):  # its row reports it
+            frames = count_frames(name)
+            # The roundest that fits, since the windows at the ends are missing.
+            shifts = (round(seconds[name] / (frames + 1), digits) for digits in (2, 3, 4))
+            fit = (s for s in shifts if s and abs(seconds[name] / s - frames) <= _EDGE_FRAMES)
+            return check_frame_shift(next(fit, round(seconds[name] / frames, 4)))
+    return _USUAL_SHIFT
+
+
+def is_kaldi_folder(folder: AnyPath) -> bool:
+    return bool(_find(folder, "wav.scp") or _find(folder, "feats.scp"))
 
 
 def _unmatched(table: _Table, other: _Table) -> Iterator[Problem]:
@@ -75,7 +166,7 @@ def _absent(key: str, table: _Table) -> str:
 
 
 def _read_table(
-    folder: Path, name: str, parse: Callable[[str], Any]
+    folder: AnyPath, name: str, parse: Callable[[str], Any]
 ) -> Generator[Problem, None, _Table]:
     """Yield the faults of a file and return its table, which is empty if there is no such file."""
     file = _find(folder, name)
@@ -96,7 +187,7 @@ def _read_table(
     return table
 
 
-def _find(folder: Path, name: str) -> str | None:
+def _find(folder: AnyPath, name: str) -> str | None:
     files = (folder / name, folder / f"{name}.gz")
     # A broken link counts, so that a lost `segments` is an error and not another corpus.
     return next((str(file) for file in files if file.is_file() or file.is_symlink()), None)
@@ -113,9 +204,14 @@ def _source(value: str, locate: Callable[[str], str]) -> tuple[str, bool]:
     return locate(_unquote(value)), False
 
 
-def _audio_paths(folder: Path) -> Iterator[str]:
+def _audio_paths(folder: AnyPath) -> Iterator[str]:
     lines = row_values(read_lines(str(_find(folder, "wav.scp"))))
     return (_unquote(line.split(maxsplit=1)[-1]) for line in lines if not line.endswith("|"))
+
+
+def _matrix_paths(folder: AnyPath) -> Iterator[str]:
+    lines = row_values(read_lines(str(_find(folder, "feats.scp"))))
+    return (kaldi_entry(line.split(maxsplit=1)[-1]).file for line in lines)
 
 
 def _unquote(value: str) -> str:

@@ -2,46 +2,71 @@
 
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
-from asrkit.data.readers.cuts import id_of, read_cut_rows, read_cuts
+from asrkit.data.readers.cuts import id_of, read_cut_rows, read_cuts, read_rows
 from asrkit.data.readers.folders import MANIFEST_SUFFIXES, manifests_like, warn_of_unused
-from asrkit.data.readers.json_rows import Json, Row, read_json_rows
-from asrkit.data.readers.lines import parse_rows
+from asrkit.data.readers.json_rows import Json, Row
+from asrkit.data.readers.lhotse.yaml_rows import YAML_SUFFIXES
+from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.records import Items, Problem, RowError
+from asrkit.data.storage.paths import AnyPath, as_path
 from asrkit.errors import UserError
 
 _PARTNERS = {"recordings": "supervisions", "supervisions": "recordings"}
+_ROWS_TO_TRY = 20  # so that a bad first row is reported as one, not as an unknown format
 
 
-def partner_of(file: Path) -> Path:
+def partner_of(file: AnyPath) -> AnyPath:
     """The other half of a pair, by lhotse's names for them, or else `file` itself."""
     name = re.sub("|".join(_PARTNERS), lambda kind: _PARTNERS[kind[0]], file.name)
-    names = [name, *(name.partition(".json")[0] + suffix for suffix in MANIFEST_SUFFIXES)]
+    stem = re.split(r"\.(?:json|ya?ml)", name)[0]
+    names = [name, *(stem + suffix for suffix in MANIFEST_SUFFIXES + YAML_SUFFIXES)]
     return next((other for other in map(file.with_name, names) if other.exists()), file)
 
 
-def manifests_in(folder: Path) -> list[Path]:
+def manifests_in(folder: AnyPath) -> list[AnyPath]:
     """A Shar set's cuts, or else what could be the one corpus of the folder."""
     patterns = ("cuts.[0-9]*.jsonl*", "*cuts*.json*", "*supervisions*.json*")
     return next(filter(None, (manifests_like(folder, pattern) for pattern in patterns)), [])
 
 
+def is_lhotse_yaml(path: str) -> bool:
+    return as_path(path).name.lower().endswith(YAML_SUFFIXES) and _yaml_reader(path) is not None
+
+
+def read_yaml(path: str, options: ReadOptions) -> Items:
+    return (_yaml_reader(path) or read_cuts)(path, options)
+
+
+def _yaml_reader(path: str) -> Callable[[str, ReadOptions], Items] | None:
+    for row in row_values(islice(read_rows(path), _ROWS_TO_TRY)):
+        if "supervisions" in row or str(row.get("type")).endswith("Cut"):
+            return read_cuts
+        if "sources" in row:
+            return read_recordings
+        if "recording_id" in row:
+            return read_supervisions
+    return None
+
+
 def read_folder(path: str, options: ReadOptions) -> Items:
-    files = manifests_in(Path(path))
+    files = manifests_in(as_path(path))
     if len(files) > 1 and not files[0].match("cuts.[0-9]*"):
         names = ", ".join(file.name for file in files[:8])
         raise UserError(f"{path}: this folder holds several corpora. Give one of them: {names}.")
-    archives = sorted(Path(path).glob("recording.*.tar"))
-    items = _read_files(Path(path), files, archives, options)
+    field = "features" if options.features else "recording"
+    archives: list[AnyPath] = list(as_path(path).glob(f"{field}.*.tar"))
+    archives.sort(key=str)
+    items = _read_files(as_path(path), files, archives, options)
     return warn_of_unused(items, (str(archive.absolute()) for archive in archives))
 
 
 def _read_files(
-    folder: Path, files: list[Path], archives: list[Path], options: ReadOptions
+    folder: AnyPath, files: list[AnyPath], archives: list[AnyPath], options: ReadOptions
 ) -> Items:
     for file in files:
         read = read_cuts if "cuts" in file.name else read_supervisions
@@ -53,16 +78,16 @@ def _read_files(
 
 
 def read_recordings(path: str, options: ReadOptions) -> Items:
-    if options.strict or partner_of(Path(path)) != Path(path):
+    if options.strict or partner_of(as_path(path)) != as_path(path):
         return read_supervisions(_existing_partner(path, "supervisions"), options)
-    rows = (e if isinstance(e, Problem) else (e[0], _cut_of(e[1])) for e in read_json_rows(path))
+    rows = (e if isinstance(e, Problem) else (e[0], _cut_of(e[1])) for e in read_rows(path))
     return read_cut_rows(path, rows, "", options)
 
 
 def read_supervisions(path: str, options: ReadOptions) -> Items:
     recordings_file = _existing_partner(path, "recordings")
     recordings: dict[str, str] = {}  # as text, which takes a fifth of the memory
-    for entry in read_json_rows(recordings_file):
+    for entry in read_rows(recordings_file):
         if isinstance(entry, Problem):
             yield entry
         elif (name := str(entry[1].get("id"))) in recordings:
@@ -77,7 +102,7 @@ def read_supervisions(path: str, options: ReadOptions) -> Items:
         cut = _cut_of(json.loads(recordings[name]))
         yield line, cut | {"supervisions": [supervision], "channel": supervision.get("channel", 0)}
 
-    rows = parse_rows(path, read_json_rows(path), as_cut, id_of)
+    rows = parse_rows(path, read_rows(path), as_cut, id_of)
     yield from read_cut_rows(path, rows, recordings_file, options)
 
 
@@ -87,7 +112,7 @@ def _cut_of(recording: Json) -> Json:
 
 
 def _existing_partner(path: str, kind: str) -> str:
-    if (partner := partner_of(Path(path))) == Path(path):
+    if (partner := partner_of(as_path(path))) == as_path(path):
         raise UserError(
             f"{path}: these lhotse {_PARTNERS[kind]} need their {kind}. Put the two side by side, "
             f'with names that differ only in "{_PARTNERS[kind]}" and "{kind}".'

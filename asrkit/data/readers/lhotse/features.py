@@ -1,0 +1,142 @@
+"""Find the matrices that lhotse's `Features` and the lines of Kaldi's `feats.scp` name."""
+
+import functools
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from asrkit.data.options import ReadOptions
+from asrkit.data.readers import fields
+from asrkit.data.readers.json_rows import Json
+from asrkit.data.readers.lines import read_lines, row_values
+from asrkit.data.readers.locate import AudioLocator
+from asrkit.data.records import RowError
+from asrkit.data.storage.paths import AnyPath, as_path
+from asrkit.data.stored_features import STORAGE_TYPES, kaldi_entry, require_decoders
+
+IN_MEMORY = "the manifest"  # as the `audio` of a row that holds its own bytes
+_FILE_A_MATRIX = ("numpy_files", "lilcom_files", "lilcom_url")
+_FRAME_SHIFTS = (0.001, 10.0)  # seconds
+_SCRIPTS_CACHED = 8
+
+
+def check_features(features: Json, listed_in: str, options: ReadOptions) -> None:
+    """Raise `RowError` unless `load_features` can take them, and `listed_in` may name them.
+
+    They are read from the row's `audio`, which `scan` refuses if it is a command.
+    """
+    kind = fields.string(fields.required(features, "storage_type"), "storage_type")
+    if kind == "memory_raw":
+        raise RowError(
+            "the features are a pickle, which could run any code, so asrkit does not load it. "
+            "Write them to files with CutSet.copy_feats."
+        )
+    if kind not in STORAGE_TYPES:
+        raise fields.invalid("storage_type", kind, f"one of {', '.join(STORAGE_TYPES)}")
+    for key in ("type", "storage_path", "storage_key"):
+        fields.string(fields.required(features, key), key)
+    for key in ("frame_shift", "start", "duration"):
+        if type(fields.required(features, key)) not in (int, float):
+            raise fields.invalid(key, features[key], "seconds, such as 0.01")
+        fields.seconds(features[key], key)
+    check_frame_shift(features["frame_shift"])
+    counts = ["sampling_rate", "num_features"]
+    for key in counts if kind != "kaldiio" or "num_features" in features else counts[:1]:
+        if type(fields.required(features, key)) is not int or features[key] < 1:
+            raise fields.invalid(key, features[key], "a whole number above 0")
+    if features["frame_shift"] * features["sampling_rate"] < 1:
+        raise fields.invalid("sampling_rate", features["sampling_rate"], "hertz, such as 16000")
+    options.check_url(features["storage_path"], listed_in)
+
+
+def check_frame_shift(seconds: float) -> float:
+    if not _FRAME_SHIFTS[0] <= seconds < _FRAME_SHIFTS[1]:
+        raise fields.invalid("frame_shift", seconds, "seconds, such as 0.01")
+    return seconds
+
+
+class FeatureLocator:
+    """Resolves the storage paths of one manifest, whose `Features` are `list_features()`."""
+
+    def __init__(
+        self,
+        path: str,
+        list_features: Callable[[], Iterable[Json]],
+        folder: AnyPath,
+        options: ReadOptions,
+    ) -> None:
+        self.path, self.options = path, options
+        self.files = AudioLocator(lambda: _files(list_features()), folder, strict=options.strict)
+        self.script = functools.lru_cache(_SCRIPTS_CACHED)(self._read_script)
+        self.require_decoders = functools.cache(require_decoders)
+
+    def __call__(self, written: Json) -> tuple[Json, Json]:
+        """The features with a full path, and the fields of an utterance that say where they are."""
+        features = written | {"storage_path": written.get("storage_path") or ""}
+        if "frame_shift" not in features:  # as lhotse reads its oldest manifests
+            with suppress(KeyError, TypeError, ZeroDivisionError):
+                features["frame_shift"] = round(features["duration"] / features["num_frames"], 3)
+        check_features(features, self.path, self.options)
+        kind, storage = features["storage_type"], features["storage_path"]
+        self.require_decoders(kind)
+        if kind == "shar" or kind.startswith("memory"):
+            return features, {"audio": IN_MEMORY}
+        if kind == "kaldiio":
+            storage, place = self._in_script(storage, features["storage_key"])
+            return features | {"storage_path": storage}, place
+        file = _find(self.files, _file(features))
+        if kind in _FILE_A_MATRIX:
+            folder, name = posixpath.split(file)
+            return features | {"storage_path": folder, "storage_key": name}, {"audio": file}
+        return features | {"storage_path": file}, {"audio": file}
+
+    def _in_script(self, storage: str, key: str) -> tuple[str, Json]:
+        """Kaldi's own reader of a `.scp` file would run the commands in it."""
+        if not storage.endswith(".scp"):
+            return locate_matrix(storage, self.files)
+        entries, files = self.script(script := _find(self.files, storage))
+        if key not in entries:
+            raise RowError(f"{key} is not in {script}. Add it there or remove the cut.")
+        return locate_matrix(entries[key], files)
+
+    def _read_script(self, script: str) -> tuple[dict[str, str], AudioLocator]:
+        lines = (line.split(maxsplit=1) for line in row_values(read_lines(script)))
+        entries = {parts[0]: parts[-1] for parts in lines}
+        return entries, AudioLocator(
+            lambda: (kaldi_entry(entry).file for entry in entries.values()),
+            *map(as_path, self.files.folders),
+            strict=self.options.strict,
+        )
+
+
+def locate_matrix(written: str, files: AudioLocator) -> tuple[str, Json]:
+    """An entry of `feats.scp` with a full path, and the fields that say where its matrix is."""
+    if not written:
+        raise RowError("the line names no matrix. Write it as UTTERANCE FILE.ark:OFFSET.")
+    file = kaldi_entry(written).file
+    if file.endswith("|"):
+        return written, {"audio": file[:-1].rstrip(), "is_command": True}
+    found = _find(files, file)
+    return found + written.removeprefix(file), {"audio": found}
+
+
+def _find(files: AudioLocator, written: str) -> str:
+    try:
+        return files(written)
+    except RowError as error:
+        raise RowError(str(error).replace("audio file", "file of features", 1)) from None
+
+
+def _file(features: Json) -> str:
+    kind, storage = features["storage_type"], features["storage_path"]
+    if kind in _FILE_A_MATRIX:
+        key = features["storage_key"]
+        return posixpath.join(storage, key.lstrip("/")) if storage else key
+    return kaldi_entry(storage).file if kind == "kaldiio" else storage
+
+
+def _files(listed: Iterable[Any]) -> Iterator[str]:
+    for features in listed:
+        with suppress(KeyError, TypeError, AttributeError):  # the reader reports a malformed row
+            yield _file(features)

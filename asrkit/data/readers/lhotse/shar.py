@@ -1,0 +1,48 @@
+"""Find each cut's audio or features in the tar that lies beside a Shar shard's cuts."""
+
+import re
+from functools import cached_property
+
+from asrkit.data.readers.json_rows import Json
+from asrkit.data.records import Member, RowError
+from asrkit.data.storage.paths import as_path, version_of
+from asrkit.data.storage.tar import missing_member, read_listing, unlisted_member
+
+_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl")
+_METADATA = ("json", "nodata", "nometa")
+
+
+class ShardFault(RowError):
+    """A fault of the archive, which is told once however many cuts it loses."""
+
+
+class SharArchive:
+    def __init__(self, cuts_file: str, field: str) -> None:
+        manifest = as_path(cuts_file).absolute()
+        shard = _CUTS.match(manifest.name)
+        self.path = str(manifest.with_name(f"{field}{(shard and shard[1]) or ''}.tar"))
+
+    def locate(self, cut_id: str) -> Json:
+        """The fields of an utterance that say where its bytes are."""
+        if member := unlisted_member(self.path, f"{cut_id}.*"):
+            return {"audio": self.path, "member": member}
+        members, fault = self._listing
+        if cut_id not in members:
+            raise ShardFault(fault) if fault else missing_member(cut_id, self.path)
+        return {"audio": self.path, "member": members[cut_id]}
+
+    @cached_property
+    def _listing(self) -> tuple[dict[str, Member], str]:
+        """Its members by cut id, and why some may be lost."""
+        try:
+            listed, is_whole = read_listing(self.path)
+        except RowError as error:
+            return {}, str(error)
+        size = version_of(as_path(self.path))[0]
+        parts = ((*m[0].rpartition("."), m) for m in listed if m[1] + m[2] <= size)
+        members = {cut: member for cut, _, kind, member in parts if kind not in _METADATA}
+        fault = (
+            f"{self.path} is truncated: it ends after {len(members):,} cuts, so this cut and those "
+            "after it are lost. Copy it again."
+        )
+        return members, "" if is_whole else fault
