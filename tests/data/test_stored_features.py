@@ -14,9 +14,15 @@ from asrkit.data.scan import scan
 from asrkit.data.stored_features import feature_format, load_features
 
 MATRIX = np.random.default_rng(0).normal(size=(700, 6)).astype(np.float32)  # 14 s at 20 ms
-STORAGES = (
-    "numpy_files lilcom_files lilcom_chunky numpy_hdf5 lilcom_hdf5 chunked_lilcom_hdf5 kaldiio"
-).split()
+STORAGES = [
+    "numpy_files",
+    "lilcom_files",
+    "lilcom_chunky",
+    "numpy_hdf5",
+    "lilcom_hdf5",
+    "chunked_lilcom_hdf5",
+    "kaldiio",
+]
 
 
 def stored_cut(storage: str = "numpy_files", matrix: np.ndarray = MATRIX) -> MonoCut:

@@ -25,7 +25,8 @@ def partner_of(file: AnyPath) -> AnyPath:
     name = re.sub("|".join(_PARTNERS), lambda kind: _PARTNERS[kind[0]], file.name)
     stem = re.split(r"\.(?:json|ya?ml)", name)[0]
     names = [name, *(stem + suffix for suffix in MANIFEST_SUFFIXES + YAML_SUFFIXES)]
-    return next((other for other in map(file.with_name, names) if other.exists()), file)
+    others = (file.with_name(name) for name in names)
+    return next((other for other in others if other.exists()), file)
 
 
 def manifests_in(folder: AnyPath) -> list[AnyPath]:

@@ -73,7 +73,7 @@ class FeatureLocator:
 
     def __call__(self, written: Json) -> tuple[Json, Json]:
         """The features with a full path, and the fields of an utterance that say where they are."""
-        features = written | {"storage_path": written.get("storage_path") or ""}
+        features: Json = written | {"storage_path": written.get("storage_path") or ""}
         if "frame_shift" not in features:  # as lhotse reads its oldest manifests
             with suppress(KeyError, TypeError, ZeroDivisionError):
                 features["frame_shift"] = round(features["duration"] / features["num_frames"], 3)
