@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 MAGIC = b"PAR1"  # at the start and at the end
 _OFFSET, _BOUNDS = struct.Struct("<q"), struct.Struct("<qq")
+_TRAILER_BYTES = 8  # the length of the footer, and MAGIC
 _FOOTERS_KEPT = 256
 _serves_ranges: dict[str, bool] = {}  # by web server
 
@@ -87,8 +88,14 @@ def _unpack(path: str, column: str, group: int, out: BinaryIO) -> None:
 
 @lru_cache(_FOOTERS_KEPT)
 def _footer(path: str, version: object) -> Any:
+    """pyarrow itself would fetch the last 64 KiB, with whatever audio is in them."""
     with _open_bytes(path) as file:
-        return _pyarrow(path).parquet.read_metadata(file)
+        end = max(0, file.seek(0, os.SEEK_END) - _TRAILER_BYTES)
+        file.seek(end)
+        trailer = file.read(_TRAILER_BYTES)
+        length = min(end, int.from_bytes(trailer[:4], "little")) if trailer[4:] == MAGIC else 0
+        file.seek(end - length)
+        return _pyarrow(path).parquet.read_metadata(io.BytesIO(file.read(length) + trailer))
 
 
 def _open_bytes(path: str) -> Any:
@@ -141,17 +148,11 @@ class _Ranges(io.RawIOBase):
         return remote.request(self.url, lambda store: store.cat_file(self.url, start, end))
 
 
-@cache
-def _installed() -> Any:
-    import pyarrow.parquet
-
-    return pyarrow
-
-
 def _pyarrow(path: str) -> Any:
     try:
-        return _installed()
+        import pyarrow.parquet
     except ImportError as error:
         raise UserError(
             f"{path}: reading Parquet needs pyarrow. Run pip install 'asrkit[parquet]'."
         ) from error
+    return pyarrow

@@ -1,0 +1,149 @@
+"""Servers on loopback: one for the web, and SeaweedFS for S3. Both note what they send."""
+
+import http.client
+import json
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from tests.processes import wait_until
+
+KEY, SECRET = "tester", "a-secret-of-the-store"
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.sent = []  # (path, Range header, bytes) of each GET that succeeded
+        self.failures = 0  # so many requests get a 503
+        self.has_ranges, self.authorization = True, None
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """A client may hang up."""
+
+
+class _Files(SimpleHTTPRequestHandler):
+    def send_head(self):
+        server, file = self.server, Path(self.translate_path(self.path))
+        if server.failures:
+            server.failures -= 1
+            return self.send_error(503)
+        proof = self.headers["Authorization"] or self.path.partition("?")[2]
+        if server.authorization not in (None, proof):
+            return self.send_error(403)
+        if self.command == "HEAD" or not file.is_file():
+            return super().send_head()
+        if not (server.has_ranges and (wanted := self.headers["Range"])):
+            server.sent.append((self.path, None, file.stat().st_size))
+            return super().send_head()
+        first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+        content = file.read_bytes()[first : last + 1]
+        server.sent.append((self.path, wanted, len(content)))
+        self.send_response(206)
+        self.send_header("Content-Length", len(content))
+        self.end_headers()
+        self.wfile.write(content)
+        return None
+
+    def log_message(self, *_):
+        pass
+
+
+def web_server(folder):
+    return Server(partial(_Files, directory=folder))
+
+
+class _Relay(BaseHTTPRequestHandler):
+    """It hangs up while the server behind it is down."""
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        behind = http.client.HTTPConnection("127.0.0.1", self.server.behind, timeout=30)
+        with suppress(OSError, http.client.HTTPException):
+            behind.request(self.command, self.path, body, dict(self.headers))
+            content = (response := behind.getresponse()).read()
+            if self.command == "GET" and response.status in (200, 206):
+                self.server.sent.append((self.path, self.headers["Range"], len(content)))
+            self.send_response_only(response.status)
+            for name, value in response.getheaders():
+                if name.lower() != "transfer-encoding":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content)
+        behind.close()
+
+    do_GET = do_HEAD = relay
+
+
+class Seaweed:
+    """`variables` point a client at it, through a relay that notes what is fetched."""
+
+    def __init__(self, folder):
+        self.folder, self.relay = folder, Server(_Relay)
+        names = [
+            f"{part}.port{x}" for part in ("master", "volume", "filer", "s3") for x in ("", ".grpc")
+        ]
+        with ExitStack() as stack:
+            probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
+            self.ports = {name: x.getsockname()[1] for name, x in zip(names, probes, strict=True)}
+        self.relay.behind = self.ports["s3.port"]
+        user = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+        identities = [user | {"actions": ["Admin", "Read", "List", "Write"]}]
+        (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+        self.variables = {
+            "AWS_ENDPOINT_URL": self.relay.url,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    def __enter__(self):
+        self.start()
+        wait_until(self._makes_bucket, interval=0.2)
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self.relay.__exit__()
+
+    def start(self):
+        flags = {"dir": ".", "ip": "127.0.0.1", "master.telemetry": "false", **self.ports}
+        flags |= {"s3": "true", "s3.config": "s3.json", "s3.port.iceberg": 0}
+        flags |= {"master.volumeSizeLimitMB": 256, "master.electionTimeout": "1s"}
+        flags |= {"filer.localSocket": "filer.sock", "s3.localSocket": "s3.sock"}
+        command = ["weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
+        with (self.folder / "log").open("ab") as log:
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def upload(self, folder, name):
+        self._client().put(str(folder), f"corpora/{name}", recursive=True)
+        return f"s3://corpora/{name}"
+
+    def _client(self):
+        import s3fs
+
+        address = f"http://127.0.0.1:{self.ports['s3.port']}"
+        return s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=address)
+
+    def _makes_bucket(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.ports["s3.port"])):
+            self._client().mkdir("corpora")
+            return True
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        return False
