@@ -19,7 +19,9 @@ from tests.processes import start_server
 
 # No test may call home.
 os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",  # of `datasets`
     MLFLOW_DISABLE_TELEMETRY="true",
     ORT_DISABLE_TELEMETRY="1",  # Lightning imports onnxruntime, through torchmetrics
     WANDB_MODE="offline",

@@ -1,0 +1,136 @@
+"""DATA on a web server on loopback."""
+
+import json
+import shutil
+
+import pytest
+
+from asrkit.data.dataset import SpeechDataset, batch_loader
+from asrkit.data.index import open_corpus
+from asrkit.data.storage import remote
+from asrkit.data.storage.paths import RemotePath
+from asrkit.errors import UserError
+from asrkit.urls import redacted
+from tests.data.files import row, write_audio, write_rows
+from tests.data.stores import web_server
+from tests.helpers import assert_refused, snapshot
+
+SECRET = "s3cr3t"
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """It has m.jsonl, of three recordings."""
+    monkeypatch.setenv("ASRKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.01)
+    names = ["a.wav", "b c.wav", "é#1?.wav"]
+    for seconds, name in enumerate(names, start=1):
+        write_audio(tmp_path / "www" / "audio" / name, seconds)
+    rows = (row(f"audio/{name}", duration=float(n)) for n, name in enumerate(names, start=1))
+    write_rows(tmp_path / "www" / "m.jsonl", *rows)
+    with web_server(tmp_path / "www") as server:
+        yield server
+
+
+def load(corpus, **options):
+    dataset = SpeechDataset([corpus], sample_rate=16000)
+    [batch] = batch_loader(dataset, [range(len(corpus))], **options)
+    return batch
+
+
+def test_a_manifest_finds_its_audio_beside_it_and_each_file_is_fetched_once(server, tmp_path):
+    corpus, local = open_corpus(f"{server.url}/m.jsonl"), open_corpus(tmp_path / "www/m.jsonl")
+    assert [path for path, *_ in server.sent] == ["/m.jsonl"]
+    for _ in range(2):
+        assert load(corpus).audio.values.equal(load(local).audio.values)
+    assert len(server.sent) == 4
+
+
+def test_a_file_that_has_changed_is_fetched_again(server, tmp_path):
+    load(open_corpus(f"{server.url}/m.jsonl"))
+    write_audio(tmp_path / "www/audio/a.wav", 5)
+    write_rows(tmp_path / "www/m.jsonl", row("audio/a.wav"))
+    assert load(open_corpus(f"{server.url}/m.jsonl")).audio.lengths.tolist() == [5 * 16000]
+
+
+def test_a_manifest_reaches_another_store_only_if_that_is_allowed(server, tmp_path, cli):
+    manifest = write_rows(tmp_path / "www/urls.jsonl", row(f"{server.url}/audio/a.wav"))
+    with web_server(tmp_path / "www") as other:
+        for data in (manifest, f"{other.url}/urls.jsonl"):
+            assert_refused(cli("shard", data, tmp_path / "shar"), ":1:", "data.allow_urls=true")
+    assert not server.sent
+    assert cli("check", manifest, "data.allow_urls=true").returncode == 0
+    assert cli("check", f"{server.url}/urls.jsonl").returncode == 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_missing_file_costs_its_row_and_an_outage_never_does(
+    server, tmp_path, monkeypatch, workers
+):
+    corpus = open_corpus(f"{server.url}/m.jsonl")
+    (tmp_path / "www/audio/a.wav").unlink()
+    server.failures = 12
+    batch = load(corpus, num_workers=workers)
+    assert (len(batch), server.failures) == (2, 0)
+    assert "there is no such file" in batch.unreadable[0]
+
+    monkeypatch.setattr(remote, "SECONDS_OF_OUTAGE", 0.1)
+    shutil.rmtree(tmp_path / "cache")
+    server.failures = 10**6
+    with pytest.raises(UserError, match=r"^http\S+wav: the store has not answered .*503"):
+        load(corpus, num_workers=workers)
+
+
+def test_denied_access_a_missing_file_and_an_unknown_scheme_are_told_apart(server, cli):
+    assert_refused(cli("check", f"{server.url}/n.jsonl"), "there is no such file")
+    assert_refused(cli("check", "ftp://127.0.0.1/m.jsonl"), "does not read ftp://")
+    server.authorization = "none"
+    assert_refused(cli("check", f"{server.url}/m.jsonl"), "access is denied", "403")
+
+
+def test_a_password_comes_from_netrc(server, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password mine\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    server.authorization = "Basic bWU6bWluZQ=="
+    assert len(load(open_corpus(f"{server.url}/m.jsonl"))) == 3
+
+
+def test_signed_urls_are_used_and_never_shown_or_stored(server, tmp_path, cli, train):
+    server.authorization = f"token={SECRET}"
+    signed = f"{server.url}/audio/a.wav?token={SECRET}"
+    rows = [row(signed, duration=1.0)] * 9 + [row(signed.replace("a.wav", "x.wav"), duration=1.0)]
+    manifest = write_rows(tmp_path / "www/signed.jsonl", *rows)
+    at_url = f"{server.url}/signed.jsonl?token={SECRET}"
+    keys = [f"data.train={manifest}", f"data.val={manifest}", "data.allow_urls=true", "heads=ctc"]
+    results = [
+        train(*keys, "tokenizer.kind=char", "trainer.max_steps=1"),
+        cli("check", at_url, "--json"),
+        cli("evaluate", tmp_path / "run", at_url, "--json", "--report", tmp_path / "run/r.html"),
+        cli("transcribe", tmp_path / "run", signed, at_url, "--format", "jsonl"),
+        cli("check", signed.replace(SECRET, f"{SECRET}-expired")),
+        train(f"data.train={at_url}"),
+        train(f"data.val={server.url.replace('//', f'//me:{SECRET}@')}/m.jsonl", "--multirun"),
+    ]
+    assert [result.returncode for result in results] == [0, 1, 1, 1, 2, 2, 2]
+    assert "x.wav" in json.loads(results[1].stdout)["problems"][-1]["reason"]
+    for result in results:
+        assert SECRET not in result.stdout + result.stderr
+    for content in snapshot(tmp_path / "run").values():
+        assert SECRET.encode() not in content
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("at https://me:p@ss@host/a.wav?sig=1&x=2: it", "at https://host/a.wav: it"),
+        ("s3://KEY:se/cret@bucket/a", "s3://bucket/a"),
+        ("(http://host:80/a@b.wav?x=1).", "(http://host:80/a@b.wav)."),
+        ("hf://datasets/a/b@v1/c? me@here", "hf://datasets/a/b@v1/c? me@here"),
+    ],
+)
+def test_only_credentials_are_redacted(text, shown):
+    assert redacted(text) == shown
+
+
+def test_a_relative_path_never_leaves_its_store():
+    assert str(RemotePath("s3://bucket/a/m.json").parent / "../../../x") == "s3://bucket/x"
