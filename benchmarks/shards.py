@@ -189,6 +189,7 @@ def main() -> None:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # also for whatever it starts
     torch.set_num_threads(1)
     datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would report each use
     clips = [as_clip(load_audio(x, RATE), x.text) for x in open_corpus(options.data)]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["ASRKIT_CACHE"] = folder
