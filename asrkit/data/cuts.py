@@ -1,25 +1,25 @@
 """Turn a lhotse `CutSet` into a `Batch`, so that lhotse's samplers and mixing work as they are."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
-from lhotse import CutSet, SupervisionSegment
+from lhotse import CutSet
 from lhotse.cut import Cut, MixedCut
 from torch.utils.data import Dataset
 
 from asrkit.data.audio.loading import to_mono
 from asrkit.data.dataset import Example, collate
-from asrkit.data.readers.fields import clean_text, lhotse_fields
+from asrkit.data.readers.fields import clean_text
+from asrkit.data.readers.json_rows import Json
+from asrkit.data.readers.lhotse.tracks import fields_of, speech_tracks, spoken_in
 from asrkit.data.records import RowError
 from asrkit.errors import UserError, first_line
 from asrkit.settings import check_type, has_type
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Batch
 
-OVERHANG_TOLERANCE = 0.05  # seconds; it covers rounded times, and is too short to hold a word
-MERGED_CHANNEL = -1  # lhotse's mark of a supervision merged from several tracks
 _USAGE = "Give the DataLoader a lhotse sampler as sampler=, and batch_size=None."
 
 
@@ -92,18 +92,14 @@ class CutDataset(Dataset[Batch]):
 
     def _example(self, cut: Cut, row: int) -> Example:
         samples = self._load(cut)
-        tracks = list(_speech_tracks(cut))
-        supervisions = [s for start, track in tracks for s in _inside(track, start, cut.duration)]
-        supervisions.sort(key=lambda supervision: supervision.start)
+        tracks = list(speech_tracks(_outline(cut)))
+        spoken = [said for track in tracks for said in spoken_in(track, cut.duration)]
+        spoken.sort(key=lambda said: said.start)
         texts, tokens = [], []
-        for language, run in groupby(supervisions, lambda supervision: supervision.language):
-            texts.append(clean_text(" ".join(supervision.text for supervision in run)))
+        for language, run in groupby(spoken, lambda said: said.supervision["language"]):
+            texts.append(clean_text(" ".join(said.supervision["text"] for said in run)))
             tokens += self.tokenizer.encode_known(texts[-1], language)
-        fields: dict[str, Any] = {}
-        for item in [*(track for _, track in tracks), *supervisions]:
-            speaker = {"speaker": item.speaker} if vars(item).get("speaker") else {}
-            fields = lhotse_fields(vars(item)) | speaker | fields
-        return Example(row, cut.id, samples, " ".join(texts), tokens, fields)
+        return Example(row, cut.id, samples, " ".join(texts), tokens, fields_of(tracks, spoken))
 
     def _load(self, cut: Cut) -> np.ndarray:
         parts = [track.cut for track in cut.tracks] if isinstance(cut, MixedCut) else [cut]
@@ -125,45 +121,8 @@ class CutDataset(Dataset[Batch]):
         return to_mono(samples.T, cut.sampling_rate, self.sample_rate, "its audio")
 
 
-def _speech_tracks(cut: Cut, offset: float = 0.0) -> Iterator[tuple[float, Cut]]:
-    """The unmixed cuts within `cut` that are not added noise, each with its start in seconds."""
-    if not isinstance(cut, MixedCut):
-        yield offset, cut
-        return
-    tracks = [track for track in cut.tracks if not track.mute]
-    speech = [t for t in tracks if t.snr is None and any(s.text for s in t.cut.supervisions)]
-    # lhotse covers a cut with several noise tracks at one SNR, of which some may miss the speech.
-    noise_snrs = {t.snr for t in tracks if any(_overlap(t, other) for other in speech)} - {None}
-    for track in tracks:
-        if track.snr not in noise_snrs:
-            yield from _speech_tracks(track.cut, offset + track.offset)
-
-
-def _overlap(a: Any, b: Any) -> bool:
-    """Whether two tracks of a mixed cut sound at the same time."""
-    end = min(a.offset + a.cut.duration, b.offset + b.cut.duration)
-    return end - max(a.offset, b.offset) > OVERHANG_TOLERANCE
-
-
-def _inside(track: Cut, offset: float, total: float) -> Iterator[SupervisionSegment]:
-    """The transcribed supervisions of a track that starts `offset` seconds into a cut of `total`.
-
-    Their times count from the cut's start. One that is cut through raises `RowError`.
-    """
-    for supervision in (s.with_offset(offset) for s in track.supervisions):
-        # merge_supervisions and fill_supervision put a whole mix's supervision on one track.
-        fills = abs(supervision.start) + abs(supervision.end - total) < 1e-3
-        is_of_mix = fills or supervision.channel == MERGED_CHANNEL
-        start, end = (0, total) if is_of_mix else (offset, offset + track.duration)
-        inside = min(supervision.end, end) - max(supervision.start, start)
-        overhang = max(start - supervision.start, supervision.end - end)
-        if not supervision.text or supervision.text.isspace():
-            continue
-        if overhang <= OVERHANG_TOLERANCE:
-            yield supervision
-        elif inside > OVERHANG_TOLERANCE:
-            raise RowError(
-                f"supervision {supervision.id} reaches {overhang:.2f} s beyond it, so the text "
-                "has words that the audio lacks. Cut between supervisions, as "
-                "trim_to_supervisions(keep_overlapping=False) does."
-            )
+def _outline(cut: Cut) -> Json:
+    """Its tracks and supervisions as a manifest has them. `to_dict` would copy all that it holds."""
+    if isinstance(cut, MixedCut):
+        return {"tracks": [vars(track) | {"cut": _outline(track.cut)} for track in cut.tracks]}
+    return vars(cut) | {"supervisions": [vars(supervision) for supervision in cut.supervisions]}

@@ -1,21 +1,24 @@
-"""Write a corpus as lhotse Shar: tar shards of FLAC, each beside its cuts."""
+"""Write a corpus as lhotse Shar: tar shards of FLAC or of stored features, each beside its cuts."""
 
 import io
+import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
-from lhotse import AudioSource, MonoCut, Recording, SupervisionSegment
+from lhotse import AudioSource, Features, MonoCut, Recording, SupervisionSegment
+from lhotse.features.io import MemoryNpyReader
 from lhotse.shar import SharWriter
 from tqdm import tqdm
 
 from asrkit.data.audio.downmix import describe_differing
 from asrkit.data.audio.loading import load_audio, native_rate
 from asrkit.data.corpus import Corpus
-from asrkit.data.readers.fields import lhotse_fields
 from asrkit.data.records import Problem, RowError, Utterance
+from asrkit.data.stored_features import feature_format, load_features
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +28,9 @@ HIGHEST_ANY_RATE = 65_535  # above it FLAC takes only tens of hertz
 def write_shar(corpus: Corpus, folder: Path, shard_size: int) -> Iterator[Problem]:
     """Write the utterances in order, and yield the reason for each that is left out."""
     differing: set[str] = set()
-    with SharWriter(folder, {"recording": "flac"}, shard_size) as writer:
+    # Not lilcom, which is lossy and is not in the base install.
+    formats = {"features": "numpy"} if len(corpus) and corpus[0].features else {"recording": "flac"}
+    with SharWriter(folder, formats, shard_size) as writer:
         for row in tqdm(range(len(corpus)), unit=" rows", delay=2, leave=False, disable=None):
             try:
                 writer.write(_cut(corpus[row], f"{row:09d}", differing))
@@ -37,6 +42,35 @@ def write_shar(corpus: Corpus, folder: Path, shard_size: int) -> Iterator[Proble
 
 def _cut(utterance: Utterance, name: str, differing: set[str]) -> MonoCut:
     """`name` names the tar member, since the corpus's own id may not be a valid file name."""
+    data: dict[str, Any] = {}
+    if utterance.features:
+        data["features"] = stored = _features(utterance)
+    else:
+        data["recording"] = stored = _recording(utterance, name, differing)
+    is_whole = utterance.to_end and not (utterance.offset or utterance.channels)
+    own_id = utterance.id if is_whole else utterance.unique_id
+    labels = {"text": utterance.text, "speaker": utterance.speaker}
+    custom = json.loads(json.dumps(utterance.fields or {}, default=str))
+    if isinstance(custom.get("language"), str):
+        labels["language"] = custom.pop("language")
+    times = 0.0, stored.duration
+    supervision = SupervisionSegment(own_id, name, *times, custom=custom or None, **labels)
+    return MonoCut(name, *times, 0, [supervision], **data)
+
+
+def _features(utterance: Utterance) -> Features:
+    matrix, npy = load_features(utterance), io.BytesIO()
+    if not len(matrix):
+        raise RowError("the row has no frames. Remove it.")
+    np.save(npy, matrix)
+    width, shift, kind = feature_format(utterance)
+    rate = json.loads(str(utterance.features))["sampling_rate"]
+    seconds = len(matrix) * round(shift * rate) / rate  # lhotse counts frames in whole samples
+    storage = MemoryNpyReader.name, "", npy.getvalue()
+    return Features(kind, len(matrix), width, shift, rate, 0.0, seconds, *storage)
+
+
+def _recording(utterance: Utterance, name: str, differing: set[str]) -> Recording:
     rate = native_rate(utterance)
     if rate > HIGHEST_ANY_RATE and (rate % 10 or rate > 10 * HIGHEST_ANY_RATE):
         rate = 48_000
@@ -47,11 +81,4 @@ def _cut(utterance: Utterance, name: str, differing: set[str]) -> MonoCut:
     # Decoders of lossy formats overshoot full scale, which FLAC's integers would clip.
     soundfile.write(wave, samples / max(1, np.abs(samples).max()), rate, "FLOAT", format="WAV")
     source = AudioSource("memory", [0], wave.getvalue())
-    is_whole = utterance.to_end and not (utterance.offset or utterance.channels)
-    own_id = utterance.id if is_whole else utterance.unique_id
-    labels = {"text": utterance.text, "speaker": utterance.speaker}
-    custom = lhotse_fields({"custom": utterance.fields})
-    labels["language"] = custom.pop("language", None)
-    supervision = SupervisionSegment(own_id, name, 0.0, duration, custom=custom or None, **labels)
-    recording = Recording(name, [source], rate, len(samples), duration)
-    return MonoCut(name, 0.0, duration, 0, [supervision], recording=recording)
+    return Recording(name, [source], rate, len(samples), duration)

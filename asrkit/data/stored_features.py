@@ -1,8 +1,10 @@
 """Load the features that lhotse or Kaldi stored. lhotse decodes them, from files that we open."""
 
 import base64
+import functools
 import importlib.util
 import json
+import posixpath
 import re
 import tempfile
 from collections.abc import Iterator
@@ -29,6 +31,7 @@ STORAGE_TYPES = {
     "chunked_lilcom_hdf5": ("h5py", "lilcom"),
     "kaldiio": ("kaldi_native_io",),
 }
+FILE_A_MATRIX = ("numpy_files", "lilcom_files", "lilcom_url")
 SECONDS_MISSING = 0.25  # at most, from the end of a row; as for audio
 _KALDI_ENTRY = re.compile(
     r"(.*?)(?::(\d+))?(?:\[(?:(\d+):(\d+)|:)(?:,(?:(\d+):(\d+)|:))?\])?", re.S
@@ -59,6 +62,17 @@ def kaldi_entry(written: str) -> KaldiEntry:
     return KaldiEntry(file, int(offset or 0), *ranges)
 
 
+def storage_of(features: dict[str, Any]) -> tuple[str, bool]:
+    """The file or URL that holds the matrix, if any does, or its command; and whether a command."""
+    kind, storage, key = (features[f"storage_{part}"] for part in ("type", "path", "key"))
+    if kind in FILE_A_MATRIX:
+        return posixpath.join(storage, key.lstrip("/")) if storage else key, False
+    if kind != "kaldiio":
+        return "" if kind == "shar" or kind.startswith("memory") else storage, False
+    file = kaldi_entry(storage).file
+    return (file[:-1].rstrip(), True) if file.endswith("|") else (file, False)
+
+
 def feature_format(utterance: Utterance) -> FeatureFormat:
     """It reads no matrix. A Kaldi folder does not list widths, so there it reads one's header."""
     features = _features_of(utterance)
@@ -69,7 +83,8 @@ def feature_format(utterance: Utterance) -> FeatureFormat:
 def load_features(utterance: Utterance) -> np.ndarray:
     """The utterance's own frames, as float32 (frames, width). Faults raise `RowError`."""
     features = _features_of(utterance)
-    first = _frames(max(utterance.offset - features["start"], 0), features)
+    start = 0 if utterance.cut else features["start"]
+    first = _frames(max(utterance.offset - start, 0), features)
     wanted = _frames(utterance.duration, features)
     with _faults(utterance):
         matrix = _read(utterance, features, first, first + wanted)
@@ -102,6 +117,7 @@ def kaldi_shape(utterance: Utterance, written: str) -> tuple[int, int]:
     return len(range(shape.num_rows)[entry.rows]), len(range(shape.num_cols)[entry.columns])
 
 
+@functools.cache
 def require_decoders(storage_type: str) -> None:
     """Raise `UserError`, since no row would load."""
     for module in STORAGE_TYPES[storage_type]:
@@ -130,6 +146,10 @@ def _frames(seconds: float, features: dict[str, Any]) -> int:
 def _read(utterance: Utterance, features: dict[str, Any], first: int, stop: int) -> np.ndarray:
     from lhotse.features.io import close_cached_file_handles, get_reader
 
+    if utterance.cut:  # mixed or padded, and `features` are those of its first track
+        from asrkit.data.cut_loading import cut_features
+
+        return cut_features(utterance.cut)[first:stop]
     kind, key = features["storage_type"], features["storage_key"]
     require_decoders(kind)
     if kind.startswith("memory"):

@@ -103,8 +103,7 @@ def test_a_command_is_refused_and_not_run(tmp_path, cut, opener):
 
 def test_cuts_that_cannot_be_read_faithfully_are_problems(tmp_path, cut):
     faults = {
-        "MixedCut": cut.pad(5.0),
-        "Volume": cut.truncate(duration=1.6).perturb_volume(2.0),
+        "words that the audio lacks": cut.truncate(duration=1.2).pad(5.0),
         "no supervision": cut.drop_supervisions(),
     }
     found = problems(save(tmp_path, *faults.values(), cut))

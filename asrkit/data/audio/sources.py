@@ -1,5 +1,6 @@
-"""Where an utterance's bytes come from: a file, a URL, a shard, or a command."""
+"""Where an utterance's bytes come from: a file, a URL, a shard, a command, or a lhotse cut."""
 
+import base64
 import functools
 import io
 import subprocess
@@ -11,11 +12,13 @@ from asrkit.data.storage.parquet import open_cell
 from asrkit.data.storage.paths import as_path
 from asrkit.data.storage.tar import open_member
 
-MAX_BYTES_IN_MEMORY = 2**30  # of a command's output
+MAX_BYTES_IN_MEMORY = 2**30  # of a command's output, or of a cut's samples
 _MAX_STDERR_BYTES = 1000
 
 
 def open_source(utterance: Utterance) -> BinaryIO:
+    if utterance.cut:
+        return io.BytesIO(_audio_of(utterance.cut))
     if utterance.is_command:
         return io.BytesIO(_output_of(utterance.audio))
     if utterance.member:
@@ -23,6 +26,15 @@ def open_source(utterance: Utterance) -> BinaryIO:
     if utterance.cell:
         return open_cell(utterance.audio, utterance.cell)
     return as_path(utterance.audio).open("rb")
+
+
+@functools.lru_cache(maxsize=1)  # a check opens each row several times
+def _audio_of(cut: str) -> bytes:
+    if cut.startswith('"'):  # a source within a cut: a file in base64
+        return base64.b64decode(cut)
+    from asrkit.data.cut_loading import cut_as_wav  # lhotse is slow to import
+
+    return cut_as_wav(cut)
 
 
 @functools.lru_cache(maxsize=1)  # a recording's segments follow each other in a check

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
-from asrkit.data.readers.lhotse.features import check_frame_shift, locate_matrix
+from asrkit.data.readers.lhotse.features import check_frame_shift, check_storage, locate_matrix
 from asrkit.data.readers.lines import read_lines, row_values
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import UNKNOWN_DURATION, Items, Problem, RowError, Utterance
 from asrkit.data.storage.paths import AnyPath, as_path
-from asrkit.data.stored_features import kaldi_entry, kaldi_shape, require_decoders
+from asrkit.data.stored_features import kaldi_entry, kaldi_shape, require_decoders, storage_of
 
 _ARCHIVE_OFFSET = re.compile(r"\.ark:\d+$")
 _Segment = tuple[str, dict[str, Any]]  # a recording's id, and the fields that select a part of it
@@ -25,10 +25,6 @@ _seconds = partial(fields.seconds, decimal_comma=True)  # no tool puts thousands
 _NO_FEATURES = (
     "this Kaldi folder has no feats.scp, which features=precomputed needs. Extract the features, "
     "or use a model that takes audio."
-)
-_COMMAND = (
-    "the features come from a command. If you trust this corpus to run commands, pass "
-    "data.allow_commands=true. Or write them out with copy-feats."
 )
 _NO_AUDIO = (
     "this Kaldi folder has stored features and no wav.scp. Train on them with "
@@ -97,22 +93,24 @@ def _read_features(folder: AnyPath, options: ReadOptions) -> Items:
         folder, "utt2num_frames", partial(fields.whole_number, name="frames")
     )
 
+    def stored(name: str) -> dict[str, Any]:
+        entry = matrices.values[name]
+        return {"storage_type": "kaldiio", "storage_path": entry, "storage_key": name}
+
     def listed(name: str) -> Utterance:
-        labels = {"text": texts.values.get(name, ""), "speaker": speakers.values.get(name)}
-        place = {"file": matrices.file, "line": matrices.lines[name], **matrices.values[name][1]}
-        return Utterance(name, to_end=False, **labels, **place)
+        storage, is_command = storage_of(stored(name))
+        origin = matrices.file, matrices.lines[name]
+        labels = texts.values.get(name, ""), speakers.values.get(name)
+        return Utterance(name, storage, *origin, *labels, to_end=False, is_command=is_command)
 
     def count_frames(name: str) -> int:
-        row = listed(name)
-        if row.is_command and not options.allow_commands:
-            raise RowError(_COMMAND)
-        options.check_url(row.audio, row.file)
+        check_storage(*storage_of(stored(name)), matrices.file, options)
         if name in counts.values:
             return counts.values[name]
-        return kaldi_shape(row, matrices.values[name][0])[0]
+        return kaldi_shape(listed(name), matrices.values[name])[0]
 
     shift = yield from _frame_shift(folder, durations.values, matrices, count_frames)
-    for name, (entry, _) in matrices.values.items() if shift else ():
+    for name in matrices.values if shift else ():
         if name not in texts.values and options.strict:
             continue
         try:
@@ -123,8 +121,7 @@ def _read_features(folder: AnyPath, options: ReadOptions) -> Items:
         seconds = round(frames * shift, 9)
         features = {"type": "kaldi", "num_frames": frames, "frame_shift": shift}
         features |= {"sampling_rate": 16000, "start": 0, "duration": seconds}  # any rate serves
-        features |= {"storage_type": "kaldiio", "storage_path": entry, "storage_key": name}
-        yield listed(name)._replace(duration=seconds, features=json.dumps(features))
+        yield listed(name)._replace(duration=seconds, features=json.dumps(features | stored(name)))
     if options.strict:
         yield from _unmatched(matrices, texts)
         yield from _unmatched(texts, matrices)

@@ -2,15 +2,19 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
-from asrkit.data.readers.cuts import id_of, read_cut_rows, read_cuts, read_rows
+from asrkit.data.readers.cuts import read_cut_rows, read_cuts
 from asrkit.data.readers.folders import MANIFEST_SUFFIXES, manifests_like, warn_of_unused
 from asrkit.data.readers.json_rows import Json, Row
-from asrkit.data.readers.lhotse.yaml_rows import YAML_SUFFIXES
+from asrkit.data.readers.lhotse.locator import read_rows
+from asrkit.data.readers.lhotse.rows import id_of
+from asrkit.data.readers.lhotse.shar import with_fields
+from asrkit.data.readers.lhotse.yaml_rows import YAML_SUFFIXES, is_yaml
 from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.records import Items, Problem, RowError
 from asrkit.data.storage.paths import AnyPath, as_path
@@ -36,7 +40,7 @@ def manifests_in(folder: AnyPath) -> list[AnyPath]:
 
 
 def is_lhotse_yaml(path: str) -> bool:
-    return as_path(path).name.lower().endswith(YAML_SUFFIXES) and _yaml_reader(path) is not None
+    return is_yaml(path) and _yaml_reader(path) is not None
 
 
 def read_yaml(path: str, options: ReadOptions) -> Items:
@@ -69,9 +73,16 @@ def read_folder(path: str, options: ReadOptions) -> Items:
 def _read_files(
     folder: AnyPath, files: list[AnyPath], archives: list[AnyPath], options: ReadOptions
 ) -> Items:
+    of_fields = defaultdict(list)  # by the shard's number
+    for file in manifests_like(folder, "*.[0-9]*.jsonl*"):
+        if not file.match("cuts.*"):
+            of_fields[file.name.split(".")[1]].append(str(file))
     for file in files:
-        read = read_cuts if "cuts" in file.name else read_supervisions
-        yield from read(str(file), options)
+        if "cuts" not in file.name:
+            yield from read_supervisions(str(file), options)
+            continue
+        cuts = with_fields(read_rows(str(file)), of_fields[file.name.split(".")[1]])
+        yield from read_cut_rows(str(file), cuts, "", options)
     listed = {file.name.split(".")[1] for file in files}
     for archive in archives:
         if archive.name.split(".")[1] not in listed:

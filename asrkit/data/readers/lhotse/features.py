@@ -13,19 +13,35 @@ from asrkit.data.readers.lines import read_lines, row_values
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import RowError
 from asrkit.data.storage.paths import AnyPath, as_path
-from asrkit.data.stored_features import STORAGE_TYPES, kaldi_entry, require_decoders
+from asrkit.data.stored_features import (
+    FILE_A_MATRIX,
+    STORAGE_TYPES,
+    kaldi_entry,
+    require_decoders,
+    storage_of,
+)
 
-IN_MEMORY = "the manifest"  # as the `audio` of a row that holds its own bytes
-_FILE_A_MATRIX = ("numpy_files", "lilcom_files", "lilcom_url")
 _FRAME_SHIFTS = (0.001, 10.0)  # seconds
 _SCRIPTS_CACHED = 8
 
 
 def check_features(features: Json, listed_in: str, options: ReadOptions) -> None:
-    """Raise `RowError` unless `load_features` can take them, and `listed_in` may name them.
+    """Raise `RowError` unless `load_features` can take them, and `listed_in` may name them."""
+    _check_values(features)
+    check_storage(*storage_of(features), listed_in, options)
 
-    They are read from the row's `audio`, which `scan` refuses if it is a command.
-    """
+
+def check_storage(storage: str, is_command: bool, listed_in: str, options: ReadOptions) -> None:
+    if not is_command:
+        options.check_url(storage, listed_in)
+    elif not options.allow_commands:
+        raise RowError(
+            "the features come from a command. If you trust this corpus to run commands, pass "
+            "data.allow_commands=true. Or write them out with copy-feats."
+        )
+
+
+def _check_values(features: Json) -> None:
     kind = fields.string(fields.required(features, "storage_type"), "storage_type")
     if kind == "memory_raw":
         raise RowError(
@@ -47,7 +63,6 @@ def check_features(features: Json, listed_in: str, options: ReadOptions) -> None
             raise fields.invalid(key, features[key], "a whole number above 0")
     if features["frame_shift"] * features["sampling_rate"] < 1:
         raise fields.invalid("sampling_rate", features["sampling_rate"], "hertz, such as 16000")
-    options.check_url(features["storage_path"], listed_in)
 
 
 def check_frame_shift(seconds: float) -> float:
@@ -69,33 +84,34 @@ class FeatureLocator:
         self.path, self.options = path, options
         self.files = AudioLocator(lambda: _files(list_features()), folder, strict=options.strict)
         self.script = functools.lru_cache(_SCRIPTS_CACHED)(self._read_script)
-        self.require_decoders = functools.cache(require_decoders)
 
-    def __call__(self, written: Json) -> tuple[Json, Json]:
-        """The features with a full path, and the fields of an utterance that say where they are."""
+    def __call__(self, written: Json) -> Json:
+        """The features, with a full path."""
         features: Json = written | {"storage_path": written.get("storage_path") or ""}
         if "frame_shift" not in features:  # as lhotse reads its oldest manifests
             with suppress(KeyError, TypeError, ZeroDivisionError):
                 features["frame_shift"] = round(features["duration"] / features["num_frames"], 3)
-        check_features(features, self.path, self.options)
-        kind, storage = features["storage_type"], features["storage_path"]
-        self.require_decoders(kind)
-        if kind == "shar" or kind.startswith("memory"):
-            return features, {"audio": IN_MEMORY}
+        _check_values(features)
+        kind, (file, _) = features["storage_type"], storage_of(features)
+        require_decoders(kind)
         if kind == "kaldiio":
-            storage, place = self._in_script(storage, features["storage_key"])
-            return features | {"storage_path": storage}, place
-        file = _find(self.files, _file(features))
-        if kind in _FILE_A_MATRIX:
-            folder, name = posixpath.split(file)
-            return features | {"storage_path": folder, "storage_key": name}, {"audio": file}
-        return features | {"storage_path": file}, {"audio": file}
+            entry = self._kaldi_entry(features["storage_path"], features["storage_key"])
+            features["storage_path"] = entry
+        elif kind in FILE_A_MATRIX:
+            features["storage_path"], features["storage_key"] = posixpath.split(
+                _find(self.files, file)
+            )
+        elif file:
+            features["storage_path"] = _find(self.files, file)
+        check_storage(*storage_of(features), self.path, self.options)
+        return features
 
-    def _in_script(self, storage: str, key: str) -> tuple[str, Json]:
+    def _kaldi_entry(self, storage: str, key: str) -> str:
         """Kaldi's own reader of a `.scp` file would run the commands in it."""
         if not storage.endswith(".scp"):
             return locate_matrix(storage, self.files)
-        entries, files = self.script(script := _find(self.files, storage))
+        self.options.check_url(script := _find(self.files, storage), self.path)
+        entries, files = self.script(script)
         if key not in entries:
             raise RowError(f"{key} is not in {script}. Add it there or remove the cut.")
         return locate_matrix(entries[key], files)
@@ -110,15 +126,12 @@ class FeatureLocator:
         )
 
 
-def locate_matrix(written: str, files: AudioLocator) -> tuple[str, Json]:
-    """An entry of `feats.scp` with a full path, and the fields that say where its matrix is."""
+def locate_matrix(written: str, files: AudioLocator) -> str:
+    """An entry of `feats.scp`, with a full path."""
     if not written:
         raise RowError("the line names no matrix. Write it as UTTERANCE FILE.ark:OFFSET.")
     file = kaldi_entry(written).file
-    if file.endswith("|"):
-        return written, {"audio": file[:-1].rstrip(), "is_command": True}
-    found = _find(files, file)
-    return found + written.removeprefix(file), {"audio": found}
+    return written if file.endswith("|") else _find(files, file) + written.removeprefix(file)
 
 
 def _find(files: AudioLocator, written: str) -> str:
@@ -128,15 +141,7 @@ def _find(files: AudioLocator, written: str) -> str:
         raise RowError(str(error).replace("audio file", "file of features", 1)) from None
 
 
-def _file(features: Json) -> str:
-    kind, storage = features["storage_type"], features["storage_path"]
-    if kind in _FILE_A_MATRIX:
-        key = features["storage_key"]
-        return posixpath.join(storage, key.lstrip("/")) if storage else key
-    return kaldi_entry(storage).file if kind == "kaldiio" else storage
-
-
 def _files(listed: Iterable[Any]) -> Iterator[str]:
     for features in listed:
         with suppress(KeyError, TypeError, AttributeError):  # the reader reports a malformed row
-            yield _file(features)
+            yield storage_of(features)[0]

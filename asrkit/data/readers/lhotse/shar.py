@@ -1,10 +1,11 @@
-"""Find each cut's audio or features in the tar that lies beside a Shar shard's cuts."""
+"""What lies beside a Shar shard's cuts: tars of audio or features, and files of other fields."""
 
 import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from asrkit.data.readers.json_rows import Json
-from asrkit.data.records import Member, RowError
+from asrkit.data.readers.json_rows import Json, Row, read_json_rows
+from asrkit.data.records import Member, Problem, RowError
 from asrkit.data.storage.paths import as_path, version_of
 from asrkit.data.storage.tar import missing_member, read_listing, unlisted_member
 
@@ -46,3 +47,19 @@ class SharArchive:
             "after it are lost. Copy it again."
         )
         return members, "" if is_whole else fault
+
+
+def with_fields(cuts: Iterable[Row | Problem], files: Iterable[str]) -> Iterator[Row | Problem]:
+    """The cuts, with the custom values that files such as `topic.000000.jsonl.gz` give them."""
+    custom: dict[str, Json] = {}  # by cut id
+    for file in files:
+        for entry in read_json_rows(file):
+            if isinstance(entry, Problem):
+                yield entry
+            elif "cut_id" in (values := entry[1]):
+                custom.setdefault(str(values.pop("cut_id")), {}).update(values)
+    for entry in cuts:
+        if not isinstance(entry, Problem) and (added := custom.get(str(entry[1].get("id")))):
+            own = entry[1].get("custom")
+            entry[1]["custom"] = (own if isinstance(own, dict) else {}) | added
+        yield entry

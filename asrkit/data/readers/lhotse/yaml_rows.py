@@ -10,12 +10,17 @@ import yaml
 from asrkit.data.readers.json_rows import Row
 from asrkit.data.readers.lines import read_lines
 from asrkit.data.records import Problem
+from asrkit.data.storage.paths import as_path
 from asrkit.errors import first_line
 from asrkit.plain_yaml import FAST_LOADER, load_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml", ".yaml.gz", ".yml.gz")
 _ITEM = re.compile(r"-(\s|$)")
 _NOT_CONTENT = ("#", "---", "...", "%")
+
+
+def is_yaml(path: str) -> bool:
+    return as_path(path).name.lower().endswith(YAML_SUFFIXES)
 
 
 def read_yaml_rows(path: str) -> Iterator[Row | Problem]:
