@@ -60,8 +60,9 @@ class _Source(AudioSource):
             part = part._replace(audio="the audio in the manifest", cut=json.dumps(self.source))
         rate = native_rate(part)  # which checks the times
         with open_recording(part) as file:
-            stop = min(round(offset * rate) + round(seconds * rate), file.frames)
-            samples = file.read(min(round(offset * rate), stop), stop)
+            first = min(round(offset * rate), file.frames)
+            stop = file.frames if is_whole else min(first + round(seconds * rate), file.frames)
+            samples = file.read(first, stop)
         samples = select_channels(samples, tuple(range(len(self.channels))), part.source)
         if rate != self.rate:  # as for Opus, which has no rate of its own
             samples = soxr.resample(samples, rate, self.rate, quality="HQ")

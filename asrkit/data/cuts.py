@@ -122,7 +122,7 @@ class CutDataset(Dataset[Batch]):
 
 
 def _outline(cut: Cut) -> Json:
-    """Its tracks and supervisions as a manifest has them. `to_dict` would copy all that it holds."""
+    """Its tracks and supervisions as a manifest has them. `to_dict` would copy its arrays."""
     if isinstance(cut, MixedCut):
         return {"tracks": [vars(track) | {"cut": _outline(track.cut)} for track in cut.tracks]}
     return vars(cut) | {"supervisions": [vars(supervision) for supervision in cut.supervisions]}

@@ -14,6 +14,8 @@ from lhotse.features.io import NumpyFilesWriter
 
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
+from asrkit.data.options import ReadOptions
+from asrkit.data.readers.lhotse_sets import is_lhotse_yaml, read_yaml
 from asrkit.data.records import Problem, RowError
 from asrkit.data.scan import scan
 from asrkit.data.shar import write_shar
@@ -34,9 +36,9 @@ def recorded(path, seconds=1.0, text=None, channels=1):
     return cut
 
 
-def read(*cuts, name="cuts.jsonl", **options):
-    CutSet(list(cuts)).to_file(name)
-    return list(scan(name, **{"strict": True, **options}))
+def read(*cuts, **options):
+    CutSet(list(cuts)).to_file("cuts.jsonl")
+    return list(scan("cuts.jsonl", **{"strict": True, **options}))
 
 
 def assert_sounds_like(utterance, cut):
@@ -67,19 +69,29 @@ FORMS = {
     ),
     "clipped": lambda one: one.clip_amplitude(hard=True, gain_db=10),
     "two files": in_two_files,
-    "in memory": lambda one: one.move_to_memory(),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_it_sounds_as_in_lhotse(one, form, monkeypatch):
     cut = FORMS[form](one)
-    name = "cuts.yaml" if form == "in memory" else "cuts.jsonl"
-    (utterance,) = read(cut, name=name)
+    (utterance,) = read(cut)
     expected = cut.load_audio().mean(0)
     monkeypatch.chdir("/")  # its paths were relative
     assert (utterance.text, utterance.duration) == ("one", pytest.approx(cut.duration))
     np.testing.assert_allclose(load_audio(utterance, RATE), expected, atol=1e-5)
+
+
+def test_yaml_with_audio_in_it(one):
+    one.supervisions[0].text = "one\n\n- two"
+    cuts = one.move_to_memory(), one.pad(2.0), one.drop_supervisions()
+    CutSet(list(cuts)).to_file("cuts.yaml.gz")
+    assert is_lhotse_yaml("cuts.yaml.gz")
+    *utterances, problem = read_yaml("cuts.yaml.gz", ReadOptions(strict=True))
+    assert "no supervision" in problem.reason
+    for utterance, cut in zip(utterances, cuts[:2], strict=True):
+        assert utterance.text == "one - two"
+        assert_sounds_like(utterance, cut)
 
 
 def test_appended_cuts_are_one_utterance(one):
@@ -127,7 +139,7 @@ def test_a_file_of_another_length_is_not_padded_or_trimmed(one, seconds):
     (utterance,) = read(one.perturb_volume(2))
     recorded("one.wav", seconds)
     with pytest.raises(RowError, match=rf"one.wav lasts {seconds} s"):
-        load_audio(utterance._replace(cut=f"{utterance.cut} "), RATE)
+        load_audio(utterance, RATE)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +150,7 @@ def test_a_file_of_another_length_is_not_padded_or_trimmed(one, seconds):
         ("url", "http://127.0.0.1:9/rir.wav", "allow_urls"),
     ],
 )
-def test_commands_and_urls_anywhere_in_a_cut_need_leave(one, kind, source, key):
+def test_commands_and_urls_anywhere_in_a_cut_need_their_key(one, kind, source, key):
     other = recorded("rir.wav", 0.1)
     plain = [one.reverb_rir(other.recording), one.mix(other, snr=5)]
     expected = [cut.load_audio()[0] for cut in plain]

@@ -52,7 +52,10 @@ class _Reader:
 
     def read_cut(self, line: int, cut: Json) -> Items:
         if cut.get("type", "MonoCut") not in composed.PLAIN_CUTS or "tracks" in cut:
-            return self._read_mix(line, cut)
+            try:
+                return iter(list(self._read_mix(line, cut)))
+            except RecursionError:
+                raise RowError("the cut's mixes nest too deep. Remove it.") from None
         composed.require_data(cut, features=self.options.features)
         supervisions = objects(cut, "supervisions")
         if not supervisions and self.options.strict:

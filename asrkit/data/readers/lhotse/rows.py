@@ -43,11 +43,14 @@ def objects(parent: Json, key: str) -> list[Json]:
 
 def objects_with(key: str, value: Any) -> Iterator[Json]:
     """The objects that have `key`, at any depth."""
-    if isinstance(value, dict) and key in value:
-        yield value
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from objects_with(key, inner)
+    waiting = [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), list):
+            waiting += reversed(item)
+        elif isinstance(item, dict):
+            waiting += reversed(item.values())
+            if key in item:
+                yield item
 
 
 def other_fields(item: Mapping[str, Any]) -> Json:
