@@ -54,8 +54,7 @@ def test_an_mp3_longer_than_it_says_is_not_cut_short(tmp_path):
     path = tmp_path / "a.mp3"
     write_audio(path, 2.0)
     path.write_bytes(path.read_bytes() * 2)
-    with pytest.raises(RowError, match="true length"):
-        load(path)
+    assert len(load(path)) / 16000 == pytest.approx(4.0, abs=0.25)
 
 
 @pytest.mark.parametrize("size", [0x7FFFF000, 0xFFFFFFFF])

@@ -3,12 +3,13 @@
 A recorder that is killed leaves a stale size, and `cat` or a radio stream chains whole files.
 """
 
+import io
 import os
 import re
 import struct
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 
 class Stream(NamedTuple):
@@ -18,6 +19,30 @@ class Stream(NamedTuple):
     stop: int
     data_start: int = 0  # of the samples, if a header gives their size in bytes
     surplus: int = 0  # bytes of samples beyond that size; negative if some are missing
+
+
+class ByteSpan(io.RawIOBase):
+    """A span of `raw` as a file of its own."""
+
+    def __init__(self, raw: BinaryIO, start: int, stop: int) -> None:
+        self.raw, self.start, self.size, self.place = raw, start, stop - start, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.place = max(0, offset + (0, self.place, self.size)[whence])
+        return self.place
+
+    def readinto(self, buffer: Any) -> int:
+        self.raw.seek(self.start + min(self.place, self.size))
+        content = self.raw.read(max(0, min(len(buffer), self.size - self.place)))
+        buffer[: len(content)] = content
+        self.place += len(content)
+        return len(content)
 
 
 class _Chunks(NamedTuple):
@@ -55,7 +80,7 @@ _LARGEST_OGG_PAGE = 65_307
 
 def find_streams(raw: BinaryIO) -> list[Stream]:
     size = raw.seek(0, os.SEEK_END)
-    if _read_at(raw, 0, len(_OGG_START)) == _OGG_START:
+    if read_at(raw, 0, len(_OGG_START)) == _OGG_START:
         return _ogg_streams(raw, size)
     streams = [_stream_at(raw, 0, size)]
     while streams[-1].stop < size:
@@ -63,18 +88,23 @@ def find_streams(raw: BinaryIO) -> list[Stream]:
     return streams
 
 
+def after_id3(raw: BinaryIO, start: int) -> int:
+    """Where the file's own header begins, after a tag at `start` if there is one."""
+    if not (head := read_at(raw, start, 10)).startswith(b"ID3"):
+        return start
+    return start + 10 + sum(byte << 7 * n for n, byte in enumerate(head[:5:-1]))
+
+
 def _stream_at(raw: BinaryIO, start: int, size: int) -> Stream:
-    head = _read_at(raw, start, 10)
-    after_id3 = start + 10 + sum(byte << 7 * n for n, byte in enumerate(head[:5:-1]))
-    header_start = after_id3 if head.startswith(b"ID3") else start
-    magic = _read_at(raw, header_start, 4)
+    header_start = after_id3(raw, start)
+    magic = read_at(raw, header_start, 4)
     if not (found := _stated_data(raw, header_start, magic)):
         return Stream(start, size)
     data_start, stated = found
     if (end := data_start + stated) >= size:
         is_unknown = magic != b"RF64" and any(stated in sizes for sizes in _PLACEHOLDERS)
         return Stream(start, size, data_start, 0 if is_unknown else size - end)
-    tail = _read_at(raw, end, _LONGEST_TAIL)
+    tail = read_at(raw, end, _LONGEST_TAIL)
     unpadded = tail.lstrip(b"\0"), tail[stated % 2 :]
     if not (any(_is_metadata(x, magic) for x in unpadded) or _is_padding(raw, end)):
         return Stream(start, size, data_start, size - end)
@@ -96,13 +126,13 @@ def _is_metadata(tail: bytes, magic: bytes) -> bool:
 def _stated_data(raw: BinaryIO, start: int, magic: bytes) -> tuple[int, int] | None:
     """Where the samples start, and their size as the header at `start` gives it."""
     if magic == _AU:
-        offset, size = (int.from_bytes(_read_at(raw, start + n, 4)) for n in (4, 8))
+        offset, size = (int.from_bytes(read_at(raw, start + n, 4)) for n in (4, 8))
         return start + offset, size
     if layout := _LAYOUTS.get(magic):
         for tag, body, size in _chunks(raw, start + layout.first, layout):
             if tag in (b"data", b"SSND"):
                 if magic == b"RF64":
-                    size = int.from_bytes(_read_at(raw, start + 28, 8), "little")
+                    size = int.from_bytes(read_at(raw, start + 28, 8), "little")
                 return body + layout.before_samples, max(0, size - layout.before_samples)
     return None
 
@@ -113,7 +143,7 @@ def _chunks(raw: BinaryIO, place: int, layout: _Chunks) -> Iterator[tuple[bytes,
     for _ in range(_MAX_CHUNKS):
         if (body := place + layout.header.size) > end:
             return
-        tag, size = layout.header.unpack(_read_at(raw, place, layout.header.size))
+        tag, size = layout.header.unpack(read_at(raw, place, layout.header.size))
         size = max(0, size - layout.counted)
         yield tag, body, size
         place = _past_padding(raw, body + size, size, layout)
@@ -122,22 +152,22 @@ def _chunks(raw: BinaryIO, place: int, layout: _Chunks) -> Iterator[tuple[bytes,
 def _past_padding(raw: BinaryIO, end: int, size: int, layout: _Chunks) -> int:
     """Where the chunk starts that follows one of `size`. Some writers leave the padding out."""
     padding = -size % layout.alignment
-    if not padding or end >= raw.seek(0, os.SEEK_END) or _CHUNK_TAG.match(_read_at(raw, end, 4)):
+    if not padding or end >= raw.seek(0, os.SEEK_END) or _CHUNK_TAG.match(read_at(raw, end, 4)):
         return end
     return end + padding
 
 
 def _is_padding(raw: BinaryIO, place: int) -> bool:
     """Whether one byte fills the rest of the file: 0, or 0xFF as in erased flash memory."""
-    filler = _read_at(raw, place, 1)
+    filler = read_at(raw, place, 1)
     return not any(block.strip(filler) for block in iter(lambda: raw.read(2**16), b""))
 
 
 def _ogg_streams(raw: BinaryIO, size: int) -> list[Stream]:
     """Chained streams have serial numbers of their own, so a large file is seldom read through."""
     if size > _BLOCK:
-        last_serials = _OGG_PAGE.findall(_read_at(raw, size - _LARGEST_OGG_PAGE, _LARGEST_OGG_PAGE))
-        if last_serials[-1:] == [_read_at(raw, len(_OGG_START), 4)]:
+        last_serials = _OGG_PAGE.findall(read_at(raw, size - _LARGEST_OGG_PAGE, _LARGEST_OGG_PAGE))
+        if last_serials[-1:] == [read_at(raw, len(_OGG_START), 4)]:
             return [Stream(0, size)]
     return [Stream(*span) for span in pairwise([*ogg_starts(raw), size])]
 
@@ -148,17 +178,27 @@ def ogg_starts(raw: BinaryIO) -> Iterator[int]:
     for place in find_all(raw, _OGG_START):
         if place != page_end:
             yield place
-        segments = _read_at(raw, place + 27, int.from_bytes(_read_at(raw, place + 26, 1)))
-        page_end = place + 27 + len(segments) + sum(segments)
+        page_end = _ogg_page_end(raw, place)
+
+
+def ends_within_ogg_page(raw: BinaryIO, size: int) -> bool:
+    start = max(0, size - _LARGEST_OGG_PAGE)
+    pages = [*_OGG_PAGE.finditer(read_at(raw, start, _LARGEST_OGG_PAGE))]
+    return not pages or _ogg_page_end(raw, start + pages[-1].start()) > size
+
+
+def _ogg_page_end(raw: BinaryIO, start: int) -> int:
+    segments = read_at(raw, start + 27, int.from_bytes(read_at(raw, start + 26, 1)))
+    return start + 27 + len(segments) + sum(segments)
 
 
 def find_all(raw: BinaryIO, marker: bytes) -> Iterator[int]:
     for start in range(0, raw.seek(0, os.SEEK_END), _BLOCK):
-        block, place = _read_at(raw, start, _BLOCK + len(marker) - 1), -1
+        block, place = read_at(raw, start, _BLOCK + len(marker) - 1), -1
         while (place := block.find(marker, place + 1)) >= 0:
             yield start + place
 
 
-def _read_at(raw: BinaryIO, start: int, size: int) -> bytes:
+def read_at(raw: BinaryIO, start: int, size: int) -> bytes:
     raw.seek(start)
     return raw.read(size)

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import soxr
 
+from asrkit.data.audio.demuxers import demuxer_of
 from asrkit.data.audio.downmix import channels_differ, downmix
 from asrkit.data.audio.recording import Recording, open_recording
+from asrkit.data.audio.sources import open_source
 from asrkit.data.audio.truncation import DURATION_TOLERANCE
 from asrkit.data.records import RowError, Utterance
 from asrkit.errors import UserError
@@ -131,10 +133,15 @@ def is_clamped(utterance: Utterance, seconds_read: float) -> bool:
 
 
 def is_audio(path: str) -> bool:
+    """By its content. A video is, even without sound, so that reading it names its true fault."""
+    utterance = Utterance(path, path, path, 0)
     try:
-        with open_recording(Utterance(path, path, path, 0)):
+        with open_source(utterance) as raw:
+            if demuxer_of(raw):
+                return True
+        with open_recording(utterance):
             return True
-    except RowError:
+    except (OSError, RowError):
         return False
 
 
