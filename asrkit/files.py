@@ -11,11 +11,14 @@ from asrkit.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
 MODEL_SUFFIXES = (".safetensors", ".ckpt", ".nemo")
-# Some of these cannot be decoded. They are listed so that they are reported, not passed over.
+# A video counts as audio, since its sound is read.
 AUDIO_SUFFIXES = (
     *(".wav", ".wave", ".flac", ".mp3", ".opus", ".ogg", ".oga", ".sph", ".nist"),
     *(".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64"),
-    *(".m4a", ".mp4", ".aac", ".webm", ".wma", ".amr"),
+    *(".m4a", ".m4b", ".aac", ".mka", ".weba", ".wma", ".amr", ".awb", ".3ga"),
+    *(".mp2", ".ac3", ".eac3", ".spx", ".shn"),
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".3gp", ".3g2", ".avi", ".wmv", ".asf"),
+    *(".flv", ".ogv", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
 )
 
 
