@@ -238,9 +238,9 @@ def test_a_generator_may_refill_its_buffer_but_not_its_file(recognizer, test_dat
     ("inputs", "options", "message"),
     [
         (None, {}, "inputs cannot be of type NoneType"),
-        (b"RIFF", {}, "inputs cannot be of type bytes"),
+        (b"RIFF", {}, "cannot decode input 0"),
         ([None], {}, "input 0 is a NoneType"),
-        ([{"array": [0.0]}], {}, "input 0 is a dict"),
+        ([{"wav": [0.0]}], {}, "input 0 is a dict"),
         (np.zeros(9), {"sample_rate": "16000"}, "sample rate cannot be '16000'"),
         (np.zeros(9), {"sample_rate": 16}, "sample rate cannot be 16"),
         (np.zeros(9), {"sample_rate": 8000, "channels": [0]}, "channels cannot be"),
