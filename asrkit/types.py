@@ -64,7 +64,7 @@ class Batch:
     """Utterances ready for the model. It is empty if none of its audio could be read.
 
     Args:
-        audio: (B, samples) float32.
+        audio: (B, samples) float32, or stored features (B, frames, width).
         tokens: (B, U) int64. U is 0 where no tokenizer was given.
         texts: The manifest's own transcripts, which scoring uses.
         ids: Each utterance's id.

@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - reading
+  - features: null  # precomputed checks stored features in place of audio
 
 data:
   min_duration: 0.1  # training drops utterances outside these seconds

@@ -4,6 +4,7 @@ defaults:
   - optim: adamw
   - schedule: cosine
   - logger: null
+  - features: null  # MODEL decides, and a choice here must agree
   - _self_
 
 vocabulary: keep  # extend adds pieces; replace makes a new one, as `tokenizer` says

@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - reading
+  - features: null  # MODEL decides, and a choice here must agree
 
 data:
   batch_duration: 200  # padded seconds of audio in a batch

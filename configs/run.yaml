@@ -97,8 +97,9 @@ hydra:
   help:
     footer: |-  # the end of both commands' --help
       keys of both train and finetune:
-        data.train, data.val     a NeMo or lhotse manifest, a Shar or Kaldi folder, or a table;
-                                 several as [a,b]
+        data.train, data.val     a NeMo or lhotse manifest, a Shar or Kaldi folder, a table,
+                                 Parquet, WebDataset shards or NeMo's input_cfg, on disk or at a
+                                 URL; several as [a,b]
         data.batch_duration      the batch size, in padded seconds of audio per device; or auto
         data.num_workers         loader processes per device
         optim=, schedule=        adamw, muon or novograd; cosine, noam or wsd

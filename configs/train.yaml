@@ -1,6 +1,7 @@
 # The keys of `asrkit train`, beside those of run.yaml. Each group is a folder; later ones win.
 defaults:
   - run
+  - features: logmel
   - _self_
   - size: small
   - encoder: fastconformer
@@ -12,15 +13,6 @@ defaults:
   - experiment: null
 
 model:
-  features:
-    _target_: asrkit.nn.LogMel
-    sample_rate: 16000  # audio is resampled to this
-    mels: 80
-    window_seconds: 0.025
-    hop_seconds: 0.01
-    preemphasis: 0.97
-    dither: 0.00001
-    normalize: true  # each band over its utterance; or fixed, by constants; or false
   augment:  # SpecAugment grows to these values during warm-up; null turns it off
     _target_: asrkit.nn.SpecAugment
     frequency_masks: 2
@@ -67,6 +59,7 @@ hydra:
         size=                    micro, tiny, small, medium or large
         encoder=                 fastconformer, conformer, streaming (cache-aware) or own
         heads=                   hybrid (RNN-T and CTC), transducer (RNN-T), ctc, tdt or tdt_ctc
+        features=                logmel, or precomputed for stored features in place of audio
         tokenizer.size           of the SentencePiece model that is trained; or tokenizer.path
         loss.intermediate_ctc    the weight of InterCTC
         loss.consistency         the weight of CR-CTC

@@ -18,7 +18,8 @@ from asrkit.settings import TARGET, construct, flatten, import_target
 
 ENCODER_SIZES = {"output_dim": "its states' size", "subsampling": "its input frames for each state"}
 # A model file may be anyone's, so it can build only these. List no class with side effects.
-SAFE = "LogMel SpecAugment ConformerEncoder CtcHead Joint LstmPredictor StatelessPredictor"
+SAFE = """LogMel PrecomputedFeatures SpecAugment ConformerEncoder CtcHead Joint LstmPredictor
+StatelessPredictor"""
 OWN_CLASSES = {f"asrkit.nn.{name}": getattr(asrkit.nn, name) for name in SAFE.split()}
 
 

@@ -55,9 +55,9 @@ def parse(
     return options
 
 
-def reader_keys(options: argparse.Namespace) -> dict[str, Any]:
-    """The `data` keys that `open_corpus` and `open_input` take."""
-    return read_keys(options.config["data"])
+def reader_keys(options: argparse.Namespace, recognizer: "Recognizer") -> dict[str, Any]:
+    """The keys that `open_corpus` and `open_input` take."""
+    return read_keys(options.config["data"]) | {"features": bool(recognizer.model.precomputed)}
 
 
 def paths_read(options: argparse.Namespace) -> list[str]:

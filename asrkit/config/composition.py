@@ -33,7 +33,7 @@ GROUPS = {
     if folder.is_dir()
 }
 # The groups that add keys to a section of another name.
-GROUPS_OF_SECTION = {"model": ["encoder", "predictor"], "loss": ["heads"]}
+GROUPS_OF_SECTION = {"model": ["encoder", "predictor", "features"], "loss": ["heads"]}
 ARCHITECTURE = {"model", "size", "encoder", "predictor", "heads", "experiment"}
 HYDRA_LOCK = threading.Lock()  # its parser and its singletons are shared by all threads
 

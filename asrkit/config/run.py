@@ -19,6 +19,7 @@ from asrkit.config.composition import (
     parse,
     resolve,
 )
+from asrkit.config.features import drop_audio_keys, is_precomputed, keep_only_choice
 from asrkit.config.interpolation import check_growth
 from asrkit.config.overrides import (
     MODEL_KEY,
@@ -71,7 +72,7 @@ def run_config(
         optional: Required keys that become None if they are missing.
     """
     with clear_config_errors(command):
-        config, given, choices, _ = compose_run(command, overrides)
+        config, given, choices, own = compose_run(command, overrides)
         with read_write(config), open_dict(config):
             config.pop("hydra", None)
             if model is not None:
@@ -90,6 +91,10 @@ def run_config(
         plain = resolve(config)
         if choices.get("experiment"):
             drop_absent_heads(plain, choices.get("heads"), given)
+        if "finetune" in plain and choices.get("features"):
+            keep_only_choice(plain, given | own)
+        elif choices and "finetune" not in plain and is_precomputed(plain):
+            drop_audio_keys(plain, given | own)
     for name in ("optim", "schedule"):
         if isinstance(plain.get(name), dict) and {TARGET, "name"} <= plain[name].keys():
             drop_inherited_keys(plain[name], name, given)

@@ -1,10 +1,10 @@
-"""Turn planned rows into batches of audio and tokens."""
+"""Turn planned rows into batches of audio, or of stored features, and tokens."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,8 @@ from asrkit.data.audio.loading import is_clamped, load_audio
 from asrkit.data.augment import ALONE, Augmentation
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import RowError, Utterance
+from asrkit.data.stored_features import FeatureFormat, feature_format, load_features
+from asrkit.data.validation.formats import first_format, mismatch
 from asrkit.data.workers import loader
 from asrkit.types import Batch, Padded
 
@@ -26,20 +28,23 @@ class Example(NamedTuple):
 
     row: int
     id: str
-    samples: np.ndarray  # (samples,) float32
+    samples: np.ndarray  # (samples,) float32, or stored features (frames, width)
     text: str
     tokens: list[int]
     fields: dict[str, Any]
 
 
 class SpeechDataset(Dataset[Batch]):
-    """Concatenated corpora. It is indexed by a whole batch of rows, and returns a `Batch`."""
+    """Concatenated corpora. It is indexed by a whole batch of rows, and returns a `Batch`.
+
+    Rows of stored features are loaded as those, and must all be of the first one's format.
+    """
 
     def __init__(
         self,
         corpora: Sequence[Corpus],
         *,
-        sample_rate: int,
+        sample_rate: int,  # the model's
         tokenize: Callable[[str], list[int]] | None = None,
         agc: bool = False,
     ) -> None:
@@ -93,11 +98,11 @@ class SpeechDataset(Dataset[Batch]):
         for row in map(int, rows):
             utterance, speed = self.utterance(row), self._speeds[row]
             try:
-                samples = load_audio(utterance, self.sample_rate, speed, differing)
+                samples = self.load(utterance, speed, differing)
             except RowError as error:
                 unreadable[row] = f"{utterance.origin}: {error}"
                 continue
-            if is_clamped(utterance, len(samples) * speed / self.sample_rate):
+            if samples.ndim == 1 and is_clamped(utterance, len(samples) * speed / self.sample_rate):
                 clamped.append(row)
             samples, text = self.joined(samples, utterance.text, int(self._partners[row]))
             if self._effects:
@@ -109,11 +114,24 @@ class SpeechDataset(Dataset[Batch]):
             examples.append(Example(row, utterance.id, samples, text, self.tokens(text), fields))
         return replace(collate(examples, unreadable), clamped=clamped, differing_channels=differing)
 
+    def load(
+        self, utterance: Utterance, speed: float, differing: set[str] | None = None
+    ) -> np.ndarray:
+        if utterance.features is None:
+            return load_audio(utterance, self.sample_rate, speed, differing)
+        if reason := mismatch(feature_format(utterance), self.first_format):
+            raise RowError(reason)
+        return load_features(utterance)
+
+    @cached_property
+    def first_format(self) -> FeatureFormat:
+        return first_format(self.corpora[0])
+
     def joined(self, samples: np.ndarray, text: str, partner: int) -> tuple[np.ndarray, str]:
         if partner != ALONE:
             with suppress(RowError):  # the partner is reported when it is loaded for itself
                 other = self.utterance(partner)
-                more = load_audio(other, self.sample_rate, self._speeds[partner])
+                more = self.load(other, self._speeds[partner])
                 return np.concatenate([samples, more]), f"{text} {other.text}".strip()
         return samples, text
 

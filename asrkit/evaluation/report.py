@@ -137,6 +137,8 @@ def marked(edit: Edit) -> str:
 
 
 def player(utterance: Utterance) -> str:
+    if utterance.features:
+        return ""
     if utterance.duration > PLAYED_SECONDS:
         utterance = utterance.part(0, PLAYED_SECONDS)
     try:

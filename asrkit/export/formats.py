@@ -41,6 +41,11 @@ FORMATS: dict[str, ExportFormat] = {ONNX: Onnx(), TRANSFORMERS: transformers, NE
 
 def export_model(bundle: ModelBundle, path: Path, target: ExportFormat, head: str | None) -> None:
     """Write the model to `path` with only `head`, or else with all the heads that fit."""
+    if bundle.model.precomputed:
+        raise UserError(
+            f"This model takes stored features, and {target.reader} would give it audio. Run it "
+            "with asrkit itself, or train one on audio."
+        )
     heads = [choose_head(bundle.model, head).name] if head else bundle.model.heads
     chosen, found = fit(bundle, heads, target)
     if found:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from asrkit.data.corpus import Corpus
-from asrkit.data.dataset import SpeechDataset
 from asrkit.decoding.search import encode
 from asrkit.errors import UserError
 from asrkit.heads import heads_of
@@ -28,7 +27,7 @@ def align_corpus(recognizer: Recognizer, corpus: Corpus) -> list[Outcome]:
     heads = heads_of(model)
     default = max(heads, key=lambda name: heads[name].alignment_priority)
     head = heads[recognizer.decoding.head or default]
-    dataset = SpeechDataset([corpus], sample_rate=model.sample_rate)
+    dataset = recognizer.dataset_of([corpus])
     fits = dataset.durations <= LONGEST_UTTERANCE_SECONDS
     outcomes: dict[int, Outcome] = {
         row: UserError(too_long(corpus[row].origin, dataset.durations[row]))

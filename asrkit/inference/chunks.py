@@ -1,13 +1,15 @@
 """Long audio's chunks: their joined transcript, and what lies between them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.inference.transcript import Outcome, Transcript
 
 log = logging.getLogger(__name__)
+
+Join = Callable[[str, Sequence[tuple[float, Transcript]], float], Transcript]  # as Transcript.join
 
 
 def report_left_out(outcomes: list[Outcome], seconds: float) -> None:
@@ -20,10 +22,12 @@ def report_left_out(outcomes: list[Outcome], seconds: float) -> None:
         )
 
 
-def joined(utterance: Utterance, chunks: list[Utterance], outcomes: Iterator[Outcome]) -> Outcome:
+def joined(
+    utterance: Utterance, chunks: list[Utterance], outcomes: Iterator[Outcome], join: Join
+) -> Outcome:
     """Join the next of `outcomes`, one for each chunk. A chunk that failed fails the utterance."""
     own = [(chunk.offset - utterance.offset, next(outcomes)) for chunk in chunks]
     good = [(start, outcome) for start, outcome in own if isinstance(outcome, Transcript)]
     failures = (outcome for _, outcome in own if isinstance(outcome, UserError))
     left_out = utterance.duration - sum(chunk.duration for chunk in chunks)
-    return next(failures, None) or Transcript.join(utterance.id, good, left_out)
+    return next(failures, None) or join(utterance.id, good, left_out)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asrkit.checkpoint.load import load_bundle
+from asrkit.config.features import chosen_front_end, refuse_other_front_end, refuse_waveform_keys
 from asrkit.data.options import ReadKeys
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import Accelerator, device_of_rank
@@ -38,8 +39,12 @@ def configured_recognizer(
         hardware = construct(HardwareConfig, trainer, "trainer")
         device = device_of_rank(hardware.accelerator, hardware.devices, ranks.world)
         autocast, weight_type = dtypes_of(hardware.precision, device)
+        bundle = load_bundle(model, trust_code=trust_code)
+        refuse_other_front_end(chosen_front_end(config), bundle.config)
+        if bundle.model.precomputed:
+            refuse_waveform_keys(config["data"])
         return Recognizer(
-            load_bundle(model, trust_code=trust_code),
+            bundle,
             device,
             decoding,
             autocast,
@@ -51,4 +56,4 @@ def configured_recognizer(
             tf32=hardware.tf32,
         )
 
-    return construct(build, {k: v for k, v in config.items() if k != "scoring"}, "")
+    return construct(build, {k: v for k, v in config.items() if k not in ("scoring", "model")}, "")

@@ -20,12 +20,14 @@ from asrkit.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def write_lm(output: Path, texts: Sequence[str], tokenizer: Tokenizer, order: int) -> None:
+def write_lm(
+    output: Path, texts: Sequence[str], tokenizer: Tokenizer, order: int, *, features: bool = False
+) -> None:
     """Write a Kneser-Ney model of the tokens in `texts`, each DATA or a .txt or .txt.gz file."""
     pieces, unknown = tokenizer.pieces, Counter[str]()
 
     def sentences() -> Iterator[list[str]]:
-        for text in (text for path in texts for text in sentences_in(path)):
+        for text in (text for path in texts for text in sentences_in(path, features)):
             unknown.update(tokenizer.unknown_characters(text))
             yield [pieces[token] for token in tokenizer.encode_known(text)]
 
@@ -39,13 +41,13 @@ def write_lm(output: Path, texts: Sequence[str], tokenizer: Tokenizer, order: in
         log.warning("The model cannot write these, so they are left out: %s", listed(unknown))
 
 
-def sentences_in(path: str) -> Iterator[str]:
+def sentences_in(path: str, features: bool = False) -> Iterator[str]:
     if path.lower().endswith((".txt", ".txt.gz")):
         for _, line in text_lines(path):
             yield " ".join(composed(line).split())
         return
     # Only the transcripts are wanted, so no audio is opened and no command is run.
-    for item in read_data(path, begin_reading(strict=False)):
+    for item in read_data(path, begin_reading(strict=False, features=features)):
         if isinstance(item, Problem):
             raise UserError(str(item))
         if item.text:

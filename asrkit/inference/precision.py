@@ -46,6 +46,11 @@ def convert_weights(model: SpeechModel, dtype: torch.dtype, device: torch.device
             "bf16-true and int8 convert only asrkit's own encoder, and this model's is "
             f"{type(model.encoder).__name__}. Set trainer.precision to 32 or bf16-mixed."
         )
+    if dtype == torch.int8 and model.precomputed:
+        raise UserError(
+            "int8 is calibrated on audio, and this model takes stored features. Set "
+            "trainer.precision to 32 or bf16-true."
+        )
     blocks = model.encoder.blocks
     names = [name for name, part in blocks.named_modules() if is_plain_linear(part)]
     if device.type != "cpu":

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from asrkit.data.corpus import Corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.records import Channels, RowError, Utterance
 from asrkit.data.sampling.plan import plan_in_length_order
+from asrkit.data.validation.formats import refuse_other_formats
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
@@ -31,6 +33,14 @@ from asrkit.inference.chunks import joined, report_left_out
 from asrkit.inference.inputs import Audio, clips_of, read_inputs
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
+from asrkit.inference.stored_features import (
+    format_of_model,
+    no_audio,
+    overlapping_chunks,
+    overlapping_spans,
+    read_feature_inputs,
+    without_overlaps,
+)
 from asrkit.inference.stream import Stream, transcribe_in_blocks
 from asrkit.inference.transcript import Outcome, Transcript
 from asrkit.kernels.tf32 import allow_tf32
@@ -98,6 +108,11 @@ class Recognizer:
         self.head, self.method = head.name, self.decoding.method(self.bundle, head, self.device)
         self.longest_uncut, self.window = self.decoding.limits(self.bundle)
         self.decoding.choose_lookahead(self.model)
+        features = self.model.precomputed
+        self.feature_format = format_of_model(features) if features else None
+        if features and not self.decoding.agc:
+            raise UserError("decoding.agc has no effect on stored features. Leave it out.")
+        self.agc = self.decoding.agc and not features
         if self.decoding.stream:
             Stream(self.bundle, self.head, self.model.sample_rate)  # refuses an offline model now
             is_changed = {
@@ -136,6 +151,7 @@ class Recognizer:
         Args:
             inputs: One or more of: the path of an audio file, a folder or a corpus; an array or
                 tensor of floats from -1 to 1 or of integer PCM, (samples,) or with a channel axis.
+                A model of stored features takes a corpus of those, or an array (frames, width).
             sample_rate: Of the arrays and tensors, in Hz. Files give their own.
             channels: "average", a channel's number from 0, or "split" for an utterance a channel.
 
@@ -143,7 +159,12 @@ class Recognizer:
             A transcript for each utterance, in input order. Unreadable audio raises `UserError`.
         """
         check_value("channels", channels, Channels)
-        corpora, clips = read_inputs(inputs, sample_rate, self.model.sample_rate, channels)
+        if not self.feature_format:
+            corpora, clips = read_inputs(inputs, sample_rate, self.model.sample_rate, channels)
+        elif sample_rate is None and channels == "average":
+            corpora, clips = read_feature_inputs(inputs, self.feature_format)
+        else:
+            raise no_audio(self.feature_format, "sample_rate and channels describe audio")
         owners = [position for position, corpus in corpora.items() for _ in range(len(corpus))]
         positions = [position for position, _ in clips]  # an array's channels share one
         found = self.transcribe_clips(dict(enumerate(clip for _, clip in clips)))
@@ -157,7 +178,7 @@ class Recognizer:
 
     def transcribe_corpora(self, corpora: Sequence[Corpus]) -> list[Outcome]:
         """For each utterance in order, its transcript or the reason that it has none."""
-        whole = SpeechDataset(corpora, sample_rate=self.model.sample_rate)
+        whole = self.dataset_of(corpora)
         differing: set[str] = set()
         if self.decoding.stream:
             work = partial(transcribe_in_blocks, self.bundle, self.head, differing=differing)
@@ -169,6 +190,12 @@ class Recognizer:
         if self.ranks.is_rank_zero:
             report_left_out(in_order, whole.durations.sum())
         return in_order
+
+    def dataset_of(self, corpora: Sequence[Corpus]) -> SpeechDataset:
+        """Refuses rows that are not of the stored features which the model takes, if it does."""
+        if self.feature_format:
+            refuse_other_formats(chain(*corpora), self.feature_format)
+        return SpeechDataset(corpora, sample_rate=self.model.sample_rate)
 
     def warn_of_channels(self, differing: set[str]) -> None:
         """Every rank calls this, with the recordings in which it found channels that differ."""
@@ -182,11 +209,11 @@ class Recognizer:
         """By row. Long utterances are cut into chunks, which are batched with the short ones."""
         is_long, rate = whole.durations > self.longest_uncut, whole.sample_rate
         vad = partial(chunks_of, window=self.window, differing=differing)
+        if self.feature_format:
+            vad = partial(overlapping_chunks, window=self.window)
         cut = self.for_each(whole, np.flatnonzero(is_long).tolist(), vad, "Finding speech (VAD)")
         chunks = [chunk for own in cut.values() if isinstance(own, list) for chunk in own]
-        dataset = SpeechDataset(
-            [*whole.corpora, Corpus.of(chunks)], sample_rate=rate, agc=self.decoding.agc
-        )
+        dataset = SpeechDataset([*whole.corpora, Corpus.of(chunks)], sample_rate=rate, agc=self.agc)
         chunk_rows = np.arange(len(whole), len(dataset))
         outcomes: dict[int, Outcome] = {}
         for batch in self.batches(dataset, np.concatenate([np.flatnonzero(~is_long), chunk_rows])):
@@ -197,9 +224,19 @@ class Recognizer:
         of_chunks = (outcomes[row] for row in chunk_rows.tolist())
         for row, own in cut.items():
             outcomes[row] = (
-                own if isinstance(own, UserError) else joined(whole.utterance(row), own, of_chunks)
+                own
+                if isinstance(own, UserError)
+                else joined(whole.utterance(row), own, of_chunks, self.join)
             )
         return outcomes
+
+    def join(
+        self, utterance_id: str, chunks: Sequence[tuple[float, Transcript]], left_out: float
+    ) -> Transcript:
+        """One transcript of a long utterance's `chunks`, each given with its start time."""
+        if self.feature_format:
+            chunks = without_overlaps(chunks, self.window)
+        return Transcript.join(utterance_id, chunks, left_out)
 
     def for_each(
         self, data: SpeechDataset, rows: list[int], work: Callable[[Utterance], Result], title: str
@@ -245,11 +282,13 @@ class Recognizer:
         left_out = {key: len(clip) / rate for key, clip in clips.items()}
         for key, clip in clips.items():
             spans = [(0.0, len(clip) / rate)]
-            if key in long:
+            if key in long and self.feature_format:
+                spans = overlapping_spans(len(clip) / rate, self.window)
+            elif key in long:
                 spans = find_chunks(levels_of(clip, rate), self.window)
             for start, end in spans:
                 part = clip[round(start * rate) : round(end * rate)]
-                chunks.append((key, start, with_agc(part, rate) if self.decoding.agc else part))
+                chunks.append((key, start, with_agc(part, rate) if self.agc else part))
                 left_out[key] -= len(part) / rate
         durations = np.array([len(samples) / rate for *_, samples in chunks])
         found: dict[int, dict[float, Transcript]] = {key: {} for key in clips}
@@ -261,7 +300,7 @@ class Recognizer:
                 found[key][start] = transcript
         for key in clips:
             own = sorted(found[key].items())
-            yield key, Transcript.join(str(key), own, left_out[key]) if key in long else own[0][1]
+            yield key, self.join(str(key), own, left_out[key]) if key in long else own[0][1]
 
     def decode(self, audio: Padded, ids: Sequence[str]) -> list[Transcript]:
         """Transcribe one batch of `audio` (B, samples), without cutting it, under these `ids`."""

@@ -3,6 +3,7 @@
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.features import LogMel, SpecAugment
 from asrkit.nn.heads import CtcHead, Joint, LstmPredictor, StatelessPredictor
+from asrkit.nn.precomputed import PrecomputedFeatures
 from asrkit.types import Padded
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "LogMel",
     "LstmPredictor",
     "Padded",
+    "PrecomputedFeatures",
     "SpecAugment",
     "StatelessPredictor",
 ]

@@ -1,6 +1,7 @@
 """The whole model: features, an encoder, and one or more heads."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,11 +9,12 @@ from torch import nn
 from asrkit.nn.cpu.packed import can_pack, encode_packed
 from asrkit.nn.features import LogMel
 from asrkit.nn.heads import Transducer
+from asrkit.nn.precomputed import PrecomputedFeatures
 from asrkit.types import Padded
 
 
 class SpeechModel(nn.Module):
-    """`forward` encodes raw audio. The losses and the searches call the heads themselves."""
+    """`forward` encodes its input. The losses and the searches call the heads themselves."""
 
     # Each head is an attribute, which is None if the model lacks it.
     transducer: Transducer | None
@@ -21,7 +23,7 @@ class SpeechModel(nn.Module):
     def __init__(
         self,
         *,
-        features: LogMel,
+        features: LogMel | PrecomputedFeatures,
         augment: nn.Module | None,
         encoder: nn.Module,
         heads: Mapping[str, nn.Module | None],
@@ -35,7 +37,7 @@ class SpeechModel(nn.Module):
         self.head_names = tuple(heads)
 
     def forward(self, audio: Padded) -> Padded:
-        """Map `audio` (B, samples) to encoder states (B, T, width)."""
+        """Map `audio` (B, samples), or stored features, to encoder states (B, T, width)."""
         features = self.masked(self.features(audio))
         if can_pack(self.encoder, features):
             return encode_packed(self.encoder, features)
@@ -60,7 +62,13 @@ class SpeechModel(nn.Module):
         return self.encoder.output_dim  # type: ignore[return-value]
 
     @property
-    def sample_rate(self) -> int:
+    def precomputed(self) -> PrecomputedFeatures | None:
+        """The front end, if the model takes stored features in place of audio."""
+        return self.features if isinstance(self.features, PrecomputedFeatures) else None
+
+    @property
+    def sample_rate(self) -> Any:
+        """Its input's steps in a second: an int for audio, and a float for stored features."""
         return self.features.sample_rate
 
     @property

@@ -1,21 +1,25 @@
 """The model that a new run starts from, and `asrkit.build`'s module and data."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.config.features import is_precomputed, refuse_waveform_keys
 from asrkit.config.resume import with_later_keys
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.heads.base import WeightedTerms
-from asrkit.training.config import RunConfig
+from asrkit.settings import construct
+from asrkit.training.config import DataConfig, RunConfig
 from asrkit.training.corpora import Corpora
 from asrkit.training.datamodule import SpeechDataModule
 from asrkit.training.finetune.adaptation import adapted_bundle, load_pretrained
 from asrkit.training.module import SpeechModule
+from asrkit.training.stored_features import check_corpora, estimate_statistics, with_format_of_data
 from asrkit.training.validation.scoring import ValidationScoring
 
 log = logging.getLogger(__name__)
@@ -26,15 +30,26 @@ NO_LIMITS = {"precision": 32, "limit_train_batches": None, "limit_val_batches": 
 NO_LIMITS |= {"overfit_batches": 0, "fast_dev_run": False}
 
 
+def open_corpora(config: dict[str, Any], start: ModelBundle | None) -> Corpora:
+    """Of audio or of stored features, as the model to `start` from, or else the config, has it."""
+    if features := bool(start.model.precomputed) if start else is_precomputed(config):
+        refuse_waveform_keys(config["data"])
+    return Corpora(construct(DataConfig, config["data"], "data"), features=features)
+
+
 def initial_bundle(
     config: RunConfig, corpora: Corpora, ranks: Ranks, pretrained: ModelBundle | None
 ) -> ModelBundle:
     if pretrained:
-        return adapted_bundle(pretrained, config, corpora, ranks)
-    tokenizer = ranks.broadcast(lambda: corpora.new_tokenizer(config.tokenizer))
-    torch.manual_seed(config.seed)
-    model = build_model(config.model, len(tokenizer), trust_code=True)  # the user's own config
-    return ModelBundle(model, tokenizer, config.model, corpora.longest)
+        bundle = adapted_bundle(pretrained, config, corpora, ranks)
+    else:
+        tokenizer = ranks.broadcast(lambda: corpora.new_tokenizer(config.tokenizer))
+        torch.manual_seed(config.seed)
+        model = build_model(config.model, len(tokenizer), trust_code=True)  # the user's own config
+        bundle = ModelBundle(model, tokenizer, config.model, corpora.longest)
+    check_corpora(corpora, bundle.model)
+    estimate_statistics(corpora, bundle.model)
+    return bundle
 
 
 def build_for_users_trainer(
@@ -52,7 +67,12 @@ def build_for_users_trainer(
     if config.data.batch_duration == "auto":
         raise UserError("data.batch_duration=auto needs asrkit.train. Here, give it in seconds.")
     pretrained = load_pretrained(config) if config.finetune else None
-    corpora, scoring = Corpora(config.data), ValidationScoring(config.scoring)
+    corpora, scoring = (
+        open_corpora(raw | {"data": data}, pretrained),
+        ValidationScoring(config.scoring),
+    )
+    raw = with_format_of_data(raw, corpora, given)
+    config = replace(config, model=raw["model"])
     scoring.choose(corpora.target_style(), corpora.reference_styles(), {})
     with torch.random.fork_rng(devices=[]):
         bundle = initial_bundle(config, corpora, Ranks(), pretrained)

@@ -34,11 +34,10 @@ from asrkit.training.callbacks.best_models import BestModels
 from asrkit.training.callbacks.checkpoint import RunCheckpointer, position_of
 from asrkit.training.callbacks.states import CallbackStates, refuse_unloadable
 from asrkit.training.config import RunConfig, instantiate, sections_in
-from asrkit.training.corpora import Corpora
 from asrkit.training.datamodule import SpeechDataModule
 from asrkit.training.finetune.adaptation import load_pretrained
 from asrkit.training.finetune.interpolation import try_interpolations
-from asrkit.training.initial_model import initial_bundle
+from asrkit.training.initial_model import initial_bundle, open_corpora
 from asrkit.training.loggers.files import RunFolderLogger
 from asrkit.training.loggers.log_file import capture_log
 from asrkit.training.loggers.trackers import Trackers, build_logger
@@ -53,6 +52,7 @@ from asrkit.training.optim.schedules import build_schedule
 from asrkit.training.reports.steps import training_metric_names
 from asrkit.training.reports.summary import log_end, log_start
 from asrkit.training.run_folder import RunFolder
+from asrkit.training.stored_features import check_corpora, with_format_of_data
 from asrkit.training.trainer import build_trainer, quiet_lightning, torch_state_restored
 from asrkit.training.validation.report import validation_metric_names
 from asrkit.training.validation.scorer import Scorer
@@ -110,24 +110,27 @@ class Run:
         self.must_save = not read or read.path != folder.checkpoint
         saved_config = read.content["training"]["config"] if read else None
         raw, changes = ranks.broadcast(lambda: folder.settle(asked, given, saved_config))
-        self.raw_config = raw
         self.unfinished = ""  # the message, on rank 0, if the time has run out
-        self.config = config = RunConfig.parse(raw)
+        config = RunConfig.parse(raw)
         self.device = device_of_rank(
             config.trainer.accelerator, config.trainer.devices, ranks.world
         )
         # Callbacks and the pretrained model come before the data, since they fail faster.
-        callbacks = self.users_callbacks()
+        callbacks = self.users_callbacks(config)
         self.pretrained = load_pretrained(config) if config.finetune and self.is_new else None
         scoring = ValidationScoring(config.scoring)
-        self.corpora = corpora = Corpora(config.data)
+        saved = resume.unpack_checkpoint(read, config) if read else None
+        self.corpora = corpora = open_corpora(raw, saved.bundle if saved else self.pretrained)
+        self.raw_config = raw = with_format_of_data(raw, corpora, given.keys)
+        self.config = config = RunConfig.parse(raw)
         fingerprints = corpora.fingerprints | scoring.fingerprints
         refuse_other_views(ranks, fingerprints)
-        saved = resume.unpack_checkpoint(read, config) if read else None
         state = saved.training if saved else {}
         if saved:
             resume.forget_changed_callbacks(state, raw, self.extras.callbacks)
         bundle = saved.bundle if saved else initial_bundle(config, corpora, ranks, self.pretrained)
+        if saved:
+            check_corpora(corpora, bundle.model)
         self.module = module = SpeechModule(
             bundle,
             config,
@@ -175,14 +178,14 @@ class Run:
         if saved:
             resume.log_resuming(state, changes, len(ranks), total_steps)
 
-    def users_callbacks(self) -> list[Callback]:
+    def users_callbacks(self, config: RunConfig) -> list[Callback]:
         for name, kind in (("callbacks", Callback), ("loggers", Logger)):
             if others := [x for x in getattr(self.extras, name) if not isinstance(x, kind)]:
                 raise UserError(
                     f"{name}: {others[0]!r} is not a pytorch_lightning {kind.__name__}. Pass an "
                     "instance, and import its class from pytorch_lightning, not from lightning."
                 )
-        sections = sections_in(self.config.trainer.callbacks, "trainer.callbacks")
+        sections = sections_in(config.trainer.callbacks, "trainer.callbacks")
         callbacks = [instantiate(x, key, Callback) for key, x in sections] + self.extras.callbacks
         if any(isinstance(x, StochasticWeightAveraging | WeightAveraging) for x in callbacks):
             raise UserError(

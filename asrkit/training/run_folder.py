@@ -19,6 +19,7 @@ from asrkit.checkpoint.run_models import (
     TOP,
     UNFINISHED,
 )
+from asrkit.config.features import FROM_THE_DATA, is_precomputed
 from asrkit.config.given import Given
 from asrkit.config.overrides import PATH_KEYS
 from asrkit.config.resume import (
@@ -101,7 +102,9 @@ class RunFolder:
                 f"{self.path} holds a different run: {'; '.join(refused[:5])}{more}. "
                 "Undo that to resume it, or give this run another run_dir."
             )
-        if kept := differences(settled, config):
+        filled_in = FROM_THE_DATA if is_precomputed(config) else ()
+        kept = {key: x for key, x in differences(settled, config).items() if key not in filled_in}
+        if kept:
             values = (f"{key}={own} (default: {default})" for key, (own, default) in kept.items())
             log.warning(f"The run keeps its own values of keys not given: {', '.join(values)}.")
         return settled, [*changes.values()]

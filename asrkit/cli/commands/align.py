@@ -37,7 +37,7 @@ def align(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     from asrkit.data.index import open_corpus
     from asrkit.inference.aligning import align_corpus
 
-    keys = model_arguments.reader_keys(options)
+    keys = model_arguments.reader_keys(options, recognizer)
     corpora = [open_corpus(path, **keys) for path in options.inputs]
 
     def work() -> list["Outcome"]:

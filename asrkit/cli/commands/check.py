@@ -13,12 +13,19 @@ from dataclasses import dataclass
 from asrkit.cli.console import Parser, user_path
 from asrkit.cli.overwriting import refuse_to_overwrite
 from asrkit.config.composition import split_overrides
+from asrkit.config.features import (
+    PRECOMPUTED,
+    chosen_front_end,
+    refuse_other_front_end,
+    refuse_waveform_keys,
+)
 from asrkit.data.options import READ_KEYS_HELP, ReadKeys
 from asrkit.files import atomic_write
 from asrkit.logs import printable
 from asrkit.settings import CountOrZero, NonNegative, Positive, construct
 
 KEYS_HELP = f"""keys:
+  features=precomputed check DATA's stored features, and not its audio; --model knows by itself
   data.min_duration    training drops shorter utterances (0.1 s)
   data.max_duration    and longer ones (30 s)
   data.keep_empty_text rows with no text are no fault (false)
@@ -60,13 +67,22 @@ def main(arguments: list[str]) -> int:
     from asrkit.data.validation.report import check_corpus
     from asrkit.data.workers import usable_cores
 
-    tokenizer = frame_seconds = None
+    tokenizer = frame_seconds = model_format = None
+    front_end = chosen_front_end(config)
     if options.model is not None:
         from asrkit.checkpoint.load import load_bundle  # loads torch
         from asrkit.heads import shortest_token_seconds
+        from asrkit.inference.stored_features import format_of_model
 
         bundle = load_bundle(options.model, trust_code=options.trust_code)
         tokenizer, frame_seconds = bundle.tokenizer, shortest_token_seconds(bundle.model)
+        refuse_other_front_end(front_end, bundle.config)
+        if bundle.model.precomputed:
+            model_format = format_of_model(bundle.model.precomputed)
+    if features := front_end == PRECOMPUTED or model_format is not None:
+        refuse_waveform_keys(config["data"])
+        if output:
+            parser.error("--write-good writes a NeMo manifest, which cannot hold stored features")
     checker = Checker(
         data.min_duration,
         data.max_duration,
@@ -74,6 +90,8 @@ def main(arguments: list[str]) -> int:
         frame_seconds,
         data.channels,
         data.keep_empty_text,
+        features,
+        model_format,
     )
     workers = usable_cores() if data.num_workers is None else data.num_workers
     faulty = False

@@ -38,7 +38,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--report", metavar="FILE", type=user_path, help="write an HTML page of the errors"
     )
-    meaning = "a NeMo or lhotse manifest, a Shar or Kaldi folder, or a table"
+    meaning = (
+        "a NeMo or lhotse manifest, a Shar or Kaldi folder, a table, Parquet, WebDataset shards or "
+        "NeMo's input_cfg, on disk or at a URL"
+    )
     options = model_arguments.parse(parser, arguments, "DATA", meaning, "evaluate")
     if options.config["decoding"].get("nbest") != 1:
         parser.error("decoding.nbest has no effect here; `asrkit transcribe` lists the texts")
@@ -59,7 +62,7 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
 
     scoring = construct(ScoringConfig, options.config["scoring"], "scoring")
     normalizer = scoring.normalizer()
-    keys = model_arguments.reader_keys(options)
+    keys = model_arguments.reader_keys(options, recognizer)
     is_rank_zero = recognizer.ranks.is_rank_zero
     corpora = [open_corpus(path, **keys) for path in options.inputs]
     if options.report:

@@ -38,7 +38,8 @@ def main(arguments: list[str]) -> int:
     from asrkit.checkpoint.load import load_bundle
     from asrkit.inference.lm import write_lm
 
-    tokenizer = load_bundle(options.model, trust_code=options.trust_code).tokenizer
-    write_lm(output, options.texts, tokenizer, options.order)
+    bundle = load_bundle(options.model, trust_code=options.trust_code)
+    features = bool(bundle.model.precomputed)
+    write_lm(output, options.texts, bundle.tokenizer, options.order, features=features)
     log.info("Wrote %s. Use it with decoding.beam=4 decoding.lm=%s", output, output)
     return 0

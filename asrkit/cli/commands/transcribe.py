@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def main(arguments: list[str]) -> int:
     parser = Parser("transcribe", __doc__, "MODEL INPUT... [-o FILE] [--format F] [KEY=VALUE...]")
     output.add_arguments(parser, output.FORMATS)
-    meaning = "an audio file, a folder of audio, or DATA as for `evaluate`"
+    meaning = "an audio or video file, a folder of them, or DATA as for `evaluate`"
     options = model_arguments.parse(parser, arguments, "INPUT", meaning)
     output.check_arguments(parser, options, output.FORMATS)
     return model_arguments.run_with_recognizer(transcribe, options)
@@ -37,7 +37,7 @@ def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     def opened(path: str) -> Corpus:
         if has_audio_suffix(path) and "{" not in path and not exists(path):
             return Corpus.of([Utterance(path, path, path, 0, duration=0.0)])  # it fails alone
-        return open_input(path, **model_arguments.reader_keys(options))
+        return open_input(path, **model_arguments.reader_keys(options, recognizer))
 
     corpora = [*map(opened, options.inputs)]
     work = partial(recognizer.transcribe_corpora, corpora)

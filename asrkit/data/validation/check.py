@@ -14,6 +14,8 @@ from asrkit.data.audio.loading import is_clamped, load_audio, native_rate, with_
 from asrkit.data.channels import choose_channels
 from asrkit.data.corpus import short_hash
 from asrkit.data.records import Channels, Problem, RowError, Utterance
+from asrkit.data.stored_features import FeatureFormat, feature_format, load_features
+from asrkit.data.validation.formats import mismatch, refuse_audio
 from asrkit.data.workers import map_on_cores
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
 from asrkit.text.tags import TAG
@@ -34,6 +36,7 @@ class RowResult:
     unknown_characters: Counter[str] = field(default_factory=Counter)
     clamped: bool = False
     differing_channels: set[str] = field(default_factory=set)
+    feature_format: FeatureFormat | None = None
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Checker:
     ctc_frame_seconds: float | None = None  # of a model with a CTC head
     channels: Channels = "average"
     keep_empty_text: bool = False
+    features: bool = False  # the rows are of stored features
+    model_format: FeatureFormat | None = None  # without it, rows must be like the first one
 
     def __post_init__(self) -> None:
         self.min_duration = max(self.min_duration, SHORTEST_SPEECH_SECONDS)
@@ -52,7 +57,8 @@ class Checker:
     def check(self, items: Iterable[Utterance | Problem], workers: int) -> Iterator[RowResult]:
         """A result for each item, in order, from up to `workers` processes."""
         first_places: dict[bytes, tuple[str, int]] = {}
-        tasks = chunked(items, ROWS_PER_TASK)
+        wanted, whose = self.model_format, "the model's" if self.model_format else "the first row's"
+        tasks = chunked(map(_not_audio, items) if self.features else items, ROWS_PER_TASK)
         for result in chain.from_iterable(map_on_cores(self._check_rows, tasks, workers)):
             if (utterance := result.utterance) is not None:
                 place = sys.intern(utterance.file), utterance.line
@@ -61,6 +67,10 @@ class Checker:
                     where = f"line {line}" if file == utterance.file else f"line {line} of {file}"
                     cause = f"duplicate id: {utterance.id} is on {where} too"
                     result.problems.append(utterance.problem(f"{cause}. Remove or rename one."))
+                if own := result.feature_format:
+                    wanted = wanted or own
+                    if reason := mismatch(own, wanted, whose):
+                        result.problems.append(utterance.problem(reason))
             yield result
 
     def _check_rows(self, items: list[Utterance | Problem]) -> list[RowResult]:
@@ -71,9 +81,12 @@ class Checker:
         lacking = self.tokenizer.unknown_characters(utterance.text) if self.tokenizer else Counter()
         # Training leaves out a tag that the model cannot write, and says so.
         unknown = Counter({text: n for text, n in lacking.items() if not TAG.match(text)})
-        reasons, clamped, differing = [], False, set[str]()
+        reasons, clamped, differing, form = [], False, set[str](), None
         try:
-            utterance, clamped = self._check_audio(utterance, differing)
+            if utterance.features:
+                form = self._check_features(utterance)
+            else:
+                utterance, clamped = self._check_audio(utterance, differing)
             self._check_density(utterance)
         except RowError as error:
             reasons.append(str(error))
@@ -87,13 +100,27 @@ class Checker:
                 f"the model's tokenizer lacks {', '.join(map(repr, unknown))}. Change the text, or "
                 "train with another tokenizer."
             )
-        return RowResult(utterance, [*map(utterance.problem, reasons)], unknown, clamped, differing)
+        problems = [*map(utterance.problem, reasons)]
+        return RowResult(utterance, problems, unknown, clamped, differing, form)
+
+    def _check_features(self, utterance: Utterance) -> FeatureFormat:
+        self._check_duration(utterance)
+        load_features(utterance)
+        return feature_format(utterance)
 
     def _check_audio(self, utterance: Utterance, differing: set[str]) -> tuple[Utterance, bool]:
         """The utterance with its duration, and whether its end had to be clamped."""
         if math.isnan(utterance.duration):
             utterance = with_duration(utterance)
         rate = native_rate(utterance)  # a wrong duration shows here, before any decoding
+        self._check_duration(utterance)
+        samples = load_audio(utterance, rate, differing=differing)
+        may_be_silent = self.keep_empty_text and not utterance.text
+        if not len(samples) or (np.ptp(samples) < SILENCE and not may_be_silent):
+            raise RowError("the audio is silent. Check its channel and times, or remove the row.")
+        return utterance, is_clamped(utterance, len(samples) / rate)
+
+    def _check_duration(self, utterance: Utterance) -> None:
         if utterance.duration > self.max_duration:
             raise RowError(
                 f"it lasts {utterance.duration:g} s, and training drops what is over "
@@ -104,11 +131,6 @@ class Checker:
                 f"it lasts {utterance.duration:g} s, and training drops what is under "
                 f"data.min_duration={self.min_duration:g}. Remove the row."
             )
-        samples = load_audio(utterance, rate, differing=differing)
-        may_be_silent = self.keep_empty_text and not utterance.text
-        if not len(samples) or (np.ptp(samples) < SILENCE and not may_be_silent):
-            raise RowError("the audio is silent. Check its channel and times, or remove the row.")
-        return utterance, is_clamped(utterance, len(samples) / rate)
 
     def _check_density(self, utterance: Utterance) -> None:
         text = utterance.text
@@ -124,3 +146,9 @@ class Checker:
                 f"the transcript has more tokens than {utterance.duration:g} s of audio can hold: "
                 f"it needs {needed} frames, and has {frames}. Check that the two belong together."
             )
+
+
+def _not_audio(item: Utterance | Problem) -> Utterance | Problem:
+    if isinstance(item, Utterance):
+        refuse_audio(item)
+    return item

@@ -87,7 +87,7 @@ def check_corpus(
 ) -> Report:
     """Check the DATA at `path`, and write its usable rows to `good` as a NeMo manifest."""
     report = Report(path)
-    items = scan(path, strict=True, measure=False, **keys)
+    items = scan(path, strict=True, measure=False, features=checker.features, **keys)
     results = checker.check(items, workers)
     for result in tqdm(results, printable(path), unit=" rows", leave=False, disable=None):
         report.add(result)

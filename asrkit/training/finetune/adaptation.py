@@ -16,6 +16,7 @@ from asrkit.checkpoint.build import (
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle, longest_of
 from asrkit.checkpoint.vocabulary import weights_for
+from asrkit.config.features import FRONT_END, refuse_other_front_end
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.heads import HEADS, token_tables
@@ -35,7 +36,9 @@ NO_MASKS = {"_target_": "asrkit.nn.SpecAugment", "frequency_masks": 0, "time_mas
 
 def load_pretrained(config: RunConfig) -> ModelBundle:
     assert config.finetune is not None
-    return load_bundle(config.finetune.model, trust_code=config.finetune.trust_code)
+    bundle = load_bundle(config.finetune.model, trust_code=config.finetune.trust_code)
+    refuse_other_front_end(flatten({"model": config.model}).get(FRONT_END), bundle.config)
+    return bundle
 
 
 def adapted_bundle(
@@ -119,7 +122,7 @@ def with_overrides(config: dict[str, Any], overrides: Any) -> dict[str, Any]:
     if overrides.get("augment", {}) is None:
         config["augment"] = None
     for key, value in flatten(overrides).items():
-        if value is None and ("." in key or key == "augment"):
+        if (value is None and ("." in key or key == "augment")) or f"model.{key}" == FRONT_END:
             continue
         *path, name = key.split(".")
         if not path or not only_affects_training(key):

@@ -36,7 +36,7 @@ class Shape(NamedTuple):
     tokens: int
 
     @classmethod
-    def of(cls, batch: Batch, sample_rate: int) -> Self:
+    def of(cls, batch: Batch, sample_rate: float) -> Self:
         samples, tokens = batch.audio.values.shape[1], batch.tokens.values.shape[1]
         return cls(len(batch), samples / sample_rate, tokens)
 
@@ -102,8 +102,9 @@ class MemoryProbe:
             x.numel() for x in states if isinstance(x, Tensor)
         )  # which are there already
         held = torch.empty(max(0, numbers), device=device)
+        frame = (model.precomputed.width,) if model.precomputed else ()
         with torch.autocast(device.type, self.precision, self.precision != torch.float32):
-            batch = made_up(shape, model.sample_rate).to(device)
+            batch = made_up(shape, model.sample_rate, frame).to(device)
             loss = self.objective(batch, 1).total
         torch.autograd.grad(loss, trained, allow_unused=True)
         del held
@@ -178,10 +179,11 @@ def unstretched(model: SpeechModel) -> Iterator[float]:
         augment.time_stretch = stretch
 
 
-def made_up(shape: Shape, sample_rate: int) -> Batch:
+def made_up(shape: Shape, sample_rate: float, frame: tuple[int, ...] = ()) -> Batch:
+    """`frame` is the shape of one step of the input, which for audio is a number."""
     count, samples = shape.utterances, round(shape.seconds * sample_rate)
-    noise = torch.randn(samples, generator=torch.Generator().manual_seed(0)) / 10
-    audio = Padded(noise.repeat(count, 1), torch.full((count,), samples))
+    noise = torch.randn(samples, *frame, generator=torch.Generator().manual_seed(0)) / 10
+    audio = Padded(torch.stack([noise] * count), torch.full((count,), samples))
     ids = torch.arange(shape.tokens).repeat(count, 1) % 2
     names = [""] * count
     return Batch(audio, Padded(ids, torch.full((count,), shape.tokens)), names, names, [0] * count)

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from asrkit.data.validation.formats import describe
 from asrkit.distributed.device import PRECISION_NAMES
+from asrkit.inference.stored_features import format_of_model
 from asrkit.training.callbacks.best_models import BestModels, by_head
 from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.module import SpeechModule
@@ -28,6 +30,14 @@ def log_start(
     if normalizer := module.scoring.asked:
         steps = [*normalizer.names, *filter(None, [config.scoring.substitutions])]
         log.info(f"           scored after normalising both sides: {', '.join(steps)}")
+    if features := model.precomputed:
+        projected = f", projected to {features.output_dim}" * (
+            features.output_dim != features.width
+        )
+        log.info(
+            f"Features   {describe(format_of_model(features))}{projected}; an encoder frame "
+            f"every {1000 * model.frame_seconds:g} ms"
+        )
     parameters = sum(parameter.numel() for parameter in model.parameters())
     titles = [head.title for head in module.objective.heads.values()]
     heads = f"{' and '.join(titles)} {'heads' if len(titles) > 1 else 'head'}"
