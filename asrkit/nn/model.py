@@ -23,7 +23,7 @@ class SpeechModel(nn.Module):
     def __init__(
         self,
         *,
-        features: LogMel | PrecomputedFeatures,
+        features: LogMel,  # or PrecomputedFeatures, or a class of the user's own
         augment: nn.Module | None,
         encoder: nn.Module,
         heads: Mapping[str, nn.Module | None],
