@@ -4,11 +4,12 @@ lhotse opens nothing itself. So commands and URLs stay in our hands, every forma
 works in a cut, and a file of the wrong length is an error where lhotse would pad or trim it.
 """
 
+import base64
 import io
 import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,12 +19,13 @@ import soundfile
 import soxr
 import torch
 from lhotse import AudioSource, Features, Recording
-from lhotse.augmentation import Resample, Tempo
+from lhotse.augmentation import Tempo
 from lhotse.cut import MixedCut
 from lhotse.cut.set import deserialize_cut
 
-from asrkit.data.audio.loading import native_rate, select_channels
-from asrkit.data.audio.recording import open_recording
+from asrkit.data.audio.loading import select_channels
+from asrkit.data.audio.recording import open_encoded, open_recording
+from asrkit.data.audio.truncation import DURATION_TOLERANCE
 from asrkit.data.records import RowError, Utterance
 from asrkit.data.stored_features import load_features, storage_of
 from asrkit.errors import UserError, first_line
@@ -52,21 +54,29 @@ class _Source(AudioSource):
         self, offset: float = 0.0, duration: float | None = None, **_: Any
     ) -> np.ndarray:
         """With no `duration`, lhotse expects as much as the whole recording has."""
-        is_whole, is_command = duration is None, self.type == "command"
-        seconds = self.seconds if duration is None else duration
-        part = Utterance("", self.source, "", 0, "", None, offset, seconds, is_whole)
-        part = part._replace(is_command=is_command)
-        if self.type == "memory":
-            part = part._replace(audio="the audio in the manifest", cut=json.dumps(self.source))
-        rate = native_rate(part)  # which checks the times
-        with open_recording(part) as file:
-            first = min(round(offset * rate), file.frames)
-            stop = file.frames if is_whole else min(first + round(seconds * rate), file.frames)
-            samples = file.read(first, stop)
-        samples = select_channels(samples, tuple(range(len(self.channels))), part.source)
+        end = offset + (self.seconds if duration is None else duration)
+        with self._open() as file:
+            rate, excess = file.samplerate, file.frames / file.samplerate - end
+            if excess < -DURATION_TOLERANCE or (duration is None and excess > DURATION_TOLERANCE):
+                raise RowError(
+                    f"the cut ends at {end:g} s, but {file.name} lasts {end + excess:g} s. "
+                    "Correct its times, or the file if that is incomplete."
+                )
+            stop = (
+                file.frames if duration is None else round(offset * rate) + round(duration * rate)
+            )
+            stop = min(stop, file.frames)
+            samples = file.read(min(round(offset * rate), stop), stop)
+        samples = select_channels(samples, tuple(range(len(self.channels))), file.name)
         if rate != self.rate:  # as for Opus, which has no rate of its own
             samples = soxr.resample(samples, rate, self.rate, quality="HQ")
         return np.ascontiguousarray(samples.T)
+
+    def _open(self) -> AbstractContextManager[Any]:
+        if self.type == "memory":
+            content = io.BytesIO(base64.b64decode(self.source))
+            return open_encoded("the audio in the manifest", content)
+        return open_recording(Utterance("", self.source, "", 0, is_command=self.type == "command"))
 
 
 class _Features(Features):
@@ -104,8 +114,7 @@ def _prepared(item: Any) -> Any:
         rate, seconds = item.sampling_rate, item.duration
         for transform in reversed(transforms):
             seconds = transform.reverse_timestamps(0.0, seconds, item.sampling_rate)[1]
-            if isinstance(transform, Resample):
-                rate = transform.source_sampling_rate
+            rate = getattr(transform, "source_sampling_rate", rate)
         item.sources = [_Source(**vars(x), rate=rate, seconds=seconds) for x in item.sources]
     return item
 

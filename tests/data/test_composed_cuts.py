@@ -198,7 +198,8 @@ def test_a_truncated_shard_is_told_once(one):
     archive.write_bytes(archive.read_bytes()[:90_000])
     *whole, problem = scan("shar", strict=True)
     assert [len(load_audio(utterance, RATE)) for utterance in whole] == [RATE, RATE]
-    assert "is truncated: it ends after 2 cuts" in problem.reason
+    assert "is truncated" in problem.reason
+    assert problem.line == 3
 
 
 @pytest.fixture(scope="module")

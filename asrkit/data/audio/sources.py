@@ -1,6 +1,5 @@
 """Where an utterance's bytes come from: a file, a URL, a shard, a command, or a lhotse cut."""
 
-import base64
 import functools
 import io
 import subprocess
@@ -30,8 +29,6 @@ def open_source(utterance: Utterance) -> BinaryIO:
 
 @functools.lru_cache(maxsize=1)  # a check opens each row several times
 def _audio_of(cut: str) -> bytes:
-    if cut.startswith('"'):  # a source within a cut: a file in base64
-        return base64.b64decode(cut)
     from asrkit.data.cut_loading import cut_as_wav  # lhotse is slow to import
 
     return cut_as_wav(cut)

@@ -43,8 +43,7 @@ class SharArchive:
         parts = ((*m[0].rpartition("."), m) for m in listed if m[1] + m[2] <= size)
         members = {cut: member for cut, _, kind, member in parts if kind not in _METADATA}
         fault = (
-            f"{self.path} is truncated: it ends after {len(members):,} cuts, so this cut and those "
-            "after it are lost. Copy it again."
+            f"{self.path} is truncated, so the shard's cuts from here on are lost. Copy it again."
         )
         return members, "" if is_whole else fault
 

@@ -64,8 +64,8 @@ def spoken_in(track: Track, total: float) -> Iterator[Spoken]:
             yield said
         elif min(said.end, end) - max(said.start, start) > OVERHANG_TOLERANCE:
             raise RowError(
-                f"supervision {supervision.get('id')} reaches {overhang:.2f} s beyond it, so the "
-                "text has words that the audio lacks. Cut between supervisions, as "
+                f"supervision {supervision.get('id')} reaches {overhang:.2f} s beyond its cut, "
+                "so the text has words that the audio lacks. Cut between supervisions, as "
                 "trim_to_supervisions(keep_overlapping=False) does."
             )
 
