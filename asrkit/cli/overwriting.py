@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 from asrkit.errors import UserError
 from asrkit.files import AUDIO_SUFFIXES, MODEL_SUFFIXES
+from asrkit.urls import is_url
 
 if TYPE_CHECKING:
     from asrkit.data.records import Utterance
+    from asrkit.data.storage.paths import AnyPath
 
 KALDI_FILES = ("*.scp", "*.scp.gz", "text", "text.gz", "segments*", "utt2*", "spk2*", "reco2*")
 TRANSFORMERS_FILES = ("*config.json", "tokenizer.*", "*.safetensors", "*.index.json", "README.md")
@@ -57,20 +59,25 @@ def _refuse_among(output: Path, files: Iterable[str | Path]) -> None:
 def _files_behind(given: str) -> Iterator[Path]:
     # These imports are deferred, so that --help answers at once.
     from asrkit.checkpoint.hub import Repository, is_repository_id
-    from asrkit.data.scan import expand, source_files
+    from asrkit.data.patterns import expand
+    from asrkit.data.source_files import source_files
 
+    if is_url(given):
+        return
     if is_repository_id(given):
         name, _, revision = given.partition("@")
         with suppress(UserError):
             given = str(Repository.cached(name, revision or None).snapshot)
     # A tar's manifest lies beside it.
     for path in {x.parent if x.suffix == ".tar" else x for x in map(Path, expand(given))}:
-        yield from _files_in(path) if path.is_dir() else source_files(str(path))
+        files = _files_in(path) if path.is_dir() else source_files(str(path))
+        yield from (file for file in files if isinstance(file, Path))
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
+def _files_in(folder: Path) -> Iterator["AnyPath"]:
     """Those of its corpus or model. Any other, such as an earlier output, may be replaced."""
     from asrkit.data.readers import kaldi, lhotse_sets, tarred
+    from asrkit.data.source_files import files_of_set
 
     patterns = ["*.tar", f"{tarred.MANIFEST}*", f"{tarred.SHARDED_MANIFESTS}/*"]
     patterns += _run_files(folder)
@@ -79,6 +86,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
     if (folder / "config.json").exists():
         patterns += TRANSFORMERS_FILES
     yield from (file for pattern in patterns for file in folder.glob(pattern))
+    with suppress(OSError, UserError):  # reading the folder will report it
+        yield from files_of_set(folder)
     for manifest in (*lhotse_sets.manifests_in(folder), *folder.glob("*supervisions*.json*")):
         yield from (manifest, lhotse_sets.partner_of(manifest))
 

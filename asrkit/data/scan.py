@@ -1,38 +1,40 @@
 """One pass over DATA of any kind, which yields its utterances and its faults."""
 
 import math
-import os.path
-import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice, product
-from pathlib import Path
+from itertools import chain, islice
 from typing import Any, TypeVar
 
-from more_itertools import constrained_batches
+from more_itertools import constrained_batches, spy
 
 from asrkit.data.audio.loading import with_duration
 from asrkit.data.options import ReadOptions
-from asrkit.data.readers.detect import choose_reader, files_behind
+from asrkit.data.patterns import expand
+from asrkit.data.readers.detect import Part, find_parts
 from asrkit.data.readers.json_rows import is_document, parse_json_lines
 from asrkit.data.readers.lines import Line, read_lines
-from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.readers.nemo import nemo_locator, read_nemo, read_nemo_rows
-from asrkit.data.readers.tarred import read_nemo_tars
+from asrkit.data.readers.peers.json_table import read_json_table, read_table_rows, table_locator
+from asrkit.data.readers.shards.parquet import read_parquet
+from asrkit.data.readers.shards.webdataset import read_shard
 from asrkit.data.records import Items, Problem, RowError, Skipped, Utterance
+from asrkit.data.source_files import source_files as source_files
 from asrkit.data.storage.cache import ShardCache, use_cache
 from asrkit.data.storage.paths import forget_stores
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError
-from asrkit.files import expand_home
 
 Lines = Iterable[Line | Problem]
 Result = TypeVar("Result")
 
 ROWS_PER_BLOCK, CHARACTERS_PER_BLOCK = 10_000, 4_000_000
-MAX_PATHS = 100_000
-# NeMo also writes the braces as _OP_ and _CL_, which no shell expands.
-_GROUP = re.compile(r"(?:\{|_OP_)(\d{1,12}\.\.\d{1,12}|[^{},]*(?:,[^{},]*)+)(?:\}|_CL_)")
+_SHARDS_FOR_CORES = 4  # fewer are read before processes would have started
+# For the readers of JSON Lines: what locates a file's audio, and what reads some of its rows.
+_BY_LINES: dict[object, tuple[Any, Any]] = {
+    read_nemo: (nemo_locator, read_nemo_rows),
+    read_json_table: (table_locator, read_table_rows),
+}
 _COMMAND = (
     "the audio comes from a command. If you trust this corpus to run commands, pass "
     "data.allow_commands=true. Or name the file itself: WAV, FLAC, MP3, Opus and SPHERE are read "
@@ -60,29 +62,41 @@ def begin_reading(**options: Any) -> ReadOptions:
 def scan_in_blocks(
     path: str, pack: Callable[[Items], Result], options: ReadOptions
 ) -> Iterator[Result]:
-    """`pack` of each block of a scan, in order. A NeMo manifest is parsed on several cores."""
-    is_one_file = expand(path) == [path] and not path.endswith(".tar")
-    if is_one_file and choose_reader(path, options) is read_nemo and not is_document(path):
-        work = partial(_pack_lines, path, pack, nemo_locator(path, options), options)
+    """`pack` of each block of a scan, in order. Shards and JSON Lines take several cores."""
+    first, parts = spy(find_parts(expand(path), options), _SHARDS_FOR_CORES)
+    is_sharded = all(part.reader in (read_parquet, read_shard) for part in first)
+    if is_sharded and len(first) == _SHARDS_FOR_CORES:
+        return map(_unless_raised, map_on_cores(partial(_pack_shard, pack), [*parts]))
+    if len(first) == 1 and first[0].reader in _BY_LINES and not is_document(first[0].path):
+        [part] = first
+        work = partial(_pack_lines, part, pack, _BY_LINES[part.reader][0](part.path, part.options))
         limits = CHARACTERS_PER_BLOCK, ROWS_PER_BLOCK, _length
-        return map_on_cores(work, constrained_batches(read_lines(path), *limits, strict=False))
-    items = _complete(read_data(path, options), options, measure=True)
-    return (pack(chain([first], islice(items, ROWS_PER_BLOCK - 1))) for first in items)
+        return map_on_cores(work, constrained_batches(read_lines(part.path), *limits, strict=False))
+    items = _complete((item for part in parts for item in part.read()), options, measure=True)
+    return (pack(chain([item], islice(items, ROWS_PER_BLOCK - 1))) for item in items)
 
 
 def _length(line: Line | Problem) -> int:
     return 0 if isinstance(line, Problem) else len(line[1])
 
 
-def _pack_lines(
-    path: str,
-    pack: Callable[[Items], Result],
-    find: AudioLocator,
-    options: ReadOptions,
-    lines: Lines,
-) -> Result:
-    items = read_nemo_rows(path, parse_json_lines(path, lines), find, options)
-    return pack(_complete(items, options, measure=True))
+def _pack_lines(part: Part, pack: Callable[[Items], Result], find: Any, lines: Lines) -> Result:
+    read_rows = _BY_LINES[part.reader][1]
+    items = read_rows(part.path, parse_json_lines(part.path, lines), find, part.options)
+    return pack(_complete(part.tagged(items), part.options, measure=True))
+
+
+def _pack_shard(pack: Callable[[Items], Result], part: Part) -> Result | UserError:
+    try:
+        return pack(_complete(part.read(), part.options, measure=True))
+    except UserError as error:  # the loader would put its traceback in the message
+        return error
+
+
+def _unless_raised(result: Result | UserError) -> Result:
+    if isinstance(result, UserError):
+        raise result
+    return result
 
 
 def _complete(items: Items, options: ReadOptions, measure: bool) -> Items:
@@ -117,36 +131,7 @@ def nothing_in(path: str, wanted: str, skipped: int) -> UserError:
     return UserError(f"{path}: there are no {wanted} in it. Check the path.")
 
 
-def expand(path: str) -> list[str]:
-    """The paths that DATA stands for: itself if it exists, or else a pattern's, as `{08..10}`."""
-    path = expand_home(path)
-    if os.path.lexists(path):
-        return [path]
-    parts = _GROUP.split(path)  # literal text and groups, in turn
-    choices = [_choices(part) if n % 2 else [part] for n, part in enumerate(parts)]
-    if math.prod(map(len, choices)) > MAX_PATHS:
-        raise UserError(f"{path}: the pattern names over {MAX_PATHS:,} files. Narrow it.")
-    return ["".join(chosen) for chosen in product(*choices)]
-
-
-def _choices(group: str) -> list[str]:
-    if "," in group:
-        return group.split(",")
-    first, last = group.split("..")
-    low, high = sorted((int(first), int(last)))
-    width = len(first) if first.startswith("0") else 0
-    return [str(number).zfill(width) for number in range(low, high + 1)[: MAX_PATHS + 1]]
-
-
-def source_files(path: str) -> list[Path]:
-    return sorted({file for part in expand(path) for file in files_behind(part)})
-
-
 def read_data(given: str, options: ReadOptions) -> Items:
     """What its readers yield, with nothing refused or measured."""
-    paths = expand(given)
-    if all(path.endswith(".tar") for path in paths):  # together, since they share a manifest
-        yield from read_nemo_tars(paths, options)
-        return
-    for path in paths:
-        yield from choose_reader(path, options)(path, options)
+    for part in find_parts(expand(given), options):
+        yield from part.read()

@@ -1,66 +1,195 @@
-"""Choose the reader for a path by what it holds."""
+"""Choose the readers of DATA: by its name where that tells, since a URL is then not fetched."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from asrkit.data import file_kinds
 from asrkit.data.audio.loading import is_audio
 from asrkit.data.options import ReadOptions
-from asrkit.data.readers import lhotse_sets, tarred
+from asrkit.data.readers import lhotse_sets, rows, tarred
 from asrkit.data.readers.audio_files import has_audio_suffix, read_audio_file, read_audio_folder
 from asrkit.data.readers.cuts import read_cuts
-from asrkit.data.readers.json_rows import read_json_rows
+from asrkit.data.readers.folders import in_order
+from asrkit.data.readers.json_rows import Json, read_json_rows
 from asrkit.data.readers.kaldi import is_kaldi_folder, read_kaldi
-from asrkit.data.readers.lines import read_problem, row_values, text_lines
+from asrkit.data.readers.lines import read_lines, read_problem, row_values, text_lines
 from asrkit.data.readers.nemo import lower_keys, read_nemo
+from asrkit.data.readers.peers import audiofolder, input_cfg, speechbrain
+from asrkit.data.readers.peers.json_table import read_json_table
+from asrkit.data.readers.shards import layout, webdataset
+from asrkit.data.readers.shards.parquet import read_parquet
 from asrkit.data.readers.table import find_header, read_table
-from asrkit.data.records import Items
+from asrkit.data.records import Items, Problem, RowError, Utterance
+from asrkit.data.storage.paths import AnyPath, RemotePath, as_path
+from asrkit.data.storage.tar import is_tar
 from asrkit.errors import UserError, did_you_mean
 
 _ROWS_TO_TRY = 20  # so that a bad first row is reported as one, not as an unknown format
-_GIVE_DATA = "Give a NeMo or lhotse manifest, a Shar or Kaldi folder, or a CSV or TSV table."
+_GIVE_DATA = (
+    "Give a NeMo or lhotse manifest, a table, Parquet files, tar shards, or a Shar or Kaldi folder."
+)
+_NO_FORMAT = "this is no format that asrkit reads"
 Reader = Callable[[str, ReadOptions], Items]
 
 
-def choose_reader(path: str, options: ReadOptions) -> Reader:
+class Part(NamedTuple):
+    """A file or folder of DATA that can be read on its own."""
+
+    reader: Reader
+    path: str
+    options: ReadOptions
+    tags: dict[str, Any] | None = None  # fields that each row gets
+
+    def read(self) -> Items:
+        return self.tagged(self.reader(self.path, self.options))
+
+    def tagged(self, items: Items) -> Items:
+        if not (tags := self.tags):
+            return items
+        return (
+            x._replace(fields=(x.fields or {}) | tags) if isinstance(x, Utterance) else x
+            for x in items
+        )
+
+
+def find_parts(paths: list[str], options: ReadOptions) -> Iterator[Part]:
     """Raise `UserError` for a path that no reader takes. Bare audio is not taken if `strict`."""
+    path = paths[0]
     try:
-        return _choose_reader(path, options)
+        _locate(input_cfg.split_number(path)[0])  # first, so that a denial is reported of DATA
+        manifests = tarred.manifests_of(paths)
+        for path in paths:
+            location = _locate(input_cfg.split_number(path)[0])
+            if path not in manifests:
+                yield from _parts(path, location, options)
+        if manifests:  # together, since they may share one manifest
+            yield Part(partial(tarred.read_nemo_tars, manifests), path, options)
     except OSError as error:
         raise UserError(str(read_problem(path, 0, error))) from error
 
 
-def files_behind(path: str) -> list[Path]:
-    """Every file on which the rows at `path` may depend, but for plain audio files."""
-    location = Path(path)
-    with suppress(OSError, ValueError):
-        if not path or not (location.is_dir() or location.is_file()):
-            return []
-        if location.is_file() and location.suffix != ".tar":
-            archives = tarred.folder_of(location).glob("*.tar")
-            return [location, lhotse_sets.partner_of(location), *archives]
-        folder = location if location.is_dir() else location.parent
-        files = [*folder.iterdir(), *folder.glob(f"{tarred.SHARDED_MANIFESTS}/*")]
-        return [file for file in files if not has_audio_suffix(file.name) and file.is_file()]
-    return []
+def is_input_cfg(path: str) -> bool:
+    file, _ = input_cfg.split_number(path)
+    return input_cfg.has_yaml_suffix(file) and not lhotse_sets.is_lhotse_yaml(file)
 
 
-def _choose_reader(path: str, options: ReadOptions) -> Reader:
-    location = Path(path)
+def is_shard_list(path: str) -> bool:
+    first = next(read_lines(path), None)
+    return first is not None and not isinstance(first, Problem) and webdataset.is_listed(first[1])
+
+
+def _locate(path: str) -> AnyPath:
     if not path:
         raise UserError(f"The path of the data is empty. {_GIVE_DATA}")
-    if not location.exists():
-        siblings = location.parent.iterdir() if location.parent.is_dir() else ()
-        hint = did_you_mean(location.name, (sibling.name for sibling in islice(siblings, 1000)))
-        raise UserError(f"{path}: there is no such file or folder. Check the path.{hint}")
+    if path.startswith(webdataset.PIPE) and not os.path.lexists(path):
+        raise UserError(f"{path}: {webdataset.NO_PIPES}")
+    location = as_path(path)
+    if "*" in path.partition("?")[0] and not location.exists():
+        raise UserError(f"{path}: no file matches this pattern. Check the path.")
+    with suppress(FileNotFoundError):
+        if location.entry() if isinstance(location, RemotePath) else location.exists():
+            return location
+    hint = ""
+    if isinstance(location, Path) and location.parent.is_dir():
+        siblings = islice(location.parent.iterdir(), 1000)
+        hint = did_you_mean(location.name, (sibling.name for sibling in siblings))
+    raise UserError(f"{path}: there is no such file or folder. Check the path.{hint}")
+
+
+def _parts(path: str, location: AnyPath, options: ReadOptions) -> Iterator[Part]:
     if location.is_dir():
-        return _folder_reader(path, options)
-    if not location.is_file():
+        yield from _folder_parts(path, options)
+    elif not location.is_file():
         raise UserError(f"{path}: this is a pipe or a device. Save it to a file and give that.")
-    if not has_audio_suffix(path):
+    elif is_input_cfg(path):
+        for entry in input_cfg.read_entries(path, options):
+            yield from (part._replace(tags=entry.tags) for part in _entry_parts(entry))
+    elif (reader := _file_reader(path, options)) is not None:
+        yield Part(reader, path, options)
+    else:
+        shards = webdataset.listed_shards(path, options)
+        if others := [shard for shard in shards if not is_tar(shard)]:
+            raise UserError(f"{path}: {others[0]} is not a tar shard. List only shards.")
+        yield from find_parts(shards, options)
+
+
+def _entry_parts(entry: input_cfg.Entry) -> Iterator[Part]:
+    for written, tars in entry.sources:
+        paths = entry.paths(written)
+        if any(map(is_input_cfg, paths)):
+            raise entry.fault(f"{written} is not a manifest. Give it as a group's input_cfg.")
+        if tars is None:
+            yield from find_parts(paths, entry.options)
+            continue
+        if not (archives := tarred.by_number(map(as_path, entry.paths(tars)))):
+            raise entry.fault(f"{tars} names no numbered tar, such as audio_0.tar. Correct it.")
+        read = partial(tarred.read_listed, archives)
+        yield from (Part(read, str(_locate(path)), entry.options) for path in paths)
+
+
+def _folder_parts(path: str, options: ReadOptions) -> Iterator[Part]:
+    folder = as_path(path)
+    if reader := _folder_reader(folder):
+        yield Part(reader, path, options)
+    elif not options.strict and _holds_audio(folder):
+        yield Part(_read_described_audio, path, options)
+    elif buckets := tarred.buckets_in(folder):
+        yield from find_parts([*map(str, buckets)], options)
+    elif metadata := audiofolder.metadata_in(folder):
+        if len(metadata) > 1:
+            raise layout.several_splits(folder, [*map(str, metadata)])
+        yield from find_parts([str(metadata[0])], options)
+    elif shards := layout.files_under(folder, layout.is_shard):
+        yield from find_parts(layout.one_split(folder, shards), options)
+    elif arrows := layout.files_under(folder, lambda file: file.suffix == ".arrow"):
+        raise UserError(f"{arrows[0]}: this is {file_kinds.ARROW}")
+    elif not options.strict:
+        yield Part(read_audio_folder, path, options)
+    else:
+        kinds = ("json*", "[ct]sv", "list", "y*ml")
+        lists = [file.name for kind in kinds for file in in_order(folder.glob(f"*.{kind}"))]
+        remedy = f"Give one of its files: {', '.join(lists[:8])}." if lists else _GIVE_DATA
+        raise UserError(f"{path}: this folder has no wav.scp, cuts, shards or metadata. {remedy}")
+
+
+def _folder_reader(folder: AnyPath) -> Reader | None:
+    if is_kaldi_folder(folder):
+        return read_kaldi
+    if tarred.is_tarred_folder(folder):
+        return tarred.read_tarred_folder
+    return lhotse_sets.read_folder if lhotse_sets.manifests_in(folder) else None
+
+
+def _holds_audio(folder: AnyPath) -> bool:
+    names = (name for _, _, own in os.walk(str(folder)) for name in own)
+    return any(map(has_audio_suffix, names))
+
+
+def _read_described_audio(path: str, options: ReadOptions) -> Items:
+    described: list[Utterance | Problem] = []
+    with suppress(UserError, OSError):  # such as LJSpeech's metadata.csv, which has no header
+        for metadata in audiofolder.metadata_in(as_path(path)):
+            described += (x for part in find_parts([str(metadata)], options) for x in part.read())
+    return audiofolder.with_metadata(read_audio_folder(path, options), iter(described))
+
+
+def _file_reader(path: str, options: ReadOptions) -> Reader | None:
+    """None for a list of shards."""
+    name = as_path(path).name
+    if name.lower().endswith(".parquet"):
+        return read_parquet
+    if is_tar(path):
+        return webdataset.read_shard
+    if lhotse_sets.is_lhotse_yaml(path):
+        return lhotse_sets.read_yaml
+    if not has_audio_suffix(name):
         try:
-            return _manifest_reader(path)
+            return _reader_by_content(path, options)
         except UserError:
             if not is_audio(path):
                 raise
@@ -69,46 +198,70 @@ def _choose_reader(path: str, options: ReadOptions) -> Reader:
     return read_audio_file
 
 
-def _folder_reader(path: str, options: ReadOptions) -> Reader:
-    folder = Path(path)
-    if is_kaldi_folder(folder):
-        return read_kaldi
-    if tarred.is_tarred_folder(folder):
-        return tarred.read_tarred_folder
-    if lhotse_sets.manifests_in(folder):
-        return lhotse_sets.read_folder
-    if not options.strict:
-        return read_audio_folder
-    lists = [file.name for kind in ("json*", "[ct]sv") for file in sorted(folder.glob(f"*.{kind}"))]
-    remedy = f"Give one of its files: {', '.join(lists[:8])}." if lists else _GIVE_DATA
-    raise UserError(f"{path}: this folder has no wav.scp, cuts or tarred set. {remedy}")
-
-
-def _manifest_reader(path: str) -> Reader:
+def _reader_by_content(path: str, options: ReadOptions) -> Reader | None:
+    head = file_kinds.head_of(path)
+    if file_kinds.is_parquet(head):
+        return read_parquet
+    if file_kinds.is_tar(head):
+        return webdataset.read_shard
+    if kind := file_kinds.foreign_kind(head):
+        raise UserError(f"{path}: this is {kind}")
     entries = list(islice(read_json_rows(path), _ROWS_TO_TRY))
-    rows = [lower_keys(row) for row in row_values(entries)]
-    for row in rows:
-        if "audio_filepath" in row:
-            is_tarred = tarred.is_tarred_manifest(path, row)
-            return tarred.read_tarred_manifest if is_tarred else read_nemo
-        if "supervisions" in row or str(row.get("type")).endswith("Cut"):
-            return read_cuts
-        if "sources" in row:
-            return lhotse_sets.read_recordings
-        if "recording_id" in row:
-            return lhotse_sets.read_supervisions
-    if rows:
-        return read_nemo  # which names the key that they lack
+    if objects := [*row_values(entries)]:
+        try:
+            return _json_reader(path, objects, options)
+        except RowError as error:  # every row has this fault, so it is said once
+            line = next(entry[0] for entry in entries if not isinstance(entry, Problem))
+            return partial(_read_fault, Problem(path, line, None, str(error)))
     if not entries:
         raise UserError(f"{path}: the file is empty. {_GIVE_DATA}")
-    if find_header(path):
+    if find_header(path, options):
         return read_table
-    if Path(path).name in ("wav.scp", "text", "segments", "utt2spk"):
+    if file_kinds.is_binary(head):
+        raise UserError(f"{path}: {_NO_FORMAT}, but binary data of an unknown kind. {_GIVE_DATA}")
+    if as_path(path).name in ("wav.scp", "text", "segments", "utt2spk"):
         raise UserError(f"{path}: this is one file of a Kaldi folder. Give the folder.")
+    if is_shard_list(path):
+        return None
     line, text = next(text_lines(path))
     if text.startswith(("{", "[")):
         return read_nemo  # which says what is wrong with the JSON
     raise UserError(
-        f"{path}:{line}: this is no format that asrkit reads. {_GIVE_DATA} A table needs a header "
-        "row, with columns such as path and text."
+        f"{path}:{line}: {_NO_FORMAT}. {_GIVE_DATA} A table needs a header row, with columns such "
+        f"as {options.audio_field or 'path'} and {options.text_field or 'text'}."
     )
+
+
+def _json_reader(path: str, objects: list[Json], options: ReadOptions) -> Reader:
+    keys = [*dict.fromkeys(key for row in objects for key in row)]
+    for row in map(lower_keys, objects):
+        if "audio_filepath" in row:
+            _require_named_keys(keys, options)
+            is_tarred = tarred.is_tarred_manifest(path, row)
+            return tarred.read_tarred_manifest if is_tarred else read_nemo
+        if "supervisions" in row or str(row.get("type")).endswith("Cut"):
+            return read_cuts
+    if len(objects) == 1 and speechbrain.is_speechbrain(objects[0], options):
+        return speechbrain.read_speechbrain
+    if not (options.audio_field in keys or rows.columns_for(keys, "audio")):
+        for row in map(lower_keys, objects):
+            if "sources" in row:
+                return lhotse_sets.read_recordings
+            if "recording_id" in row:
+                return lhotse_sets.read_supervisions
+    _require_named_keys(keys, options)
+    if not (options.audio_field or rows.columns_for(keys, "audio")):
+        raise rows.no_column("audio", "audio", keys)
+    if options.strict and not (options.text_field or rows.columns_for(keys, "text")):
+        raise rows.no_column("text", "transcripts", keys)
+    return read_json_table
+
+
+def _require_named_keys(keys: list[str], options: ReadOptions) -> None:
+    for role, name in (("audio", options.audio_field), ("text", options.text_field)):
+        if name:
+            rows.named_column(keys, role, name)
+
+
+def _read_fault(problem: Problem, path: str, options: ReadOptions) -> Items:
+    yield problem

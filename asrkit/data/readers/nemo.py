@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 from asrkit.data.options import ReadOptions
@@ -11,8 +10,11 @@ from asrkit.data.readers import fields
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lines import parse_rows, row_values
 from asrkit.data.readers.locate import AudioLocator
+from asrkit.data.readers.rows import columns_for, named_column
 from asrkit.data.records import UNKNOWN_DURATION, Items, Member, Problem, Skipped, Utterance
+from asrkit.data.storage.paths import as_path
 from asrkit.data.storage.tar import ARCHIVES_CACHED, list_members, missing_member
+from asrkit.urls import redacted
 
 # Maps the path as written, and its row, to the file and any tar member. None skips the row.
 Locate = Callable[[str, Json], tuple[str, Member | None] | None]
@@ -31,7 +33,8 @@ def read_nemo(path: str, options: ReadOptions) -> Items:
 
 
 def nemo_locator(path: str, options: ReadOptions) -> AudioLocator:
-    return AudioLocator(partial(_audio_paths, path), Path(path).parent, strict=options.strict)
+    list_paths = partial(_audio_paths, path, options)
+    return AudioLocator(list_paths, as_path(path).parent, strict=options.strict)
 
 
 def read_nemo_rows(
@@ -56,23 +59,25 @@ def read_nemo_rows(
 def read_rows(
     path: str, rows: Iterable[Row | Problem], locate: Locate, options: ReadOptions
 ) -> Items:
+    is_renamed = bool(options.text_field or options.audio_field)
+
     def parse(line: int, original: Json) -> Items:
         is_plain = original.keys() == PLAIN_KEYS and type(original["duration"]) is float
-        row = original if is_plain else lower_keys(original)
-        if (
-            options.strict and not is_plain and Skipped.is_marked(row)
-        ):  # first, since it may be faulty
-            yield Skipped(path, line, None, Skipped.KEY)
-            return
+        row, others = original, None
+        if is_renamed or not is_plain:
+            if options.strict and Skipped.is_marked(original):  # first, since it may be faulty
+                yield Skipped(path, line, None, Skipped.KEY)
+                return
+            is_plain, (row, others) = False, _split_row(original, options)
         written = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
         own_id = None if is_plain else fields.label(row.get("id"), "id")
         text = fields.transcript(row, strict=options.strict)
         if is_plain:  # `_details` would give the same, and double the time that a row takes
             details: Json = {"duration": fields.seconds(row["duration"], "duration")}
         else:
-            details = _details(row, original)
+            details = _details(row, others)
         if place := locate(written, row):
-            start = own_id or written, place[0], path, line, text
+            start = own_id or redacted(written), place[0], path, line, text
             yield Utterance(*start, member=place[1], has_own_id=bool(own_id), **details)
 
     return parse_rows(path, rows, parse, _id_of)
@@ -80,11 +85,34 @@ def read_rows(
 
 def _id_of(row: Json) -> str | None:
     name, key = _first_given(lower_keys(row), "id", "audio_filepath")
-    return str(name) if key else None
+    return redacted(str(name)) if key else None
 
 
-def _details(row: Json, original: Json) -> Json:
-    """The optional fields of an `Utterance`. `row` is `original` with its keys in lower case."""
+def _split_row(original: Json, options: ReadOptions) -> tuple[Json, Json | None]:
+    """The row under NeMo's own keys, and its fields. The transcript may have a table's name."""
+    row = lower_keys(original)
+    others = {} if original.keys() <= RESERVED_KEYS else _unreserved(original)
+    keys = {}
+    if options.audio_field:
+        keys["audio_filepath"] = [*original][
+            named_column([*original], "audio", options.audio_field)
+        ]
+    if options.text_field:
+        keys["text"] = [*original][named_column([*original], "text", options.text_field)]
+    elif "text" not in row:
+        names = [key for key, value in others.items() if isinstance(value, str)]
+        if len(found := columns_for(names, "text")) == 1:
+            keys["text"] = names[found[0]]
+    for role, key in keys.items():
+        if key.lower() != role and row.get(role) is not None:
+            others[role] = row[role]
+        others.pop(key, None)
+        row = row | {role: original[key]}
+    return row, others or None
+
+
+def _details(row: Json, others: Json | None) -> Json:
+    """The optional fields of an `Utterance`."""
     offset, duration = _optional_seconds(row, "offset"), _optional_seconds(row, "duration")
     own, (channel, key) = _own_part(row), _first_given(row, "channel_selector", "channel")
     return {
@@ -96,7 +124,7 @@ def _details(row: Json, original: Json) -> Json:
         "channels": None if channel in (None, "average") else fields.channel_numbers(channel, key),
         "speed": fields.speed(own["speed"]) if "speed" in own else 1.0,
         "is_command": own.get("command") is True,
-        "fields": None if original.keys() <= RESERVED_KEYS else _unreserved(original) or None,
+        "fields": others,
     }
 
 
@@ -130,8 +158,9 @@ def lower_keys(row: Json) -> Json:
     return {key.strip().lower(): value for key, value in row.items()} | row
 
 
-def _audio_paths(path: str) -> Iterator[object]:
-    return (lower_keys(row).get("audio_filepath") for row in row_values(read_json_rows(path)))
+def _audio_paths(path: str, options: ReadOptions) -> Iterator[object]:
+    key = (options.audio_field or "audio_filepath").lower()
+    return (lower_keys(row).get(key) for row in row_values(read_json_rows(path)))
 
 
 def _unreserved(row: Json) -> Json:

@@ -1,0 +1,1 @@
+"""Shards that hold their own transcripts: Parquet files, and tar archives."""
