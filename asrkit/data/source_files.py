@@ -33,7 +33,7 @@ def files_of_set(folder: AnyPath) -> list[AnyPath]:
     """The buckets' files, the metadata or the shards that a folder stands for."""
     if buckets := tarred.buckets_in(folder):
         return [file for bucket in buckets for file in _files_in(bucket)]
-    return audiofolder.metadata_in(folder) or layout.files_under(folder, layout.is_shard)
+    return audiofolder.dataset_files(folder)
 
 
 def _behind(paths: list[str], options: ReadOptions) -> Iterator[AnyPath]:
@@ -70,9 +70,8 @@ def _listed_in(path: str, options: ReadOptions) -> Iterator[AnyPath]:
             yield from map(as_path, entry.parents)
             for written in filter(None, (x for source in entry.sources for x in source)):
                 with suppress(UserError):
-                    yield from _behind(
-                        [x for x in entry.paths(written) if not is_input_cfg(x)], options
-                    )
+                    paths = [x for x in entry.paths(written) if not is_input_cfg(x)]
+                    yield from _behind(paths, options)
     elif is_shard_list(path):
         shards = webdataset.listed_shards(path, options)
         yield from _behind([x for x in shards if layout.is_shard(as_path(x))], options)

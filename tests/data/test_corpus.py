@@ -14,7 +14,7 @@ from tests.data.files import row, write_audio, write_rows
         (b"\n \n", "is empty"),
         (b"a.wav|no header\n", ":1: this is no format.*header"),
         (b'{"audio_filepath": "a.wav"', ":1: this is not valid JSON"),
-        (b'{"audio": "a.wav"}', '"audio_filepath" is missing'),
+        (b'{"sound": "a.wav"}', ":1: no column holds audio .the columns are: sound."),
         (b'{"id": "s", "recording_id": "r"}', "need their recordings"),
         (bytes(range(128, 256)), "not UTF-8"),
     ],

@@ -91,7 +91,7 @@ def test_further_rows_of_one_member(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "phrase"),
     [
-        (lambda tar: tar.write_bytes(tar.read_bytes()[:9000]), "holds no audio for"),
+        (lambda tar: tar.write_bytes(tar.read_bytes()[:9000]), "is truncated"),
         (lambda tar: tar.write_bytes(b"\x1f\x8b"), "is compressed"),
         (lambda tar: tar.write_text("text"), "not a tar archive"),
         (lambda tar: tar.unlink(), "No such file"),
@@ -101,9 +101,9 @@ def test_a_damaged_shard_spoils_only_its_rows(formats, tmp_path, damage, phrase)
     for kind, name in (("shar", "recording.000001.tar"), ("tarred folder", "audio_1.tar")):
         folder = shutil.copytree(formats[kind], tmp_path / kind)
         damage(folder / name)
-        found = problems(folder)
-        assert 3 <= len(found) <= 5
-        assert all(phrase in problem.reason and name in problem.reason for problem in found)
+        [problem] = problems(folder)
+        assert phrase in problem.reason
+        assert name in problem.reason
 
 
 def test_a_shard_without_its_cuts_is_not_passed_over(formats, tmp_path):

@@ -81,9 +81,9 @@ def test_one_pass_finds_every_fault(manifest):
     faults = {
         "not valid JSON": '{"audio_filepath": "a.wav", "text": "x"',
         "not a JSON object": "[1]",
-        '"text" is missing (the keys are: audio_filepath, txt)': {
+        '"text" is missing (the keys are: audio_filepath, said)': {
             "audio_filepath": "a.wav",
-            "txt": "x",
+            "said": "x",
         },
         '"text" is null': row(text=None),
         "valid Unicode": row(text="\ud800"),

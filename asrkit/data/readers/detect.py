@@ -140,21 +140,32 @@ def _folder_parts(path: str, options: ReadOptions) -> Iterator[Part]:
         yield Part(_read_described_audio, path, options)
     elif buckets := tarred.buckets_in(folder):
         yield from find_parts([*map(str, buckets)], options)
-    elif metadata := audiofolder.metadata_in(folder):
-        if len(metadata) > 1:
-            raise layout.several_splits(folder, [*map(str, metadata)])
-        yield from find_parts([str(metadata[0])], options)
-    elif shards := layout.files_under(folder, layout.is_shard):
-        yield from find_parts(layout.one_split(folder, shards), options)
+    elif files := audiofolder.dataset_files(folder):
+        is_own = audiofolder.is_metadata(files[0]) and files[0] == folder / files[0].name
+        if not is_own and (manifests := [x for x in _lists_in(folder) if _is_manifest(x, options)]):
+            raise layout.several_splits(folder, [*map(str, manifests), *layout.splits_of(files)])
+        yield from find_parts(layout.one_split(folder, files), options)
     elif arrows := layout.files_under(folder, lambda file: file.suffix == ".arrow"):
         raise UserError(f"{arrows[0]}: this is {file_kinds.ARROW}")
     elif not options.strict:
         yield Part(read_audio_folder, path, options)
     else:
-        kinds = ("json*", "[ct]sv", "list", "y*ml")
-        lists = [file.name for kind in kinds for file in in_order(folder.glob(f"*.{kind}"))]
-        remedy = f"Give one of its files: {', '.join(lists[:8])}." if lists else _GIVE_DATA
+        names = ", ".join(file.name for file in _lists_in(folder))
+        remedy = f"Give one of its files: {names}." if names else _GIVE_DATA
         raise UserError(f"{path}: this folder has no wav.scp, cuts, shards or metadata. {remedy}")
+
+
+def _lists_in(folder: AnyPath) -> list[AnyPath]:
+    kinds = ("json*", "[ct]sv", "list", "y*ml")
+    return [file for kind in kinds for file in in_order(folder.glob(f"[!.]*.{kind}"))][:8]
+
+
+def _is_manifest(file: AnyPath, options: ReadOptions) -> bool:
+    """As opposed to what describes shards, such as `dataset_infos.json` or their list."""
+    with suppress(UserError):
+        reader = _file_reader(str(file), options)
+        return reader in (read_nemo, read_table, read_json_table, speechbrain.read_speechbrain)
+    return False
 
 
 def _folder_reader(folder: AnyPath) -> Reader | None:
@@ -173,7 +184,7 @@ def _holds_audio(folder: AnyPath) -> bool:
 def _read_described_audio(path: str, options: ReadOptions) -> Items:
     described: list[Utterance | Problem] = []
     with suppress(UserError, OSError):  # such as LJSpeech's metadata.csv, which has no header
-        for metadata in audiofolder.metadata_in(as_path(path)):
+        for metadata in filter(audiofolder.is_metadata, audiofolder.dataset_files(as_path(path))):
             described += (x for part in find_parts([str(metadata)], options) for x in part.read())
     return audiofolder.with_metadata(read_audio_folder(path, options), iter(described))
 

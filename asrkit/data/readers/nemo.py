@@ -7,25 +7,37 @@ from typing import Any
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
+from asrkit.data.readers.cuts import check_cut, check_features
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
-from asrkit.data.readers.lines import parse_rows, row_values
+from asrkit.data.readers.lines import parse_rows, read_problem, row_values
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.readers.rows import columns_for, named_column
-from asrkit.data.records import UNKNOWN_DURATION, Items, Member, Problem, Skipped, Utterance
+from asrkit.data.records import (
+    UNKNOWN_DURATION,
+    Cell,
+    Items,
+    Member,
+    Problem,
+    RowError,
+    Skipped,
+    Utterance,
+)
+from asrkit.data.storage.parquet import cells_of, open_parquet
 from asrkit.data.storage.paths import as_path
-from asrkit.data.storage.tar import ARCHIVES_CACHED, list_members, missing_member
+from asrkit.data.storage.tar import ARCHIVES_CACHED, list_members, missing_member, unlisted_member
 from asrkit.urls import redacted
 
 # Maps the path as written, and its row, to the file and any tar member. None skips the row.
 Locate = Callable[[str, Json], tuple[str, Member | None] | None]
 
-OWN_KEY = "asrkit"  # holds what NeMo's keys cannot express: a tar member, a command or a speed
+OWN_KEY = "asrkit"  # holds what NeMo's keys cannot express, such as a tar member or a command
 PLAIN_KEYS = {"audio_filepath", "duration", "text"}  # all that most manifests have
 # Any other key goes to `Utterance.fields`.
 RESERVED_KEYS = {
     *(*PLAIN_KEYS, OWN_KEY, "id", "offset", "shard_id"),
     *("channel", "channel_selector", "speaker", "speaker_id"),
 }
+_AS_WRITTEN = "`asrkit check --write-good` did"
 
 
 def read_nemo(path: str, options: ReadOptions) -> Items:
@@ -46,10 +58,13 @@ def read_nemo_rows(
         if OWN_KEY not in row:
             return find(written), None
         own = _own_part(row)
-        audio = written if own.get("command") is True else find(written)
+        is_held = own.keys() & {"cut", "features"} and not written.startswith("/")  # as its bytes
+        audio = written if own.get("command") is True or is_held else find(written)
         if "member" not in own:
             return audio, None
-        if (name := fields.string(own["member"], "member")) not in members_of(audio):
+        if member := unlisted_member(audio, name := fields.string(own["member"], "member")):
+            return audio, member
+        if name not in members_of(audio):
             raise missing_member(name, audio)
         return audio, members_of(audio)[name]
 
@@ -60,6 +75,7 @@ def read_rows(
     path: str, rows: Iterable[Row | Problem], locate: Locate, options: ReadOptions
 ) -> Items:
     is_renamed = bool(options.text_field or options.audio_field)
+    cells_in = lru_cache(ARCHIVES_CACHED)(_cells_in)
 
     def parse(line: int, original: Json) -> Items:
         is_plain = original.keys() == PLAIN_KEYS and type(original["duration"]) is float
@@ -78,7 +94,9 @@ def read_rows(
             details = _details(row, others)
         if place := locate(written, row):
             start = own_id or redacted(written), place[0], path, line, text
-            yield Utterance(*start, member=place[1], has_own_id=bool(own_id), **details)
+            utterance = Utterance(*start, member=place[1], has_own_id=bool(own_id), **details)
+            is_own = not is_plain and OWN_KEY in row
+            yield _restored(utterance, row[OWN_KEY], cells_in, options) if is_own else utterance
 
     return parse_rows(path, rows, parse, _id_of)
 
@@ -92,13 +110,11 @@ def _split_row(original: Json, options: ReadOptions) -> tuple[Json, Json | None]
     """The row under NeMo's own keys, and its fields. The transcript may have a table's name."""
     row = lower_keys(original)
     others = {} if original.keys() <= RESERVED_KEYS else _unreserved(original)
-    keys = {}
+    keys, names = {}, [*original]
     if options.audio_field:
-        keys["audio_filepath"] = [*original][
-            named_column([*original], "audio", options.audio_field)
-        ]
+        keys["audio_filepath"] = names[named_column(names, "audio", options.audio_field)]
     if options.text_field:
-        keys["text"] = [*original][named_column([*original], "text", options.text_field)]
+        keys["text"] = names[named_column(names, "text", options.text_field)]
     elif "text" not in row:
         names = [key for key, value in others.items() if isinstance(value, str)]
         if len(found := columns_for(names, "text")) == 1:
@@ -128,13 +144,55 @@ def _details(row: Json, others: Json | None) -> Json:
     }
 
 
+def _restored(
+    utterance: Utterance, own: Json, cells_in: Callable[..., list[Cell]], options: ReadOptions
+) -> Utterance:
+    """With the rest of what `manifest_line` wrote under `OWN_KEY`, which anyone may have edited."""
+    changes: Json = {}
+    for key, check in (("cut", check_cut), ("features", check_features), ("fields", None)):
+        if key in own and not isinstance(own[key], dict):
+            raise fields.invalid(key, own[key], _AS_WRITTEN)
+        if key in own and check:
+            check(own[key], utterance.file, options)
+            changes[key] = json.dumps(own[key])
+    if "features" in own and options.strict and not options.features:
+        raise RowError("the row has stored features and no audio. Pass features=precomputed.")
+    if "fields" in own:
+        changes["fields"] = (utterance.fields or {}) | own["fields"]
+    if "name" in own and not utterance.has_own_id:
+        changes["id"] = fields.string(own["name"], "name")
+    if "cell" in own:
+        if not (isinstance(own["cell"], list) and [*map(type, own["cell"])] == [str, int, int]):
+            raise fields.invalid("cell", own["cell"], _AS_WRITTEN)
+        column, group, row = own["cell"]
+        options.check_url(utterance.audio, utterance.file)
+        if row not in range(len(cells := cells_in(utterance.audio, column, group))):
+            raise RowError(f"{utterance.audio} has changed, and lacks this row. Check it again.")
+        changes["cell"] = cells[row]
+    return utterance._replace(**changes)
+
+
+def _cells_in(path: str, column: str, group: int) -> list[Cell]:
+    try:
+        with open_parquet(path) as file:
+            return cells_of(file, column, group) if group in range(file.num_row_groups) else []
+    except OSError as error:
+        raise RowError(str(read_problem(path, 0, error))) from error
+
+
 def manifest_line(utterance: Utterance) -> bytes:
     """A row that reads back as the same utterance, from any folder."""
-    whole = utterance.to_end and not utterance.offset
+    whole, others = utterance.to_end and not utterance.offset, utterance.fields or {}
     own = {
         "member": utterance.member and utterance.member[0],
         "command": utterance.is_command or None,
         "speed": None if utterance.speed == 1 else utterance.speed,
+        "cell": utterance.cell and utterance.cell[:3],
+        "name": utterance.id if utterance.cell and not utterance.has_own_id else None,
+        "cut": utterance.cut and json.loads(utterance.cut),
+        "features": utterance.features and json.loads(utterance.features),
+        # Beside NeMo's keys, a field named id or offset would change what the row means.
+        "fields": {key: x for key, x in others.items() if key.strip().lower() in RESERVED_KEYS},
     }
     row = {
         "id": utterance.unique_id if utterance.has_own_id else None,
@@ -144,7 +202,7 @@ def manifest_line(utterance: Utterance) -> bytes:
         "text": utterance.text,
         "speaker": utterance.speaker,
         "channel_selector": utterance.channels,
-        **_unreserved(utterance.fields or {}),
+        **_unreserved(others),
         OWN_KEY: {key: value for key, value in own.items() if value} or None,
     }
     line = json.dumps({k: v for k, v in row.items() if v is not None}, ensure_ascii=False)
@@ -171,7 +229,7 @@ def _unreserved(row: Json) -> Json:
 def _own_part(row: Json) -> Json:
     own = row.get(OWN_KEY, {})
     if not isinstance(own, dict):
-        raise fields.invalid(OWN_KEY, own, "`asrkit check --write-good` did")
+        raise fields.invalid(OWN_KEY, own, _AS_WRITTEN)
     return own
 
 

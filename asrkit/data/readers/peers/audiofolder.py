@@ -2,17 +2,22 @@
 
 import os.path
 
-from asrkit.data.readers.shards.layout import files_under
+from asrkit.data.readers.shards.layout import files_under, is_shard
 from asrkit.data.records import Items, Utterance
 from asrkit.data.storage.paths import AnyPath
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
-def metadata_in(folder: AnyPath) -> list[AnyPath]:
-    """Its own, or else those of its splits. It is asked for by name, which takes no listing."""
+def is_metadata(file: AnyPath) -> bool:
+    return file.name in METADATA
+
+
+def dataset_files(folder: AnyPath) -> list[AnyPath]:
+    """Its metadata or its shards, or else those of the folders below it."""
+    # Asked for by name, since listing a folder of audio at a URL may take long.
     own = [file for name in METADATA if (file := folder / name).is_file()]
-    return own or files_under(folder, lambda file: file.name in METADATA)
+    return own or files_under(folder, lambda file: is_metadata(file) or is_shard(file))
 
 
 def with_metadata(files: Items, described: Items) -> Items:

@@ -48,11 +48,8 @@ def files_under(folder: AnyPath, is_wanted: Callable[[AnyPath], bool]) -> list[A
 
 def one_split(folder: AnyPath, shards: list[AnyPath]) -> list[str]:
     """Training on a test set must not happen unawares, so several splits are refused."""
-    splits: dict[str, list[AnyPath]] = {}
-    for shard in shards:
-        splits.setdefault(_pattern_of(shard), []).append(shard)
-    if len(splits) > 1:
-        raise several_splits(folder, [*splits])
+    if len(splits := splits_of(shards)) > 1:
+        raise several_splits(folder, splits)
     name = _NAME.fullmatch(shards[0].name)
     if name and name["count"] and len(shards) < int(name["count"]):
         log.warning(
@@ -60,6 +57,10 @@ def one_split(folder: AnyPath, shards: list[AnyPath]) -> list[str]:
             "meant, copy the others."
         )
     return [*map(str, shards)]
+
+
+def splits_of(shards: list[AnyPath]) -> list[str]:
+    return [*dict.fromkeys(map(_pattern_of, shards))]
 
 
 def several_splits(folder: AnyPath, names: list[str]) -> UserError:
@@ -74,7 +75,8 @@ def several_splits(folder: AnyPath, names: list[str]) -> UserError:
 def _pattern_of(shard: AnyPath) -> str:
     """What names the shard's split."""
     name = _NAME.fullmatch(shard.name)
-    assert name is not None
+    if name is None or name["stem"] == "metadata":  # an audiofolder's
+        return str(shard)
     if not (name["count"] or _SPLIT.search(name["stem"].lower())):
         return f"{shard.parent}/*{name['suffix']}"
     return f"{shard.parent}/{name['stem']}{'*' if name['number'] else ''}{name['suffix']}"

@@ -103,9 +103,7 @@ def _cells(file: Any, audio: _Audio, group: int) -> list[Cell | None]:
     if statistics is not None and statistics.null_count in (0, len(cells)):
         return [None] * len(cells) if statistics.null_count else [*cells]
     content = file.read_row_group(group, [audio.content], use_threads=False).flatten().column(0)
-    return [
-        x if has else None for x, has in zip(cells, content.is_valid().to_pylist(), strict=True)
-    ]
+    return [cells[n] if has else None for n, has in enumerate(content.is_valid().to_pylist())]
 
 
 def _values(column: Any) -> list[Any]:

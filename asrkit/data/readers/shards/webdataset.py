@@ -78,8 +78,11 @@ def _items(path: str, file: BinaryIO, samples: list[Sample], options: ReadOption
     # The key is the id, and a .txt member comes before a transcript in the JSON.
     roles = {**rows.CLIP_NAMES, "text": ("txt", *rows.CLIP_NAMES["text"]), "id": ()}
     columns_of = rows.json_columns(replace(options, strict=False), roles)
+    last_with = {key: line for line, (key, _) in enumerate(samples, 1)}
     for line, (key, members) in enumerate(samples, 1):
         try:
+            if last_with[key] != line:  # a member is found again by its name
+                raise RowError("the key is that of a later one too. Give each sample its own.")
             row = _row(file, members, options)
             audio = _audio(members, row, options)
             columns, values = columns_of(row), [*row.values()]
