@@ -10,6 +10,13 @@ from asrkit.errors import UserError
 
 log = logging.getLogger(__name__)
 
+KALDI = "kaldi"  # the type of a Kaldi folder's features
+UNNAMED_KINDS = {
+    "",
+    KALDI,
+    "kaldi_native_io",
+}  # they say where features lie, not how they were made
+
 
 def describe(form: FeatureFormat) -> str:
     return f"{form.width} wide, a frame every {1000 * form.frame_shift:g} ms"
@@ -29,10 +36,10 @@ def mismatch(own: FeatureFormat, wanted: FeatureFormat, whose: str = "the model'
         own.frame_shift, wanted.frame_shift, rel_tol=0.01
     ):
         return None
-    return (
-        f"its features are {describe(own)}, and {whose} are {describe(wanted)}. Extract them with "
-        "the same settings."
-    )
+    remedy = "Extract them with the same settings"
+    if own.kind == KALDI and own.width == wanted.width:
+        remedy += ", or write their true shift, in seconds, in the Kaldi folder's file frame_shift"
+    return f"its features are {describe(own)}, and {whose} are {describe(wanted)}. {remedy}."
 
 
 def formats_of(utterances: Iterable[Utterance]) -> Iterator[tuple[Utterance, FeatureFormat]]:
@@ -55,11 +62,11 @@ def first_format(utterances: Iterable[Utterance]) -> FeatureFormat:
 
 def refuse_other_formats(utterances: Iterable[Utterance], wanted: FeatureFormat) -> None:
     """Another extractor only earns a warning, since two names may stand for the same features."""
-    kinds = {wanted.kind}
+    kinds = {wanted.kind, *UNNAMED_KINDS}
     for utterance, own in formats_of(utterances):
         if reason := mismatch(own, wanted):
             raise UserError(f"{utterance.origin} ({utterance.id}): {reason}")
-        if wanted.kind and own.kind not in kinds:
+        if wanted.kind not in UNNAMED_KINDS and own.kind not in kinds:
             kinds.add(own.kind)
             log.warning(
                 f"{utterance.origin}: these features are of type {own.kind}, and the model's are "

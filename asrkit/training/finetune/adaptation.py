@@ -37,7 +37,10 @@ NO_MASKS = {"_target_": "asrkit.nn.SpecAugment", "frequency_masks": 0, "time_mas
 def load_pretrained(config: RunConfig) -> ModelBundle:
     assert config.finetune is not None
     bundle = load_bundle(config.finetune.model, trust_code=config.finetune.trust_code)
-    refuse_other_front_end(flatten({"model": config.model}).get(FRONT_END), bundle.config)
+    keys = flatten({"model": config.model})
+    refuse_other_front_end(keys.get(FRONT_END), bundle.config)
+    if bundle.model.precomputed and keys.get("model.features.dither") is not None:
+        raise UserError("model.features.dither has no effect on stored features. Leave it out.")
     return bundle
 
 
