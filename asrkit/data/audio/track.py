@@ -23,7 +23,7 @@ from asrkit.data.audio.seek_index import SeekIndex, build_index
 from asrkit.data.audio.truncation import is_cut_short, truncated
 
 # These may have no table to seek by, and FFmpeg would then walk to the place from the start.
-_SPLICED = ("matroska", "aac", "ac3", "amr", "mp3", "flac", "wav")
+_SPLICED = ("matroska", "aac", "ac3", "amr", "mp3", "flac", "wav", "flv", "mpegts")
 _CLUSTER = b"\x1f\x43\xb6\x75"  # Matroska can be entered only at the start of one
 _BLOCK = 2**16
 
