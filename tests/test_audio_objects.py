@@ -35,6 +35,7 @@ def test_every_form_gives_the_samples_of_the_array(tmp_path, channels):
     ]
     for form in forms:
         np.testing.assert_array_equal(clips(form, channels=channels), expected)
+    assert len(clips({"audio": forms}, channels=channels)) == len(forms) * len(expected)
     with path.open("rb") as file:  # their own rate holds beside that of the arrays
         found = clips([*forms, file], 44_100, channels)
         assert not file.closed

@@ -39,6 +39,8 @@ def read_inputs(
     inputs: Any, sample_rate: int | None, model_rate: int, channels: Channels
 ) -> tuple[dict[int, Corpus], list[Clip]]:
     """The corpus of each path, by its position, and the clips of the other inputs."""
+    if isinstance(inputs, Mapping) and "audio" in inputs:  # a dataset's row, or a batch of rows
+        inputs = inputs["audio"]
     if _is_one(inputs):
         inputs = [inputs]
     if not isinstance(inputs, Iterable):
