@@ -51,6 +51,17 @@ def encode(
     return file.getvalue()
 
 
+def remux(content, container, path=None, **options):
+    """The same packets in another container. Only a file on disk can have `faststart`."""
+    file = path or io.BytesIO()
+    with av.open(io.BytesIO(content)) as given, av.open(file, "w", container, options) as out:
+        streams = [out.add_stream_from_template(stream) for stream in given.streams]
+        for packet in filter(lambda packet: packet.size, given.demux()):
+            packet.stream = streams[packet.stream_index]
+            out.mux(packet)
+    return path.read_bytes() if path else file.getvalue()
+
+
 def _sound(stream, samples, rate):
     for start in range(0, len(samples), 1000):
         frame = av.AudioFrame.from_ndarray(samples[None, start : start + 1000], "flt", "mono")

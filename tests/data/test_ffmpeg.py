@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 
 from asrkit.data.audio.loading import is_audio, load_audio, with_duration
 from asrkit.data.audio.recording import open_encoded
@@ -21,10 +22,9 @@ from asrkit.data.audio.track import Track
 from asrkit.data.records import RowError, Utterance
 from asrkit.data.storage.parquet import cells_of
 from asrkit.data.storage.tar import list_members
-from tests.data.media import encode, shorten_sphere, sweep
+from tests.data.media import encode, remux, shorten_sphere, sweep
 
 SECONDS = 6
-FAST = {"movflags": "faststart"}
 VBR = {"flags": "+qscale", "global_quality": "472"}
 
 
@@ -126,6 +126,21 @@ def test_a_late_start_and_a_gap_are_silence_as_in_a_player(container, pause_at):
     assert_segments_are_slices(content, seed=0)
 
 
+@pytest.mark.parametrize("container", ["webm", "matroska"])
+def test_vorbis_is_exact_though_its_blocks_vary(container):
+    soundfile.write(ogg := io.BytesIO(), sweep(SECONDS, 44_100), 44_100, format="OGG")
+    content = remux(ogg.getvalue(), container)
+    assert_aligned(read(content), decoded_in_one_go(content))
+    assert_segments_are_slices(content, seed=container)
+
+
+def test_what_an_edit_list_cuts_off_is_not_read():
+    original = sweep(SECONDS, 16_000)
+    content = encode("mp4", "aac", 16_000, original, retime=lambda seconds: seconds - 1.25)
+    assert np.abs(read(content)[:76_000] - original[20_000:]).mean() < 0.02
+    assert_segments_are_slices(content, seed=0)
+
+
 def test_hours_of_gaps_are_refused():
     content = encode("matroska", "flac", 8000, sweep(2, 8000), retime=lambda x: x + 1e5 * (x > 1))
     with pytest.raises(RowError, match="hours of gaps"):
@@ -145,6 +160,10 @@ def test_shorten_sphere_is_read_and_its_truncation_noticed():
     np.testing.assert_array_equal(read(content, 20_000) * 2**15, samples[20_000:])
     with pytest.raises(RowError, match="truncated"):
         read(content[: len(content) // 2])
+    with pytest.raises(RowError, match="sph2pipe"):
+        read(
+            content.replace(b"-s26 pcm,embedded-shorten-v2.00", b"-s26 ulaw,embedded-shorten-v2.0")
+        )
 
 
 def test_the_pauses_of_an_amr_call_keep_their_time():
@@ -169,11 +188,7 @@ def test_a_truncated_file_is_reported(kind):
 
 def test_an_mp4_that_is_cut_within_its_pictures_is_reported(tmp_path):
     path = tmp_path / "a.mp4"
-    with av.open(io.BytesIO(made("mov"))) as given, av.open(path, "w", options=FAST) as out:
-        streams = [out.add_stream_from_template(stream) for stream in given.streams]
-        for packet in filter(lambda x: x.size, given.demux()):
-            packet.stream = streams[packet.stream_index]
-            out.mux(packet)
+    remux(made("mov"), "mp4", path, movflags="faststart")
     with av.open(path) as container:
         cut = container.streams.video[0].index_entries[10].pos + 1
     assert len(read(path.read_bytes())) >= SECONDS * 22_050

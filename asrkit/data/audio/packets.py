@@ -30,7 +30,8 @@ def open_track(name: str, file: Any, demuxer: str) -> Iterator[tuple[InputContai
             raise RowError(f"{name} has no audio track. Give a file with sound, or leave it out.")
         track = next((x for x in tracks if x.disposition & Disposition.default), tracks[0])
         if track.codec_context is None:
-            raise RowError(f"{name} has audio in a codec that FFmpeg lacks. Convert it to FLAC.")
+            tool = "sph2pipe" if demuxer == "nistsphere" else "the program that wrote it"
+            raise RowError(f"{name} is in a codec that FFmpeg lacks. Make a WAV of it with {tool}.")
         for stream in container.streams:
             if stream.index != track.index:
                 stream.discard = Discard.all  # so that an MP4's pictures are not even read
