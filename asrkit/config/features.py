@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from asrkit.config.composition import defaults
+from asrkit.config.composition import GROUPS, defaults
 from asrkit.errors import UserError
 from asrkit.settings import TARGET, flatten
 
@@ -40,8 +40,7 @@ def refuse_waveform_keys(data: Mapping[str, Any]) -> None:
 def drop_audio_keys(config: dict[str, Any], given: Collection[str]) -> None:
     """A recipe is written for audio. Its keys for that are dropped, and the user's refused."""
     section, data, dropped = config["model"]["features"], config["data"], []
-    mel_keys = [*defaults("features/logmel")["model"]["features"]]
-    for name in mel_keys:
+    for name in defaults("features/logmel")["model"]["features"]:
         if name in section and name not in defaults("features/precomputed")["model"]["features"]:
             if (key := f"model.features.{name}") in given:
                 raise UserError(f"{key} has no effect on stored features. Leave it out.")
@@ -66,8 +65,8 @@ def keep_only_choice(config: dict[str, Any], given: Collection[str]) -> None:
 
 def chosen_front_end(config: Mapping[str, Any]) -> str | None:
     """The class that the group `features` names, for a command that builds no model."""
-    choices = [defaults(f"features/{name}")["model"] for name in ("logmel", "precomputed")]
-    if config.get("model") not in [None, *choices]:
+    choices = (defaults(f"features/{name}")["model"] for name in GROUPS["features"])
+    if "model" in config and config["model"] not in choices:
         raise UserError("model.features has no keys here, since no model is built. Leave them out.")
     return flatten(config).get(FRONT_END)
 

@@ -29,6 +29,11 @@ class Stream:
     @torch.no_grad()
     def __init__(self, bundle: ModelBundle, head: str, sample_rate: float) -> None:
         model = bundle.model
+        if model.precomputed:
+            raise UserError(
+                "This model takes stored features, and a stream is audio. Transcribe whole "
+                "utterances with it, or train one on audio with encoder=streaming."
+            )
         if obstacles := obstacles_to_streaming(model):
             raise UserError(
                 f"This model cannot stream: {', '.join(obstacles)}. Transcribe whole utterances "

@@ -13,8 +13,6 @@ from asrkit.nn.subsampling import Subsampling
 
 def obstacles_to_streaming(model: SpeechModel) -> list[str]:
     features, encoder = model.features, model.encoder
-    if model.precomputed:
-        return ["it takes stored features, and a stream is audio"]
     if type(features) is not LogMel or type(encoder) is not ConformerEncoder:
         return ["its features or its encoder are not asrkit's own"]
     left, right = encoder.contexts[0] if encoder.contexts else (-1, -1)
