@@ -66,7 +66,7 @@ def scan_in_blocks(
     first, parts = spy(find_parts(expand(path), options), _SHARDS_FOR_CORES)
     is_sharded = all(part.reader in (read_parquet, read_shard) for part in first)
     if is_sharded and len(first) == _SHARDS_FOR_CORES:
-        return map(_unless_raised, map_on_cores(partial(_pack_shard, pack), [*parts]))
+        return _until_error(map_on_cores(partial(_pack_shard, pack), [*parts]))
     if len(first) == 1 and first[0].reader in _BY_LINES and not is_document(first[0].path):
         [part] = first
         work = partial(_pack_lines, part, pack, _BY_LINES[part.reader][0](part.path, part.options))
@@ -93,10 +93,12 @@ def _pack_shard(pack: Callable[[Items], Result], part: Part) -> Result | UserErr
         return error
 
 
-def _unless_raised(result: Result | UserError) -> Result:
-    if isinstance(result, UserError):
-        raise result
-    return result
+def _until_error(results: Iterator[Result | UserError]) -> Iterator[Result]:
+    for result in results:
+        if isinstance(result, UserError):
+            del results  # which ends its workers now; the traceback would keep them
+            raise result
+        yield result
 
 
 def _complete(items: Items, options: ReadOptions, measure: bool) -> Items:

@@ -11,6 +11,7 @@ from asrkit.data.patterns import expand
 from asrkit.data.readers import lhotse_sets, tarred
 from asrkit.data.readers.audio_files import has_audio_suffix
 from asrkit.data.readers.detect import is_input_cfg, is_shard_list
+from asrkit.data.readers.folders import MANIFEST_SUFFIXES
 from asrkit.data.readers.peers import audiofolder, input_cfg
 from asrkit.data.readers.shards import layout, webdataset
 from asrkit.data.storage.paths import AnyPath, RemotePath, as_path
@@ -72,7 +73,7 @@ def _listed_in(path: str, options: ReadOptions) -> Iterator[AnyPath]:
                 with suppress(UserError):
                     paths = [x for x in entry.paths(written) if not is_input_cfg(x)]
                     yield from _behind(paths, options)
-    elif is_shard_list(path):
+    elif not as_path(path).name.endswith(MANIFEST_SUFFIXES) and is_shard_list(path):
         shards = webdataset.listed_shards(path, options)
         yield from _behind([x for x in shards if layout.is_shard(as_path(x))], options)
 

@@ -5,13 +5,18 @@ import logging
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from asrkit.data.corpus import Corpus
 from asrkit.data.index import open_corpus, open_input
+from asrkit.data.patterns import expand
+from asrkit.data.readers.detect import is_input_cfg
+from asrkit.data.readers.peers.input_cfg import read_entries, split_number
 from asrkit.data.readers.tarred import MANIFEST as TARRED_MANIFEST
 from asrkit.data.sampling.mix import passes_per_epoch
+from asrkit.data.scan import begin_reading
 from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
@@ -22,6 +27,7 @@ from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.style import Style
 from asrkit.text.tags import tags_to_learn
 from asrkit.training.config import DataConfig, TokenizerConfig, as_list
+from asrkit.urls import is_url, redacted
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +40,31 @@ class Corpora:
         """With `features`, the rows are of stored features, and need no audio."""
         keys, normalize = config.read_keys(), as_names(config.normalize)
         keys["features"] = features
-        self.train = [open_corpus(x, normalize=normalize, **keys) for x in as_list(config.train)]
+        self.mixes = [mix_of(path, keys) for path in as_list(config.train)]
+        paths = (path for mix in self.mixes for path in mix)
+        self.train = [open_corpus(path, normalize=normalize, **keys) for path in paths]
         val = [open_corpus(path, **keys) for path in as_list(config.val)]
         self.val = dict(zip(short_names(as_list(config.val)), val, strict=True))
         self.by_key = {"data.train": self.train, "data.val": val}
-        self.allow_commands = config.allow_commands
+        self.keys = keys | {"channels": "average"}  # as the first release read
         self.dropped: dict[str, int] = {}  # utterances by reason
         self.usable = [self.find_usable(corpus, config) for corpus in self.train]
         self.seconds = [c.durations[rows].sum() for c, rows in self.with_usable_rows()]
         self.longest = max(float(c.durations[rows].max()) for c, rows in self.with_usable_rows())
-        self.passes = passes_per_epoch(self.seconds, config.weights, config.temperature)
+        self.passes = self.count_passes(config)
+
+    def count_passes(self, config: DataConfig) -> np.ndarray:
+        """`data.weights` divides an epoch among `data.train`, and an input_cfg divides its part."""
+        edges = np.cumsum([len(mix) for mix in self.mixes])[:-1]
+        seconds = np.split(np.array(self.seconds), edges)
+        rows = np.split(np.array([len(corpus) for corpus in self.train]), edges)
+        outer = passes_per_epoch([own.sum() for own in seconds], config.weights, config.temperature)
+        passes = []
+        for mix, rate, own, count in zip(self.mixes, outer, seconds, rows, strict=True):
+            # NeMo's weights are of utterances, and it filters by duration after drawing them.
+            audio = np.array([*mix.values()]) * own / count
+            passes += [*rate * passes_per_epoch([*own], [*audio], 1)] if len(mix) > 1 else [rate]
+        return np.array(passes)
 
     def find_usable(self, corpus: Corpus, config: DataConfig) -> np.ndarray:
         shortest, longest = max(config.min_duration, SHORTEST_SPEECH_SECONDS), config.max_duration
@@ -111,7 +132,11 @@ class Corpora:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """What the rows of each config key hold, wherever their audio lives."""
-        return {key: fingerprint_of(corpora) for key, corpora in self.by_key.items()}
+        found = {key: fingerprint_of(corpora) for key, corpora in self.by_key.items()}
+        if len(self.train) > len(self.mixes):  # the config does not hold an input_cfg's weights
+            weights = [[round(weight, 12) for weight in mix.values()] for mix in self.mixes]
+            found["data.train"] += hashlib.sha256(repr(weights).encode()).hexdigest()
+        return found
 
     def once_had(self, key: str, fingerprint: str) -> bool:
         """Whether that is `key`'s with its marked rows, and by each tarred set's first manifest.
@@ -121,10 +146,10 @@ class Corpora:
 
         def as_first_read(corpus: Corpus) -> Corpus:
             first = Path(corpus.path, f"{TARRED_MANIFEST}.json")
-            if not (corpus.skipped or first.is_file()):
+            if is_url(corpus.path) or not (corpus.skipped or first.is_file()):
                 return corpus
             path = first if first.is_file() else corpus.path
-            return open_input(path, allow_commands=self.allow_commands)
+            return open_input(path, **self.keys)
 
         return fingerprint_of(map(as_first_read, self.by_key.get(key, []))) == fingerprint
 
@@ -145,6 +170,18 @@ class Corpora:
                 )
 
 
+def mix_of(path: str, keys: dict[str, Any]) -> dict[str, float]:
+    """The corpora that DATA stands for, each with the probability of drawing an utterance."""
+    options = begin_reading(strict=True, **keys)
+    files = expand(path)
+    if not any(map(is_input_cfg, files)) or split_number(files[0])[1] is not None:
+        return {path: 1.0}
+    if len(files) > 1:
+        raise UserError(f"{path}: this names several files. List each input_cfg in data.train.")
+    entries = read_entries(files[0], options)
+    return {f"{files[0]}#{n}": entry.probability for n, entry in enumerate(entries, start=1)}
+
+
 def fingerprint_of(corpora: Iterable[Corpus]) -> str:
     return hashlib.sha256("".join(corpus.fingerprint for corpus in corpora).encode()).hexdigest()
 
@@ -161,7 +198,9 @@ def describe_counts(counts: dict[str, int]) -> str:
 
 def short_names(paths: list[str]) -> list[str]:
     """Names for logs and metrics: the fewest last parts of the paths that tell them apart."""
-    parts = [(*Path(path).parts[:-1], Path(path).name.split(".")[0]) for path in paths]
+    parts = [
+        (*path.parts[:-1], path.name.split(".")[0]) for path in map(Path, map(redacted, paths))
+    ]
     for depth in range(1, max(map(len, parts), default=0)):
         names = ["-".join(path[-depth:]) for path in parts]
         if len(set(names)) == len(names):

@@ -2,12 +2,16 @@
 
 import csv
 import gzip
+import io
+import json
 import shlex
 import shutil
 import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import soundfile
 from lhotse import CutSet, Recording, RecordingSet, SupervisionSegment, SupervisionSet
 
@@ -34,6 +38,8 @@ def write_every_format(rows, folder):
         **write_lhotse(parts, long_file, folder / "lhotse"),
         **write_kaldi(rows, parts, folder),
         **write_tables(rows, parts, folder / "tables"),
+        **write_shards(rows, folder / "shards"),
+        **write_lists(rows, parts, folder / "lists"),
     }
 
 
@@ -119,3 +125,64 @@ def write_tables(rows, parts, folder):
             span = round(p["offset"] * rate), round((p["offset"] + p["duration"]) * rate)
             writer.writerow([p["id"], p["duration"], p["audio_filepath"], *span, p["text"]])
     return {"common voice": folder / "dev.tsv", "speechbrain": folder / "speechbrain.csv"}
+
+
+def write_parquet(path, rows, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, **options)
+    return path
+
+
+def write_tar(path, members):
+    """`members` are bytes, text or JSON objects, by name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w" if path.suffix == ".tar" else "w:gz") as tar:
+        for name, content in members.items():
+            content = json.dumps(content) if isinstance(content, dict) else content
+            content = content.encode() if isinstance(content, str) else content
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    return path
+
+
+def write_shards(rows, folder):
+    half = len(rows) // 2
+    for shard, own in enumerate([rows[:half], rows[half:]]):
+        table, members = [], {}
+        for row in own:
+            name, file = row["id"], Path(row["audio_filepath"])
+            audio = {"bytes": file.read_bytes(), "path": file.name}
+            table.append({"id": name, "audio": audio, "sentence": row["text"]})
+            members |= {f"{name}{file.suffix}": audio["bytes"], f"{name}.txt": row["text"]}
+        write_parquet(folder / f"hf/data/dev-{shard:05}-of-00002.parquet", table, row_group_size=2)
+        write_tar(folder / f"wds/{shard}.tar{'.gz' if shard else ''}", members)
+    return {
+        "parquet": folder / "hf",
+        "shard list": write_rows(folder / "data.list", "wds/0.tar", "wds/1.tar.gz"),
+    }
+
+
+def write_lists(rows, parts, folder):
+    folder.mkdir()
+    wenet = (
+        {"key": p["id"], "wav": p["audio_filepath"], "txt": p["text"]}
+        | {"start": p["offset"], "end": p["offset"] + p["duration"]}
+        for p in parts
+    )
+    by_id = {
+        row["id"]: {"wav": row["audio_filepath"], "length": row["duration"], "words": row["text"]}
+        for row in rows
+    }
+    write_rows(folder / "rest.json", *rows[len(rows) // 2 :])
+    input_cfg = [
+        "- type: nemo_tarred",
+        "  manifest_filepath: ../tarred/sharded_manifests/manifest_0.json",
+        "  tarred_audio_filepaths: ../tarred/audio__OP_0..0_CL_.tar",
+        "- {type: nemo, manifest_filepath: rest.json}",
+    ]
+    return {
+        "wenet": write_rows(folder / "data.list", *wenet),
+        "speechbrain json": write_rows(folder / "dev.json", json.dumps(by_id, indent=2)),
+        "input_cfg": write_rows(folder / "input_cfg.yaml", *input_cfg),
+    }

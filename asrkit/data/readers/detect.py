@@ -128,6 +128,9 @@ def _entry_parts(entry: input_cfg.Entry) -> Iterator[Part]:
             continue
         if not (archives := tarred.by_number(map(as_path, entry.paths(tars)))):
             raise entry.fault(f"{tars} names no numbered tar, such as audio_0.tar. Correct it.")
+        if len(paths) not in (1, len(archives)):
+            cause = f"there are {len(paths):,} manifests for {len(archives):,} tars"
+            raise entry.fault(f"{cause}. Give one manifest for all, or one for each.")
         read = partial(tarred.read_listed, archives)
         yield from (Part(read, str(_locate(path)), entry.options) for path in paths)
 
@@ -177,8 +180,11 @@ def _folder_reader(folder: AnyPath) -> Reader | None:
 
 
 def _holds_audio(folder: AnyPath) -> bool:
-    names = (name for _, _, own in os.walk(str(folder)) for name in own)
-    return any(map(has_audio_suffix, names))
+    """At a URL, only its own files are looked at."""
+    if isinstance(folder, RemotePath):
+        return any(has_audio_suffix(file.name) for file in folder.iterdir())
+    levels = islice(os.walk(folder, followlinks=True), layout.MAX_FOLDERS)  # links may loop
+    return any(has_audio_suffix(name) for _, _, names in levels for name in names)
 
 
 def _read_described_audio(path: str, options: ReadOptions) -> Items:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import rows
 from asrkit.data.readers.lines import parse_rows, read_problem
-from asrkit.data.records import Cell, Items, Problem, RowError
+from asrkit.data.records import Cell, Items, Problem, RowError, Skipped
 from asrkit.data.storage.parquet import cells_of, open_parquet
 from asrkit.data.storage.paths import as_path
-from asrkit.errors import UserError
+from asrkit.errors import UserError, first_line
 from asrkit.urls import redacted
 
 MAX_VALUES_IN_A_FIELD = 1000  # on average; a longer list is samples or features, and is not read
@@ -66,6 +66,9 @@ def _read(path: str, file: Any, options: ReadOptions) -> Items:
         return row.path or f"{redacted(path)}#{line}"
 
     def parse(line: int, row: _Row) -> Items:
+        if options.strict and Skipped.is_marked(dict(zip(columns.names, row.values, strict=True))):
+            yield Skipped(path, line, None, Skipped.KEY)  # first, since it may be faulty
+            return
         if options.strict:
             columns.require_text(row.values)
         utterance = columns.utterance(row.values, path, line, name_of(line, row))
@@ -86,8 +89,8 @@ def _rows(file: Any, audio: _Audio, names: list[str]) -> Iterator[tuple[int, _Ro
         cells = _cells(file, audio, group)
         wanted = [*dict.fromkeys([*names, audio.path] if audio.path else names)]
         table = file.read_row_group(group, wanted, use_threads=False)
-        paths = table.flatten()[audio.path].to_pylist() if audio.path else [None] * len(cells)
-        values = [_values(table[name]) for name in names]
+        paths = _values(table.flatten(), audio.path) if audio.path else [None] * len(cells)
+        values = [_values(table, name) for name in names]
         for path, cell, *own in zip(paths, cells, *values, strict=True):
             yield (line := line + 1), _Row(tuple(own), path, cell)
 
@@ -106,11 +109,15 @@ def _cells(file: Any, audio: _Audio, group: int) -> list[Cell | None]:
     return [cells[n] if has else None for n, has in enumerate(content.is_valid().to_pylist())]
 
 
-def _values(column: Any) -> list[Any]:
-    kind = str(column.type)
-    if kind.startswith(("time", "date", "duration")):  # Python has no type for nanoseconds
+def _values(table: Any, name: str) -> list[Any]:
+    column, kind = table[name], str(table[name].type)
+    if kind.startswith(("time", "date")):  # Python has no type for nanoseconds
         column = column.cast("string")
-    values = column.to_pylist()
+    try:
+        values = column.to_pylist()
+    except (ValueError, OverflowError) as error:
+        cause = f"the column {name!r} cannot be read ({first_line(error)})"
+        raise RowError(f"{cause}. Write the file again without it.") from error
     return values if kind.startswith((*_TEXT, "int")) else [*map(rows.json_safe, values)]
 
 
