@@ -94,7 +94,7 @@ def fetches(store):
     ("kind", "outage"),
     [
         ("shar", 2),
-        pytest.param("parquet", 2),
+        ("parquet", 2),
         pytest.param("shar", 30, marks=pytest.mark.slow),
         pytest.param("parquet", 30, marks=pytest.mark.slow),
     ],
@@ -111,7 +111,7 @@ def test_it_ends_as_the_same_run_on_local_files(
     arguments = train_arguments(*keys, f"data.train={folder}", f"run_dir={local}")
     with Launched(arguments, tmp_path / "output", 2) as job:
         assert job.codes() == [0, 0], job.output
-    epoch = sum(row["epoch"] == "0" for row in metrics(local))
+    epoch = len(metrics(local)) // 2
     assert epoch > 30
 
     arguments = train_arguments(*keys, f"data.train={url}", f"data.cache_dir={cache}")
