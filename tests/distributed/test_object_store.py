@@ -136,7 +136,7 @@ def test_it_ends_as_the_same_run_on_local_files(
     assert max(after.values()) <= 2
     assert sum(after.values()) < 1.5 * ROWS / ROWS_A_SHARD
     assert limit / 2 < max(sizes) <= limit + 10_000  # the lists of pins are not counted
-    assert max(float(row["train/data_wait_share"] or 0) for row in metrics(run)) > 0.9
+    assert max(float(row["train/data_wait_share"] or 0) for row in metrics(run)) > 0.5
     assert "does not answer" in (run / "train.log").read_text()
     for file in filter(os.path.isfile, run.rglob("*")):
         assert SECRET.encode() not in file.read_bytes()

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import random
 import time
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 # A store that has never answered more likely has a wrong address than an outage.
 SECONDS_TO_FIRST_ANSWER, SECONDS_OF_OUTAGE = 10.0, 300.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds
+SECONDS_TO_WARN = 2.0
 SILENT_SECONDS = 60  # of an open connection, before it counts as broken
 _HOW_TO_SIGN_IN = {
     "s3": "Check the AWS credentials and AWS_ENDPOINT_URL, or set FSSPEC_S3_ANON=true if it is "
@@ -77,7 +79,7 @@ def request(url: str, call: Callable[[Any], Result]) -> Result:
     """`call` of the URL's fsspec filesystem, repeated with exponential backoff."""
     filesystem, store, pause = _filesystem(url), store_of(url), FIRST_PAUSE
     patience = SECONDS_OF_OUTAGE if store in _answered else SECONDS_TO_FIRST_ANSWER
-    failing_since = None
+    started, first_failure, has_warned = time.monotonic(), math.inf, False
     while True:
         try:
             result = call(filesystem)
@@ -89,15 +91,15 @@ def request(url: str, call: Callable[[Any], Result]) -> Result:
         else:
             _answered.add(store)
             return result
-        if failing_since is None:
-            failing_since = time.monotonic()
-        elif pause == 4 * FIRST_PAUSE and store in _answered:
-            log.warning(f"{store} does not answer ({cause}). Trying for up to {patience:g} s.")
-        if time.monotonic() - failing_since > patience:
+        now = time.monotonic()
+        if now - (first_failure := min(first_failure, now)) > patience:
             raise StoreError(
                 f"{redacted(url)}: the store has not answered in {patience:g} s ({cause}). "
                 "Check its address and the network, and run the same command again."
             )
+        if now - started > SECONDS_TO_WARN and store in _answered and not has_warned:
+            has_warned = True
+            log.warning(f"{store} does not answer ({cause}). Trying for up to {patience:g} s.")
         time.sleep(pause * random.Random().uniform(0.5, 1))  # so that ranks do not ask in step
         pause = min(2 * pause, LONGEST_PAUSE)
 
@@ -124,6 +126,8 @@ def _connect(url: str, scheme: str) -> Any:
         known = ", ".join(f"{name}://" for name in _HOW_TO_SIGN_IN)
         raise StoreError(f"{redacted(url)}: asrkit does not read {scheme}://. It reads {known}.")
     options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+    if scheme == "s3":  # or it would ask for a large file whole, hang up, and ask again in parts
+        options["max_concurrency"] = 1
     if is_web(url):
         import aiohttp
 
@@ -149,7 +153,8 @@ def _lasting_fault(url: str, error: Exception) -> Exception | None:
     """What to raise, if asking again would not help."""
     causes = [*_causes(error)]
     status = next(filter(None, map(_status, causes)), None)
-    if status in (401, 403) or "Credentials" in type(causes[-1]).__name__:
+    kind = type(causes[-1]).__name__  # botocore's errors share no class with the others
+    if status in (401, 403) or "Credentials" in kind:
         remedy = _HOW_TO_SIGN_IN[url.partition("://")[0]]
         cause = redacted(first_line(causes[-1]))
         return Denied(f"{redacted(url)}: access is denied ({cause}). {remedy}.")
@@ -159,7 +164,8 @@ def _lasting_fault(url: str, error: Exception) -> Exception | None:
     if getattr(causes[-1], "errno", None) in (errno.ENOSPC, errno.EDQUOT):  # of the local disk
         return causes[-1] if isinstance(causes[-1], OSError) else error
     is_refused = status is not None and 400 <= status < 500 and status not in (408, 429)
-    if is_refused or isinstance(error, ValueError | NotImplementedError):
+    is_malformed = isinstance(error, ValueError | NotImplementedError) or "Validation" in kind
+    if is_refused or is_malformed:
         cause = redacted(first_line(causes[-1]))
         return StoreError(f"{redacted(url)}: the request is refused ({cause}). Check the URL.")
     return None
