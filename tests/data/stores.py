@@ -1,4 +1,4 @@
-"""Servers on loopback: one for the web, and SeaweedFS for S3. Both note what they send."""
+"""Servers on loopback that note what they send: the web, Hugging Face, and SeaweedFS for S3."""
 
 import http.client
 import json
@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs, unquote
 
 from tests.processes import wait_until
 
@@ -63,6 +64,45 @@ class _Files(SimpleHTTPRequestHandler):
 
 def web_server(folder):
     return Server(partial(_Files, directory=folder))
+
+
+class _Hub(_Files):
+    """Hugging Face's API for a dataset acme/speech, as far as reading it needs."""
+
+    def translate_path(self, path):
+        return super().translate_path(path.removeprefix("/datasets/acme/speech/resolve/main"))
+
+    def do_GET(self):
+        path = unquote(self.path.partition("?")[0])
+        if not path.startswith("/api/"):
+            return super().do_GET()
+        if not path.startswith("/api/datasets/acme/speech"):
+            return self.answer(401, {}, error="RepoNotFound")
+        if "/tree/" not in path:
+            return self.answer(200, {"id": "acme/speech"})
+        if not (folder := Path(self.directory + path.partition("/tree/main")[2])).is_dir():
+            return self.answer(404, {}, error="EntryNotFound")
+        return self.answer(200, [*map(self.describe, folder.iterdir())])
+
+    def do_POST(self):
+        names = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        files = (Path(self.directory, name) for name in names)
+        self.answer(200, [self.describe(file) for file in files if file.exists()])
+
+    def describe(self, file):
+        kind, status = "directory" if file.is_dir() else "file", file.stat()
+        path = str(file.relative_to(self.directory))
+        return {"type": kind, "path": path, "size": status.st_size, "oid": str(status.st_mtime_ns)}
+
+    def answer(self, status, content, error=""):
+        self.send_response(status)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+
+def dataset_hub(folder):
+    return Server(partial(_Hub, directory=folder))
 
 
 class _Relay(BaseHTTPRequestHandler):

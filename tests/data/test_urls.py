@@ -3,7 +3,10 @@
 import json
 import shutil
 
+import fsspec
+import pyarrow
 import pytest
+from pyarrow.parquet import write_table
 
 from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.index import open_corpus
@@ -12,7 +15,7 @@ from asrkit.data.storage.paths import RemotePath
 from asrkit.errors import UserError
 from asrkit.urls import redacted
 from tests.data.files import row, write_audio, write_rows
-from tests.data.stores import web_server
+from tests.data.stores import dataset_hub, web_server
 from tests.helpers import assert_refused, snapshot
 
 SECRET = "s3cr3t"
@@ -86,6 +89,46 @@ def test_denied_access_a_missing_file_and_an_unknown_scheme_are_told_apart(serve
     assert_refused(cli("check", "ftp://127.0.0.1/m.jsonl"), "does not read ftp://")
     server.authorization = "none"
     assert_refused(cli("check", f"{server.url}/m.jsonl"), "access is denied", "403")
+
+
+def write_parquet(folder):
+    """Two row groups, of about 100 kB of audio each."""
+    rows = [json.loads(line) for line in (folder / "m.jsonl").read_text().splitlines()]
+    for own in rows:
+        own["audio"] = {"bytes": (folder / own.pop("audio_filepath")).read_bytes(), "path": None}
+    (folder / "data").mkdir()
+    write_table(pyarrow.Table.from_pylist(rows), folder / "data/test-0.parquet", row_group_size=2)
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_parquet_is_fetched_once_and_by_row_group_if_it_can_be(server, tmp_path, has_ranges):
+    write_parquet(tmp_path / "www")
+    server.has_ranges = has_ranges
+    corpus, size = (
+        open_corpus(f"{server.url}/data"),
+        (tmp_path / "www/data/test-0.parquet").stat().st_size,
+    )
+    if has_ranges:
+        assert sum(sent for *_, sent in server.sent) < size / 20
+    for _ in range(2):
+        assert load(corpus).audio.values.equal(
+            load(open_corpus(tmp_path / "www/m.jsonl")).audio.values
+        )
+    # Without ranges, the request that shows it is broken off, which this server does not notice.
+    assert size * 0.9 < sum(sent for *_, sent in server.sent) < size * (1.1 if has_ranges else 2.1)
+
+
+@pytest.mark.usefixtures("server")
+def test_a_dataset_on_the_hub(tmp_path, monkeypatch, cli):
+    write_parquet(tmp_path / "www")
+    with dataset_hub(tmp_path / "www") as hub:
+        monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": hub.url, "token": False})
+        for data in ("/data/test-*.parquet", "/data", "/m.jsonl"):
+            assert (
+                load(open_corpus(f"hf://datasets/acme/speech{data}")).audio.lengths.sum() == 96_000
+            )
+        assert_refused(cli("check", "hf://datasets/acme/speech/x"), "there is no such file")
+        assert_refused(cli("check", "hf://datasets/acme/private"), "denied", "hf auth login")
 
 
 def test_a_password_comes_from_netrc(server, tmp_path, monkeypatch):

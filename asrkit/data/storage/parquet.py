@@ -145,7 +145,9 @@ class _Ranges(io.RawIOBase):
         if start >= end:
             return b""
         self.place = end
-        return remote.request(self.url, lambda store: store.cat_file(self.url, start=start, end=end))
+        return remote.request(
+            self.url, lambda store: store.cat_file(self.url, start=start, end=end)
+        )
 
 
 def _pyarrow(path: str) -> Any:

@@ -128,6 +128,8 @@ def _connect(url: str, scheme: str) -> Any:
     options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
     if scheme == "s3":  # or it would ask for a large file whole, hang up, and ask again in parts
         options["max_concurrency"] = 1
+    if scheme == "gs":  # or gcsfs would also use gRPC, which does not survive a fork
+        os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     if is_web(url):
         import aiohttp
 
