@@ -66,7 +66,9 @@ def scan_in_blocks(
     first, parts = spy(find_parts(expand(path), options), _SHARDS_FOR_CORES)
     is_sharded = all(part.reader in (read_parquet, read_shard) for part in first)
     if is_sharded and len(first) == _SHARDS_FOR_CORES:
-        return _until_error(map_on_cores(partial(_pack_shard, pack), [*parts]))
+        # The first goes alone, so that a fault of the whole set starts no process.
+        work = partial(_pack_shard, pack)
+        return chain([work(next(parts))], map_on_cores(work, [*parts]))
     if len(first) == 1 and first[0].reader in _BY_LINES and not is_document(first[0].path):
         [part] = first
         work = partial(_pack_lines, part, pack, _BY_LINES[part.reader][0](part.path, part.options))
@@ -86,19 +88,8 @@ def _pack_lines(part: Part, pack: Callable[[Items], Result], find: Any, lines: L
     return pack(_complete(part.tagged(items), part.options, measure=True))
 
 
-def _pack_shard(pack: Callable[[Items], Result], part: Part) -> Result | UserError:
-    try:
-        return pack(_complete(part.read(), part.options, measure=True))
-    except UserError as error:  # the loader would put its traceback in the message
-        return error
-
-
-def _until_error(results: Iterator[Result | UserError]) -> Iterator[Result]:
-    for result in results:
-        if isinstance(result, UserError):
-            del results  # which ends its workers now; the traceback would keep them
-            raise result
-        yield result
+def _pack_shard(pack: Callable[[Items], Result], part: Part) -> Result:
+    return pack(_complete(part.read(), part.options, measure=True))
 
 
 def _complete(items: Items, options: ReadOptions, measure: bool) -> Items:
