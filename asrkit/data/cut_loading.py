@@ -33,7 +33,7 @@ from asrkit.errors import UserError, first_line
 
 def cut_as_wav(written: str) -> bytes:
     """The samples of `Utterance.cut`, as floats, so that none is clipped."""
-    with _faults():
+    with _faults(), _one_thread():
         cut = _prepared(deserialize_cut(json.loads(written)))
         samples, wav = cut.load_audio(), io.BytesIO()
         soundfile.write(wav, samples.T, cut.sampling_rate, "FLOAT", format="WAV")
@@ -120,16 +120,22 @@ def _prepared(item: Any) -> Any:
 
 
 def _seeded_rir(generator: Any, nsource: int) -> np.ndarray:
-    """The same every time. lhotse's seeds leave out a draw from torch, and its threads race."""
+    """The same every time. lhotse's seeds leave out a draw from torch's generator."""
     seeds = {key: getattr(generator, key) or 0 for key in ("room_seed", "source_seed")}
-    threads = torch.get_num_threads()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(zlib.crc32(repr(seeds).encode()))
-        torch.set_num_threads(1)
-        try:
-            return replace(generator, **seeds)(nsource)
-        finally:
-            torch.set_num_threads(threads)
+        return replace(generator, **seeds)(nsource)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """As in a loader's worker. Reverberation's samples differ with the number of threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager

@@ -97,9 +97,11 @@ class _Reader:
                     part = tracks.window(sound, max(start, 0), min(end, total))
                     yield self._utterance(line, track.cut, supervision, self._by_lhotse(part))
             return
-        listed = (x for track in speech for x in objects(track.cut, "supervisions"))
-        if self.options.strict and not any(spoken) and not any(x.get("text") == "" for x in listed):
-            raise RowError(_NO_SUPERVISION)
+        if self.options.strict and not any(spoken):
+            if not (listed := [x for t in speech for x in objects(t.cut, "supervisions")]):
+                raise RowError(_NO_SUPERVISION)
+            if fields.transcript(listed[0], strict=True):  # an empty text is a transcript too
+                raise RowError("the cut's supervisions lie outside it. Correct their times.")
         in_order = sorted(chain(*spoken), key=lambda said: said.start)
         text = " ".join(fields.transcript(said.supervision, strict=True) for said in in_order)
         others = tracks.fields_of(speech, in_order)

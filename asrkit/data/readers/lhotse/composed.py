@@ -139,8 +139,9 @@ def _check_transform(transform: Json, listed_in: str) -> None:
 
 def _check_size(cut: Json) -> None:
     rates = [item["sampling_rate"] for item in objects_with("sampling_rate", cut)]
-    if not rates or any(type(rate) is not int or rate not in SAMPLE_RATES for rate in rates):
-        raise fields.invalid("sampling_rate", rates, f"a whole number, {SAMPLE_RATES_IN_WORDS}")
+    for rate in rates or [None]:
+        if type(rate) is not int or rate not in SAMPLE_RATES:
+            raise fields.invalid("sampling_rate", rate, f"a whole number, {SAMPLE_RATES_IN_WORDS}")
     seconds = max(
         map(duration_of, [cut, *(one_object(t, "cut") for t in objects_with("cut", cut))])
     )
