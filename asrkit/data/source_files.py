@@ -10,7 +10,7 @@ from asrkit.data.options import ReadOptions
 from asrkit.data.patterns import expand
 from asrkit.data.readers import lhotse_sets, tarred
 from asrkit.data.readers.audio_files import has_audio_suffix
-from asrkit.data.readers.detect import is_input_cfg, is_shard_list
+from asrkit.data.readers.detect import folder_reader, is_input_cfg, is_shard_list
 from asrkit.data.readers.folders import MANIFEST_SUFFIXES
 from asrkit.data.readers.peers import audiofolder, input_cfg
 from asrkit.data.readers.shards import layout, webdataset
@@ -32,6 +32,8 @@ def source_files(path: str, options: ReadOptions | None = None) -> list[AnyPath]
 
 def files_of_set(folder: AnyPath) -> list[AnyPath]:
     """The buckets' files, the metadata or the shards that a folder stands for."""
+    if folder_reader(folder):
+        return []
     if buckets := tarred.buckets_in(folder):
         return [file for bucket in buckets for file in _files_in(bucket)]
     return audiofolder.dataset_files(folder)

@@ -10,6 +10,7 @@ import pytest
 
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus, open_input
+from asrkit.data.scan import scan
 from asrkit.errors import UserError
 from tests.data.files import noise, problems, row, write_audio, write_rows
 from tests.data.formats import write_parquet, write_tar
@@ -31,6 +32,30 @@ def test_json_rows_take_a_tables_names(tmp_path):
     assert (one.id, one.text, one.fields) == ("u", "one", {"words": [{"w": "one"}], "id": 1})
     assert (two.id, two.text, two.duration) == ("a.wav", "two", 1)
     assert (three.id, three.offset, three.duration) == ("w", 0.25, 0.5)
+
+
+def test_nulls_in_json_rows(tmp_path):
+    rows = [
+        {"wav": "a.wav", "text": None, "sentence": "one", "start": None, "end": 0.5},
+        {"wav": "a.wav", "text": None, "normalized_text": "two"},
+        {"wav": None, "text": "three"},
+    ]
+    good, *bad = scan(str(write_rows(tmp_path / "m.jsonl", *rows)), strict=True)
+    assert (good.text, good.duration) == ("one", 0.5)
+    assert [x.reason.partition(".")[0] for x in bad] == ['"text" is null', '"wav" is empty']
+
+
+def test_a_tables_names_beside_nemos_audio_key(tmp_path):
+    whole = {"audio_filepath": "a.wav", "sentence": "one"}
+    for more, seconds in (({}, 1), ({"start": 0.25, "end": 0.75}, 0.5)):
+        [utterance] = open_corpus(write_rows(tmp_path / "m.json", whole | more))
+        assert (utterance.text, utterance.duration) == ("one", seconds)
+
+
+def test_a_clone_without_its_large_files(tmp_path):
+    write_rows(tmp_path / "x.parquet", "version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(UserError, match="git lfs pull"):
+        open_corpus(tmp_path)
 
 
 def test_a_nemo_row_keeps_its_other_keys_as_fields(tmp_path):

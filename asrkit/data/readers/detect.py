@@ -28,6 +28,7 @@ from asrkit.data.records import Items, Problem, RowError, Utterance
 from asrkit.data.storage.paths import AnyPath, RemotePath, as_path
 from asrkit.data.storage.tar import is_tar
 from asrkit.errors import UserError, did_you_mean
+from asrkit.urls import is_url
 
 _ROWS_TO_TRY = 20  # so that a bad first row is reported as one, not as an unknown format
 _GIVE_DATA = (
@@ -89,11 +90,11 @@ def _locate(path: str) -> AnyPath:
     if path.startswith(webdataset.PIPE) and not os.path.lexists(path):
         raise UserError(f"{path}: {webdataset.NO_PIPES}")
     location = as_path(path)
-    if "*" in path.partition("?")[0] and not location.exists():
-        raise UserError(f"{path}: no file matches this pattern. Check the path.")
     with suppress(FileNotFoundError):
         if location.entry() if isinstance(location, RemotePath) else location.exists():
             return location
+    if "*" in path.partition("?")[0]:
+        raise UserError(f"{path}: no file matches this pattern. Check the path.")
     hint = ""
     if isinstance(location, Path) and location.parent.is_dir():
         siblings = islice(location.parent.iterdir(), 1000)
@@ -137,7 +138,7 @@ def _entry_parts(entry: input_cfg.Entry) -> Iterator[Part]:
 
 def _folder_parts(path: str, options: ReadOptions) -> Iterator[Part]:
     folder = as_path(path)
-    if reader := _folder_reader(folder):
+    if reader := folder_reader(folder):
         yield Part(reader, path, options)
     elif not options.strict and _holds_audio(folder):
         yield Part(_read_described_audio, path, options)
@@ -171,7 +172,7 @@ def _is_manifest(file: AnyPath, options: ReadOptions) -> bool:
     return False
 
 
-def _folder_reader(folder: AnyPath) -> Reader | None:
+def folder_reader(folder: AnyPath) -> Reader | None:
     if is_kaldi_folder(folder):
         return read_kaldi
     if tarred.is_tarred_folder(folder):
@@ -198,10 +199,10 @@ def _read_described_audio(path: str, options: ReadOptions) -> Items:
 def _file_reader(path: str, options: ReadOptions) -> Reader | None:
     """None for a list of shards."""
     name = as_path(path).name
-    if name.lower().endswith(".parquet"):
-        return read_parquet
-    if is_tar(path):
-        return webdataset.read_shard
+    if layout.is_shard(as_path(path)):
+        if not is_url(path):
+            _refuse_foreign(path, file_kinds.head_of(path))  # such as a clone's LFS pointer
+        return webdataset.read_shard if is_tar(path) else read_parquet
     if lhotse_sets.is_lhotse_yaml(path):
         return lhotse_sets.read_yaml
     if not has_audio_suffix(name):
@@ -221,8 +222,7 @@ def _reader_by_content(path: str, options: ReadOptions) -> Reader | None:
         return read_parquet
     if file_kinds.is_tar(head):
         return webdataset.read_shard
-    if kind := file_kinds.foreign_kind(head):
-        raise UserError(f"{path}: this is {kind}")
+    _refuse_foreign(path, head)
     entries = list(islice(read_json_rows(path), _ROWS_TO_TRY))
     if objects := [*row_values(entries)]:
         try:
@@ -249,13 +249,19 @@ def _reader_by_content(path: str, options: ReadOptions) -> Reader | None:
     )
 
 
+def _refuse_foreign(path: str, head: bytes) -> None:
+    if not file_kinds.is_tar(head) and (kind := file_kinds.foreign_kind(head)):
+        raise UserError(f"{path}: this is {kind}")
+
+
 def _json_reader(path: str, objects: list[Json], options: ReadOptions) -> Reader:
     keys = [*dict.fromkeys(key for row in objects for key in row)]
     for row in map(lower_keys, objects):
         if "audio_filepath" in row:
             _require_named_keys(keys, options)
-            is_tarred = tarred.is_tarred_manifest(path, row)
-            return tarred.read_tarred_manifest if is_tarred else read_nemo
+            if tarred.is_tarred_manifest(path, row):
+                return tarred.read_tarred_manifest
+            return read_json_table if _has_a_tables_parts(row) else read_nemo
         if "supervisions" in row or str(row.get("type")).endswith("Cut"):
             return read_cuts
     if len(objects) == 1 and speechbrain.is_speechbrain(objects[0], options):
@@ -272,6 +278,13 @@ def _json_reader(path: str, objects: list[Json], options: ReadOptions) -> Reader
     if options.strict and not (options.text_field or rows.columns_for(keys, "text")):
         raise rows.no_column("text", "transcripts", keys)
     return read_json_table
+
+
+def _has_a_tables_parts(row: Json) -> bool:
+    """With a table's names for its text and its start, a row is not NeMo's, nor a whole file."""
+    names = [key for key, value in row.items() if not isinstance(value, list | dict)]
+    is_nemos = row.keys() & {"text", "offset"}
+    return not is_nemos and all(rows.columns_for(names, role) for role in ("text", "start"))
 
 
 def _require_named_keys(keys: list[str], options: ReadOptions) -> None:

@@ -192,15 +192,16 @@ def json_columns(options: ReadOptions, roles: Names) -> Callable[[dict[str, Any]
 
     @lru_cache(256)
     def assign(names: tuple[str, ...], kinds: tuple[type, ...]) -> Columns:
-        # Merged manifests have every key, most of them null. The audio may be an object.
-        is_null = [kind is type(None) for kind in kinds]
-        kept = {names[n] for n in columns_for(names, "audio") if not is_null[n]}
-        kept |= {names[n] for n in columns_for(names, "channel")}
-        odd = {x for x, kind in zip(names, kinds, strict=True) if kind in (list, dict, bool)}
-        null = {x for x, flag in zip(names, is_null, strict=True) if flag}
-        texts = {names[n] for n in columns_for(["" if x in odd else x for x in names], "text")}
-        kept |= texts if texts <= null else set()  # so that it is reported, and not replaced
-        return assign_columns(names, options, roles, (odd | null) - kept)
+        odd = {names[n] for n, kind in enumerate(kinds) if kind in (list, dict, bool)}
+        # The audio may be an object, and the channels a list.
+        odd -= {names[n] for role in ("audio", "channel") for n in columns_for(names, role)}
+        # Merged manifests have every key, most of them null. A null yields only to an equal name.
+        null = {names[n] for n, kind in enumerate(kinds) if kind is type(None)}
+        plain = ["" if name in odd else name for name in names]
+        for role in ("audio", "text", "start"):
+            if (best := {names[n] for n in columns_for(plain, role)}) <= null:
+                null -= set(sorted(best)[:1])
+        return assign_columns(names, options, roles, odd | null)
 
     return lambda row: assign(tuple(row), tuple(map(type, row.values())))
 
