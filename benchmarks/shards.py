@@ -4,8 +4,8 @@
 
 DATA is written as 16 kHz FLAC: as files, by `datasets`, by `webdataset`, and as Shar. One core then
 turns each into padded batches. asrkit follows a shuffled epoch, with an empty cache of shards each
-time; the peers stream in order, which is their fastest. If torchcodec imports, `datasets` uses it
-too. Then clips of a tenth of a second are indexed, in two numbers of rows.
+time; the peers stream in order, which is their fastest. `datasets` needs torchcodec and
+FFmpeg's libraries. Then clips of a tenth of a second are indexed, in two numbers of rows.
 """
 
 import argparse
@@ -18,7 +18,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -117,7 +116,7 @@ def with_peers(form: str, data: Path, rows_a_batch: int) -> dict[str, Callable[[
         return {"lhotse": batched(lambda: (x.load_audio() for x in CutSet.from_shar(in_dir=data)))}
     files, column = [*map(str, sorted(data.iterdir()))], "audio" if form == "Parquet" else "flac"
     rows = datasets.load_dataset(form.lower(), data_files=files, split="train", streaming=True)
-    encoded = rows.cast_column(column, datasets.Audio(decode=False))
+    encoded, decoded = (rows.cast_column(column, datasets.Audio(decode=x)) for x in (False, True))
 
     def by_soundfile() -> Iterator[np.ndarray]:
         return (soundfile.read(io.BytesIO(x[column]["bytes"]), dtype="float32")[0] for x in encoded)
@@ -126,10 +125,7 @@ def with_peers(form: str, data: Path, rows_a_batch: int) -> dict[str, Callable[[
         return (x.load_audio() for x in CutSet.from_huggingface_dataset(rows, audio_key=column))
 
     peers = {"datasets, decoding with soundfile": by_soundfile, "lhotse": by_lhotse}
-    with suppress(ImportError, RuntimeError, OSError):
-        import torchcodec.decoders  # noqa: F401
-
-        peers["datasets"] = lambda: (x[column].get_all_samples().data for x in rows)
+    peers["datasets"] = lambda: (x[column].get_all_samples().data for x in decoded)
     return {name: batched(clips) for name, clips in peers.items()}
 
 
