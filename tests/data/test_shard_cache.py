@@ -89,3 +89,10 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=r"cannot write the cache.*data\.cache_dir"):
         add(ShardCache(str(tmp_path / "file")), "a")
+
+
+def test_an_entry_from_before_a_reboot_is_made_again(cache):
+    add(cache, "a")
+    os.utime(cache.folder / "entries/a", (0, 0))
+    with cache.open("a", 3, lambda file: file.write(b"new")) as entry:
+        assert entry.read() == b"new"

@@ -3,13 +3,12 @@
 A recorder that is killed leaves a stale size, and `cat` or a radio stream chains whole files.
 """
 
-import io
 import os
 import re
 import struct
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 
 class Stream(NamedTuple):
@@ -19,30 +18,6 @@ class Stream(NamedTuple):
     stop: int
     data_start: int = 0  # of the samples, if a header gives their size in bytes
     surplus: int = 0  # bytes of samples beyond that size; negative if some are missing
-
-
-class ByteSpan(io.RawIOBase):
-    """A span of `raw` as a file of its own."""
-
-    def __init__(self, raw: BinaryIO, start: int, stop: int) -> None:
-        self.raw, self.start, self.size, self.place = raw, start, stop - start, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.place = max(0, offset + (0, self.place, self.size)[whence])
-        return self.place
-
-    def readinto(self, buffer: Any) -> int:
-        self.raw.seek(self.start + min(self.place, self.size))
-        content = self.raw.read(max(0, min(len(buffer), self.size - self.place)))
-        buffer[: len(content)] = content
-        self.place += len(content)
-        return len(content)
 
 
 class _Chunks(NamedTuple):

@@ -36,7 +36,7 @@ def as_samples(audio: Any, name: str) -> np.ndarray:
         kind = type(audio).__name__
         raise UserError(f"{name} is a {kind}, and not audio. Give the samples alone, as an array.")
     samples = _to_float(array)
-    if not np.abs(samples).max(initial=0) <= _MAX_AMPLITUDE:
+    if not _is_bounded(samples):
         raise UserError(f"{name} has NaN or infinite or huge samples. Check the code that made it.")
     return samples
 
@@ -76,7 +76,7 @@ def load_audio(
 
     If it averages channels that hold different speech, it adds the audio's name to `differing`.
     """
-    with open_recording(utterance) as recording:
+    with open_recording(utterance, whole=utterance.to_end and not utterance.offset) as recording:
         rate = recording.samplerate * utterance.speed
         samples = recording.read(*_frame_range(utterance, recording))
     samples = select_channels(samples, utterance.channels, utterance.source)
@@ -163,6 +163,13 @@ def _frame_range(utterance: Utterance, file: Recording) -> tuple[int, int]:
     raise RowError(f"{cause}, but {utterance.source} lasts {length:g} s. {remedy}")
 
 
+def _is_bounded(samples: np.ndarray) -> bool:
+    """False with a NaN too."""
+    return bool(
+        -_MAX_AMPLITUDE <= samples.min(initial=0) <= samples.max(initial=0) <= _MAX_AMPLITUDE
+    )
+
+
 def _to_float(samples: np.ndarray) -> np.ndarray:
     kind, size = samples.dtype.kind, samples.dtype.itemsize
     if kind == "f":
@@ -184,7 +191,7 @@ def to_mono(
     differing: set[str] | None = None,
 ) -> np.ndarray:
     """Downmix and resample (samples, channels) to float32 (samples,), as `load_audio` does."""
-    if not np.abs(samples).max(initial=0) <= _MAX_AMPLITUDE:
+    if not _is_bounded(samples):
         raise RowError(f"{name} has NaN or absurdly large samples. Replace it or leave it out.")
     if differing is not None and channels_differ(samples, from_rate):
         differing.add(name)

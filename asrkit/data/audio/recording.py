@@ -1,5 +1,6 @@
 """An audio file opened for decoding, with all the streams that it holds."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,12 +11,13 @@ import numpy as np
 import soundfile
 import soxr
 
-from asrkit.data.audio.containers import ByteSpan, Stream, find_streams, read_at
+from asrkit.data.audio.containers import Stream, find_streams, read_at
 from asrkit.data.audio.demuxers import LIBSNDFILE_FIRST, demuxer_of
 from asrkit.data.audio.mp3 import has_true_length
 from asrkit.data.audio.sources import open_source
 from asrkit.data.audio.truncation import DURATION_TOLERANCE, UNKNOWN_FRAMES, check_end, check_header
 from asrkit.data.records import RowError, Utterance
+from asrkit.data.storage.spans import ByteSpan
 from asrkit.limits import SAMPLE_RATES, SAMPLE_RATES_IN_WORDS
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ AudioFile: TypeAlias = "soundfile.SoundFile | Track"
 _UNRECOGNISED = (1, 7)  # libsndfile's error codes; the second is for a file that is named .mp3
 _MP3_PREROLL = 1  # seconds; a frame keeps part of its data in the frames before it
 _UNCOMPRESSED = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
+_MAX_IN_MEMORY = 2**26  # bytes
 _STRAY_BYTES = 400  # less than the tolerance's worth, even of GSM
 _BIG_ENDIAN = ("AIFF", "AU", "CAF")  # unless the file says otherwise
 
@@ -77,16 +80,19 @@ class Recording:
 
 
 @contextmanager
-def open_recording(utterance: Utterance) -> Iterator[Recording]:
-    """Faults of the file, on opening or on reading, raise `RowError`."""
+def open_recording(utterance: Utterance, *, whole: bool = False) -> Iterator[Recording]:
+    """Faults of the file, on opening or on reading, raise `RowError`.
+
+    `whole` says that all of it will be decoded, which for a part of a shard is faster in memory.
+    """
     name = utterance.source
     try:
         # The file is opened here first, as libsndfile would only say "System error".
-        with (
-            open_source(utterance) as raw,
-            open_encoded(name, raw, is_path=utterance.is_local_file) as recording,
-        ):
-            yield recording
+        with open_source(utterance) as source:
+            in_memory = whole and isinstance(source, ByteSpan) and source.size < _MAX_IN_MEMORY
+            raw = io.BytesIO(source.read()) if in_memory else source
+            with open_encoded(name, raw, is_path=utterance.is_local_file) as recording:
+                yield recording
     except OSError as error:
         reason = f"cannot open {name} ({error.strerror})"
         raise RowError(f"{reason}. Check the path and its permissions.") from error
@@ -128,7 +134,9 @@ def _open_streams(name: str, raw: BinaryIO, is_path: bool, stack: ExitStack) -> 
     by_name = is_path and len(streams) == 1
     files: list[AudioFile] = []
     for stream in streams:
-        source = os.fsencode(name) if by_name else ByteSpan(raw, stream.start, stream.stop)
+        source: object = os.fsencode(name) if by_name else ByteSpan(raw, stream.start, stream.stop)
+        if isinstance(raw, io.BytesIO) and len(streams) == 1:
+            source = io.BytesIO(raw.getvalue())  # shares the bytes, and has a position of its own
         try:
             file = stack.enter_context(soundfile.SoundFile(source))
         except soundfile.LibsndfileError:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import av
 import numpy as np
 
-from asrkit.data.audio.containers import ByteSpan, read_at
+from asrkit.data.audio.containers import read_at
 from asrkit.data.audio.packets import (
     Decoder,
     changes_midway,
@@ -21,6 +21,7 @@ from asrkit.data.audio.packets import (
 from asrkit.data.audio.remembered import remembered
 from asrkit.data.audio.seek_index import SeekIndex, build_index
 from asrkit.data.audio.truncation import is_cut_short, truncated
+from asrkit.data.storage.spans import ByteSpan
 
 # These may have no table to seek by, and FFmpeg would then walk to the place from the start.
 _SPLICED = ("matroska", "aac", "ac3", "amr", "mp3", "flac", "wav", "flv", "mpegts")

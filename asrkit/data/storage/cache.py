@@ -26,6 +26,7 @@ from asrkit.locks import locked
 LOCK_SECONDS = 3600  # its holder is downloading, and gives up on a dead store long before
 STALE_SECONDS = 3600  # after which another host's pins and unfinished entries count as abandoned
 EVICT_TO = 0.95  # of the limit, so that the folder is not listed again for each small file
+_BOOT_TIME = psutil.boot_time()
 Writer = Callable[[BinaryIO], None]
 
 
@@ -42,7 +43,7 @@ class ShardCache:
     def folder(self) -> Path:
         """A folder of its own, since whatever is in it may be deleted."""
         parent = self.given_folder or os.environ.get("ASRKIT_CACHE") or tempfile.gettempdir()
-        return Path(expand_home(parent), f"asrkit-shards-{os.getuid()}")
+        return Path(f"{expand_home(parent)}/asrkit-shards-{os.getuid()}")
 
     @property
     def limit(self) -> int:
@@ -54,17 +55,16 @@ class ShardCache:
         An entry that is needed now is made even if pinned ones leave no room for it.
         """
         entry = self.folder / "entries" / name
+        if file := _opened(entry):
+            return file
         with self._own_faults():
             self._make_folders()
-            if file := _opened(entry):
-                return file
-            # Entries share a few locks, since a lock's file cannot safely be deleted.
-            lock = self.folder / "locks" / f"{name[:2]}{entry.suffix}"
-        with locked(lock, LOCK_SECONDS):
+        # Entries share a few locks, since a lock's file cannot safely be deleted.
+        with locked(self.folder / "locks" / f"{name[:2]}{entry.suffix}", LOCK_SECONDS):
             return _opened(entry) or self._make(entry, size, write, ahead)
 
     def has(self, name: str) -> bool:
-        return (self.folder / "entries" / name).exists()
+        return _is_sound(self.folder / "entries" / name)
 
     def pins_file(self, owner: object) -> Path:
         return self.folder / "pins" / _own_name(id(owner))
@@ -85,8 +85,6 @@ class ShardCache:
                 partial.touch()
             with self._own_faults(), partial.open("r+b") as file:
                 write(file)
-                file.flush()
-                os.fsync(file.fileno())
             with self._own_faults(), locked(self.folder / "locks" / "room", LOCK_SECONDS):
                 if (surplus := partial.stat().st_size - size) > 0:
                     self._reserve(surplus, ahead=False)
@@ -170,9 +168,18 @@ def entry_name(suffix: str, *key: object) -> str:
 
 def _opened(entry: Path) -> BinaryIO | None:
     with suppress(FileNotFoundError):
-        os.utime(entry)
-        return entry.open("rb")
+        if _is_sound(entry):
+            os.utime(entry)
+            return entry.open("rb")
     return None
+
+
+def _is_sound(entry: Path) -> bool:
+    """Entries are not synced to the disk, so one from before a reboot may be damaged."""
+    with suppress(OSError):
+        status = entry.stat()
+        return status.st_mtime > _BOOT_TIME and status.st_uid in (os.getuid(), 0)
+    return False
 
 
 def _own_name(label: object) -> str:

@@ -16,7 +16,7 @@ from asrkit.data.records import Cell, RowError
 from asrkit.data.storage import remote
 from asrkit.data.storage.cache import current_cache, entry_name
 from asrkit.data.storage.paths import RemotePath, as_path, version_of
-from asrkit.data.storage.tar import Span
+from asrkit.data.storage.spans import open_span
 from asrkit.errors import UserError, first_line
 from asrkit.urls import store_of
 
@@ -59,7 +59,7 @@ def cells_of(file: "ParquetFile", column: str, group: int) -> list[Cell]:
 def open_cell(path: str, cell: Cell) -> BinaryIO:
     file = open_row_group(path, cell)
     start, end = _BOUNDS.unpack(os.pread(file.fileno(), _BOUNDS.size, _OFFSET.size * cell[2]))
-    return io.BufferedReader(Span(file, start, end - start))
+    return open_span(file, start, end)
 
 
 def open_row_group(path: str, cell: Cell, *, ahead: bool = False) -> BinaryIO:

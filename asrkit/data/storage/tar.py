@@ -1,16 +1,16 @@
 """Tar shards: their members, each of which is read where it lies."""
 
 import gzip
-import io
 import os
 import tarfile
 import zlib
 from functools import lru_cache, partial
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from asrkit.data.records import Member, RowError
 from asrkit.data.storage.cache import current_cache, entry_name
 from asrkit.data.storage.paths import RemotePath, as_path, version_of
+from asrkit.data.storage.spans import open_span
 from asrkit.errors import first_line
 from asrkit.urls import is_url
 
@@ -23,38 +23,11 @@ _FREE_BYTES, _BYTES_PER_BYTE = 64 * 2**20, 200  # how far a compressed archive m
 _METADATA = ("json", "nodata", "nometa")  # follows each cut's audio in a Shar archive
 
 
-class Span(io.RawIOBase):
-    """A part of `file`, as a file of its own. Closing it closes `file`."""
-
-    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
-        self.file, self.start, self.size, self.place = file, start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.place = max(0, offset + (0, self.place, self.size)[whence])
-        return self.place
-
-    def readinto(self, buffer: Any) -> int:
-        wanted = max(0, min(len(buffer), self.size - self.place))
-        content = os.pread(self.file.fileno(), wanted, self.start + self.place)
-        buffer[: len(content)] = content
-        self.place += len(content)
-        return len(content)
-
-    def close(self) -> None:
-        self.file.close()
-        super().close()
-
-
 def is_tar(path: str) -> bool:
     return as_path(path).name.lower().endswith(TAR_SUFFIXES)
 
 
+@lru_cache(_LISTINGS_KEPT)  # asked for each row that is loaded
 def is_compressed(archive: str) -> bool:
     return as_path(archive).name.lower().endswith(COMPRESSED_SUFFIXES)
 
@@ -87,7 +60,7 @@ def open_member(archive: str, member: Member) -> BinaryIO:
     if os.fstat(file.fileno()).st_size < start + size:
         file.close()
         raise RowError(f"{archive} is truncated. Copy it again.")
-    return io.BufferedReader(Span(file, start, size))
+    return open_span(file, start, start + size)
 
 
 def unlisted_member(archive: str, name: str) -> Member | None:
