@@ -1,6 +1,7 @@
 """Parquet files, as Hugging Face's `datasets` writes them: a column of audio, or of its paths."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -142,7 +143,7 @@ def _audio_column(schema: Any, options: ReadOptions) -> _Audio:
     if audio := kinds[found[0]]:
         return audio
     field = schema.field(found[0])
-    if "array" in _parts(field) or "list<" in str(field.type):
+    if "array" in _parts(field) or re.search(r"list<\w+: (float|double|int)", str(field.type)):
         raise RowError(
             f"the column {field.name!r} holds decoded samples, and not audio files. Encode them "
             f"with dataset.cast_column({field.name!r}, datasets.Audio()), and write it again."
