@@ -118,7 +118,7 @@ class Block:
                 else:
                     self.problems.append(item)
                 continue
-            text, part = item.text, item.member or item.cell or item.cut
+            text, part = item.text, item.member or item.cell or item.cut or item.features
             shard = (item.audio, item.cell and item.cell[1]) if item.member or item.cell else None
             self.blob += marshal.dumps(item[:])  # in a fifth of JSON's time
             folder, _, name = item.audio.rpartition("/")

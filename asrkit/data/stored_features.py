@@ -109,7 +109,7 @@ def load_features(utterance: Utterance) -> np.ndarray:
 def kaldi_shape(utterance: Utterance, written: str) -> tuple[int, int]:
     """Frames and width, from the header of the matrix that `written` names."""
     require_decoders("kaldiio")
-    import kaldi_native_io  # type: ignore[import-untyped]
+    import kaldi_native_io
 
     entry = kaldi_entry(written)
     with _faults(utterance), _as_file(utterance) as file:
