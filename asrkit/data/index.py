@@ -30,7 +30,8 @@ from asrkit.data.channels import choose_channels
 from asrkit.data.corpus import COLUMNS, Block, Corpus
 from asrkit.data.options import ReadOptions
 from asrkit.data.records import Items, Skipped, Utterance
-from asrkit.data.scan import begin_reading, nothing_in, scan_in_blocks, source_files
+from asrkit.data.scan import begin_reading, nothing_in, scan_in_blocks
+from asrkit.data.source_files import source_files
 from asrkit.data.storage.paths import AnyPath, version_of
 from asrkit.data.storage.shards import in_threads
 from asrkit.errors import UserError
@@ -56,23 +57,24 @@ def open_corpus(path: str | Path, *, normalize: Sequence[Name] = (), **keys: Any
     With `normalize`, its texts, their lengths and its fingerprint are of the normalised text.
     """
     path, options = str(path), begin_reading(strict=True, **keys)
-    of_rows = replace(options, cache_size=0, cache_dir=None)
-    corpus = _open(path, partial(_pack, path, options, normalize), (of_rows, *sorted(normalize)))
+    corpus = _open(path, options, normalize)
     if corpus.skipped:
         log.info("%s: rows marked %s are left out: %s.", path, Skipped.KEY, f"{corpus.skipped:,}")
     return corpus
 
 
-def _open(path: str, pack: Pack, options: tuple[object, ...]) -> Corpus:
-    sources = _describe_sources(path)  # first, so that an edit during the scan shows next time
+def _open(path: str, options: ReadOptions, normalize: Sequence[Name]) -> Corpus:
+    pack = partial(_pack, path, options, normalize)
+    sources = _describe_sources(path, options)  # first, so an edit during the scan shows next time
     size = sum(size for _, size, _ in sources)
     is_slow = size >= MIN_BYTES_OF_SHARDS or any(is_url(name) for name, *_ in sources)
     if size < MIN_BYTES_TO_INDEX and not is_slow:
         return _in_memory(pack)
     # Relative audio paths may be meant from the working directory.
-    if not (file := cache_file(".index", Path.cwd(), path, *options)):
+    of_rows = replace(options, cache_size=0, cache_dir=None)
+    if not (file := cache_file(".index", Path.cwd(), path, of_rows, sorted(normalize))):
         return _in_memory(pack)
-    normalizer = version("whisper-normalizer") if "english" in options else None
+    normalizer = version("whisper-normalizer") if "english" in normalize else None
     stamp = ascii([__version__, sys.version, Utterance._fields, COLUMNS, normalizer, sources])
     small = file.with_suffix(".index-small")  # marks a corpus that ranks may read all at once
     if (corpus := _load(path, file, stamp)) is not None:  # so that ranks verify it side by side
@@ -132,7 +134,7 @@ def _refuse_problems(blocks: Iterator[Block], bar: tqdm) -> Iterator[Block]:
         yield block
 
 
-def _describe_sources(path: str) -> list[tuple[str, int, object]]:
+def _describe_sources(path: str, options: ReadOptions) -> list[tuple[str, int, object]]:
     """Each file's name, size and version."""
 
     def describe(file: AnyPath) -> tuple[str, int, object] | None:
@@ -140,7 +142,7 @@ def _describe_sources(path: str) -> list[tuple[str, int, object]]:
             return str(file), *version_of(file)
         return None
 
-    return [*filter(None, in_threads(describe, source_files(path)))]
+    return [*filter(None, in_threads(describe, source_files(path, options)))]
 
 
 def _build(path: str, file: Path, small: Path | None, stamp: str, pack: Pack) -> Corpus:

@@ -19,8 +19,7 @@ from asrkit.data.readers.peers.json_table import read_json_table, read_table_row
 from asrkit.data.readers.shards.parquet import read_parquet
 from asrkit.data.readers.shards.webdataset import read_shard
 from asrkit.data.records import Items, Problem, RowError, Skipped, Utterance
-from asrkit.data.source_files import source_files as source_files
-from asrkit.data.storage.cache import ShardCache, use_cache
+from asrkit.data.storage.cache import use_cache
 from asrkit.data.storage.paths import forget_stores
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError
@@ -54,7 +53,7 @@ def scan(path: str, *, measure: bool = True, **options: Any) -> Items:
 def begin_reading(**options: Any) -> ReadOptions:
     """The options, whose cache this process then uses."""
     given = ReadOptions(**options)
-    use_cache(ShardCache(given.cache_dir, given.cache_size))
+    use_cache(given.cache)
     forget_stores()
     return given
 

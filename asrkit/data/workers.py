@@ -136,6 +136,7 @@ class _Loader(DataLoader):
                 batches, last_death = loader(self.dataset, sampler=rest, **options).start(), done
             else:
                 if isinstance(batch, UserError):
+                    del batches  # or the traceback would keep its workers alive
                     raise batch
                 done += 1
                 yield batch

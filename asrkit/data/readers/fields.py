@@ -12,7 +12,6 @@ from asrkit.data.readers.lines import is_unicode
 from asrkit.data.records import RowError
 
 MAX_TRANSCRIPT_LENGTH = 10_000  # characters: over 30 a second for the longest utterance
-_SHAR_BOOKKEEPING = ("shard_origin", "shar_epoch")
 _SPEEDS = (0.1, 10.0)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
@@ -96,14 +95,6 @@ def whole_number(value: object, name: str) -> int:
 def channel_numbers(value: object, name: str) -> tuple[int, ...]:
     items = value if isinstance(value, list) and value else [value]
     return tuple(whole_number(item, name) for item in items)
-
-
-def lhotse_fields(item: Mapping[str, Any]) -> dict[str, Any]:
-    """A cut's or supervision's language, gender and custom values, without attached manifests."""
-    custom = item["custom"] if isinstance(item.get("custom"), dict) else {}
-    given = custom | {key: item[key] for key in ("language", "gender") if item.get(key)}
-    plain = (key for key in given if isinstance(given[key], str | int | float | list))
-    return {key: given[key] for key in plain if key not in _SHAR_BOOKKEEPING}
 
 
 def invalid(name: str, value: object, expected: str) -> RowError:
