@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from more_itertools import constrained_batches, spy
+from more_itertools import chunked, constrained_batches, spy
 
 from asrkit.data.audio.loading import with_duration
 from asrkit.data.options import ReadOptions
@@ -21,6 +21,7 @@ from asrkit.data.readers.shards.webdataset import read_shard
 from asrkit.data.records import Items, Problem, RowError, Skipped, Utterance
 from asrkit.data.storage.cache import use_cache
 from asrkit.data.storage.paths import forget_stores
+from asrkit.data.storage.shards import REQUESTS_AT_ONCE, fetch_audio_files
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError
 
@@ -93,28 +94,36 @@ def _pack_shard(pack: Callable[[Items], Result], part: Part) -> Result:
 
 def _complete(items: Items, options: ReadOptions, measure: bool) -> Items:
     """Skip marked rows, refuse commands and URLs that are not allowed, and fill in durations."""
-    for item in items:
-        if isinstance(item, Problem):
-            yield item
-        elif options.strict and item.fields and Skipped.is_marked(item.fields):
-            yield Skipped(item.file, item.line, item.id, Skipped.KEY)
-        elif item.is_command and not options.allow_commands:
-            yield item.problem(_COMMAND)
-        else:
-            try:
-                options.check_url(item.audio, item.file)
-                yield _measured(item, options) if measure and math.isnan(item.duration) else item
-            except RowError as error:
-                yield item.problem(str(error))
+    for chunk in chunked((_permitted(item, options) for item in items), REQUESTS_AT_ONCE):
+        rows = {
+            n: x for n, x in enumerate(chunk) if isinstance(x, Utterance) and math.isnan(x.duration)
+        }
+        if measure and rows:
+            fetch_audio_files(rows.values())
+            for n, utterance in rows.items():
+                chunk[n] = _measured(utterance, options)
+        yield from chunk
 
 
-def _measured(utterance: Utterance, options: ReadOptions) -> Utterance:
+def _permitted(item: Utterance | Problem, options: ReadOptions) -> Utterance | Problem:
+    if isinstance(item, Problem):
+        return item
+    if options.strict and item.fields and Skipped.is_marked(item.fields):
+        return Skipped(item.file, item.line, item.id, Skipped.KEY)
+    if item.is_command and not options.allow_commands:
+        return item.problem(_COMMAND)
+    try:
+        options.check_url(item.audio, item.file)
+    except RowError as error:
+        return item.problem(str(error))
+    return item
+
+
+def _measured(utterance: Utterance, options: ReadOptions) -> Utterance | Problem:
     try:
         return with_duration(utterance)
-    except RowError:
-        if options.strict:
-            raise
-        return utterance._replace(duration=0.0)  # loading the audio will report it
+    except RowError as error:  # without `strict`, loading the audio will report it
+        return utterance.problem(str(error)) if options.strict else utterance._replace(duration=0.0)
 
 
 def nothing_in(path: str, wanted: str, skipped: int) -> UserError:

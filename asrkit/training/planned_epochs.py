@@ -14,6 +14,7 @@ from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.plan import Plan, shard_across_ranks
 from asrkit.data.sampling.planner import PlanAhead
 from asrkit.data.sampling.prefetch import Prefetching
+from asrkit.data.storage.cache import use_cache
 from asrkit.distributed.collectives import Ranks
 from asrkit.settings import construct
 from asrkit.training.config import RunConfig, count_first
@@ -90,6 +91,7 @@ class PlannedEpochs:
     def loader(self, epoch: int, *, pin_memory: bool) -> Prefetching[Batch]:
         if epoch != self.epoch:  # a user's Trainer does not call `finish_batch`
             self.epoch, self.plan, self.position = epoch, Plan.of([]), 0
+        use_cache(self.config.cache)  # the program may have opened other data since
         plan = self.rest_of_epoch()
         batches = batch_loader(
             self.epochs.augmented(self.drawn_as(epoch)),

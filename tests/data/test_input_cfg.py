@@ -3,7 +3,7 @@ import re
 import pytest
 
 from asrkit.data.index import open_corpus
-from asrkit.data.scan import source_files
+from asrkit.data.source_files import source_files
 from asrkit.errors import UserError
 from tests.data.files import row, write_audio, write_rows
 from tests.helpers import assert_refused, read_rows, texts

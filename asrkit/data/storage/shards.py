@@ -58,6 +58,7 @@ def fetch_audio_files(utterances: Iterable[Utterance]) -> None:
         with suppress(OSError, RowError):  # loading the row will report it
             RemotePath(url).open().close()
 
-    urls = {x.audio for x in utterances if is_url(x.audio) and not (x.member or x.cell)}
+    plain = (x for x in utterances if not (x.member or x.cell or x.cut or x.is_command))
+    urls = {x.audio for x in plain if is_url(x.audio)}
     if len(urls) > 1:
         in_threads(fetch, [*urls])
