@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +28,7 @@ from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.style import Style
 from asrkit.text.tags import tags_to_learn
 from asrkit.training.config import DataConfig, TokenizerConfig, as_list
-from asrkit.urls import is_url, redacted
+from asrkit.urls import is_url
 
 log = logging.getLogger(__name__)
 
@@ -198,9 +199,9 @@ def describe_counts(counts: dict[str, int]) -> str:
 
 def short_names(paths: list[str]) -> list[str]:
     """Names for logs and metrics: the fewest last parts of the paths that tell them apart."""
-    parts = [
-        (*path.parts[:-1], path.name.split(".")[0]) for path in map(Path, map(redacted, paths))
-    ]
+    # A pattern is named for what comes before its star, which MLflow takes in no metric's name.
+    named = (Path(re.sub(r"[-_./]*\*.*", "", path) or "data") for path in paths)
+    parts = [(*path.parts[:-1], path.name.split(".")[0]) for path in named]
     for depth in range(1, max(map(len, parts), default=0)):
         names = ["-".join(path[-depth:]) for path in parts]
         if len(set(names)) == len(names):

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from asrkit.training.corpora import short_names
 from tests.data.files import write_audio
 from tests.helpers import assert_refused, read_rows, write_rows
 
@@ -69,3 +70,8 @@ def test_augmentation_does_not_depend_on_the_workers(train, tmp_path):
 )
 def test_bad_keys(train, override, phrase):
     assert_refused(train(override), phrase)
+
+
+def test_a_pattern_is_named_for_what_comes_before_its_star():
+    paths = ["s3://b/data/validation-*.parquet", "/c/test.clean/*.parquet", "/c/dev.jsonl"]
+    assert short_names(paths) == ["validation", "test", "dev"]
