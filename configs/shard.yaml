@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - reading
+  - features: null  # precomputed writes stored features in place of audio
 
 data:
   shard_size: 1000  # utterances

@@ -59,8 +59,8 @@ def _refuse_among(output: Path, files: Iterable[str | Path]) -> None:
 def _files_behind(given: str) -> Iterator[Path]:
     # These imports are deferred, so that --help answers at once.
     from asrkit.checkpoint.hub import Repository, is_repository_id
-    from asrkit.data.patterns import expand
     from asrkit.data.source_files import source_files
+    from asrkit.data.storage.patterns import expand
 
     if is_url(given):
         return
@@ -76,7 +76,8 @@ def _files_behind(given: str) -> Iterator[Path]:
 
 def _files_in(folder: Path) -> Iterator["AnyPath"]:
     """Those of its corpus or model. Any other, such as an earlier output, may be replaced."""
-    from asrkit.data.readers import kaldi, lhotse_sets, tarred
+    from asrkit.data.readers import kaldi, tarred
+    from asrkit.data.readers.lhotse import sets as lhotse_sets
     from asrkit.data.source_files import files_of_set
 
     patterns = ["*.tar", f"{tarred.MANIFEST}*", f"{tarred.SHARDED_MANIFESTS}/*"]

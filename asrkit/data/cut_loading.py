@@ -88,7 +88,7 @@ class _Features(Features):
 
 class _Atempo(Tempo):
     def __call__(self, samples: np.ndarray, sampling_rate: int) -> np.ndarray:
-        from asrkit.data.audio.tempo import change_tempo  # PyAV is slow to import
+        from asrkit.data.audio.ffmpeg.tempo import change_tempo  # PyAV is slow to import
 
         return np.ascontiguousarray(change_tempo(samples, sampling_rate, self.factor))
 

@@ -17,6 +17,7 @@ from asrkit.data.audio.loading import is_clamped, load_audio
 from asrkit.data.augment import ALONE, Augmentation
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import RowError, Utterance
+from asrkit.data.storage.shards import fetch_audio_files
 from asrkit.data.stored_features import FeatureFormat, feature_format, load_features
 from asrkit.data.validation.formats import first_format, mismatch
 from asrkit.data.workers import loader
@@ -95,8 +96,10 @@ class SpeechDataset(Dataset[Batch]):
     def __getitem__(self, rows: Iterable[int]) -> Batch:
         """Bad audio never raises: its row is left out and named in `Batch.unreadable`."""
         examples, unreadable, clamped, differing = [], {}, [], set[str]()
-        for row in map(int, rows):
-            utterance, speed = self.utterance(row), self._speeds[row]
+        utterances = [(row, self.utterance(row)) for row in map(int, rows)]
+        fetch_audio_files(utterance for _, utterance in utterances)
+        for row, utterance in utterances:
+            speed = self._speeds[row]
             try:
                 samples = self.load(utterance, speed, differing)
             except RowError as error:

@@ -10,7 +10,6 @@ from more_itertools import chunked, constrained_batches, spy
 
 from asrkit.data.audio.loading import with_duration
 from asrkit.data.options import ReadOptions
-from asrkit.data.patterns import expand
 from asrkit.data.readers.detect import Part, find_parts
 from asrkit.data.readers.json_rows import is_document, parse_json_lines
 from asrkit.data.readers.lines import Line, read_lines
@@ -21,6 +20,7 @@ from asrkit.data.readers.shards.webdataset import read_shard
 from asrkit.data.records import Items, Problem, RowError, Skipped, Utterance
 from asrkit.data.storage.cache import use_cache
 from asrkit.data.storage.paths import forget_stores
+from asrkit.data.storage.patterns import expand
 from asrkit.data.storage.shards import REQUESTS_AT_ONCE, fetch_audio_files
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError

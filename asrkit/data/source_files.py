@@ -7,14 +7,15 @@ from functools import cache
 from more_itertools import consume
 
 from asrkit.data.options import ReadOptions
-from asrkit.data.patterns import expand
-from asrkit.data.readers import lhotse_sets, tarred
+from asrkit.data.readers import tarred
 from asrkit.data.readers.audio_files import has_audio_suffix
 from asrkit.data.readers.detect import folder_reader, is_input_cfg, is_shard_list
 from asrkit.data.readers.folders import MANIFEST_SUFFIXES
+from asrkit.data.readers.lhotse import sets as lhotse_sets
 from asrkit.data.readers.peers import audiofolder, input_cfg
 from asrkit.data.readers.shards import layout, webdataset
 from asrkit.data.storage.paths import AnyPath, RemotePath, as_path
+from asrkit.data.storage.patterns import expand
 from asrkit.errors import UserError
 
 _WORTH_A_LISTING = 16  # files at a URL, each of which would otherwise take a request

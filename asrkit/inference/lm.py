@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from asrkit.data.readers.lines import text_lines
 from asrkit.data.records import Problem
@@ -21,13 +22,13 @@ log = logging.getLogger(__name__)
 
 
 def write_lm(
-    output: Path, texts: Sequence[str], tokenizer: Tokenizer, order: int, *, features: bool = False
+    output: Path, texts: Sequence[str], tokenizer: Tokenizer, order: int, **keys: Any
 ) -> None:
     """Write a Kneser-Ney model of the tokens in `texts`, each DATA or a .txt or .txt.gz file."""
     pieces, unknown = tokenizer.pieces, Counter[str]()
 
     def sentences() -> Iterator[list[str]]:
-        for text in (text for path in texts for text in sentences_in(path, features)):
+        for text in (text for path in texts for text in sentences_in(path, **keys)):
             unknown.update(tokenizer.unknown_characters(text))
             yield [pieces[token] for token in tokenizer.encode_known(text)]
 
@@ -41,13 +42,13 @@ def write_lm(
         log.warning("The model cannot write these, so they are left out: %s", listed(unknown))
 
 
-def sentences_in(path: str, features: bool = False) -> Iterator[str]:
+def sentences_in(path: str, **keys: Any) -> Iterator[str]:
     if path.lower().endswith((".txt", ".txt.gz")):
         for _, line in text_lines(path):
             yield " ".join(composed(line).split())
         return
     # Only the transcripts are wanted, so no audio is opened and no command is run.
-    for item in read_data(path, begin_reading(strict=False, features=features)):
+    for item in read_data(path, begin_reading(strict=False, **keys)):
         if isinstance(item, Problem):
             raise UserError(str(item))
         if item.text:

@@ -22,7 +22,10 @@ from asrkit.data.audio.vad import chunks_of, find_chunks
 from asrkit.data.corpus import Corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.records import Channels, RowError, Utterance
-from asrkit.data.sampling.plan import plan_in_length_order
+from asrkit.data.sampling.plan import Plan, plan_by_windows, plan_in_length_order
+from asrkit.data.sampling.prefetch import Prefetching
+from asrkit.data.sampling.windows import ShardedCorpora
+from asrkit.data.storage.cache import current_cache
 from asrkit.data.validation.formats import refuse_other_formats
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import find_device
@@ -149,10 +152,12 @@ class Recognizer:
         """Transcribe audio of any length.
 
         Args:
-            inputs: One or more of: the path of an audio file, a folder or a corpus; an array or
-                tensor of floats from -1 to 1 or of integer PCM, (samples,) or with a channel axis.
-                A model of stored features takes a corpus of those, or an array (frames, width).
-            sample_rate: Of the arrays and tensors, in Hz. Files give their own.
+            inputs: One or more of: the path or URL of an audio file, a folder or a corpus; an array
+                or tensor of floats from -1 to 1 or of integer PCM, (samples,) or with a channel
+                axis; the bytes of an audio file, or an open binary file; an audio object, a row or
+                a column of `datasets`. A model of stored features takes a corpus of those, or an
+                array (frames, width).
+            sample_rate: Of the arrays and tensors, in Hz. Other inputs give their own.
             channels: "average", a channel's number from 0, or "split" for an utterance a channel.
 
         Returns:
@@ -253,11 +258,14 @@ class Recognizer:
 
     def batches(self, dataset: SpeechDataset, rows: np.ndarray) -> Iterator[Batch]:
         """This rank's shard of the batches of `rows`, which are sorted by duration."""
-        plan = plan_in_length_order(dataset.durations[rows], batch_duration=self.batch_duration)
-        own = [rows[positions] for positions in plan[self.ranks.shard]]
-        on_gpu = self.device.type == "cuda"
+        sharded = ShardedCorpora(dataset.corpora, current_cache().limit)
+        durations, windows = dataset.durations[rows], sharded.windows_in_order()[rows]
+        positions = plan_by_windows(durations, windows, batch_duration=self.batch_duration)
+        plan, on_gpu = Plan(rows[positions.rows], positions.bounds), self.device.type == "cuda"
+        own = plan[self.ranks.shard]
         loader = batch_loader(dataset, own, num_workers=self.num_workers, pin_memory=on_gpu)
-        for batch in self.bar(loader, desc="Decoding", unit=" batches"):
+        prefetching = Prefetching(loader, sharded, plan, len(self.ranks))
+        for batch in self.bar(prefetching, desc="Decoding", unit=" batches"):
             yield batch.to(self.device)
 
     def bar(self, items: Iterable[Any], **options: Any) -> Iterable[Any]:

@@ -12,12 +12,12 @@ import numpy as np
 
 from asrkit.data.corpus import Corpus
 from asrkit.data.index import open_corpus, open_input
-from asrkit.data.patterns import expand
 from asrkit.data.readers.detect import is_input_cfg
 from asrkit.data.readers.peers.input_cfg import read_entries, split_number
 from asrkit.data.readers.tarred import MANIFEST as TARRED_MANIFEST
 from asrkit.data.sampling.mix import passes_per_epoch
 from asrkit.data.scan import begin_reading
+from asrkit.data.storage.patterns import expand
 from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS

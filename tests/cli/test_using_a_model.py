@@ -178,4 +178,4 @@ def test_the_example_script_runs_without_lightning_or_lhotse(model, clips):
     result = subprocess.run(script, capture_output=True, text=True, check=True)
     assert result.stdout.startswith(f"{clips[0]}: {asrkit.load(model).transcribe(clips)[0].text}\n")
     assert "sentencepiece" in result.stderr
-    assert not re.search("pytorch_lightning|lhotse$|numba", result.stderr, re.MULTILINE)
+    assert not re.search("pytorch_lightning| lhotse$|numba", result.stderr, re.MULTILINE)

@@ -15,7 +15,7 @@ from lhotse.features.io import NumpyFilesWriter
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
 from asrkit.data.options import ReadOptions
-from asrkit.data.readers.lhotse_sets import is_lhotse_yaml, read_yaml
+from asrkit.data.readers.lhotse.sets import is_lhotse_yaml, read_yaml
 from asrkit.data.records import Problem, RowError
 from asrkit.data.scan import scan
 from asrkit.data.shar import write_shar

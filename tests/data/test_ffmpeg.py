@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 
+from asrkit.data.audio.ffmpeg.track import Track
 from asrkit.data.audio.loading import is_audio, load_audio, with_duration
 from asrkit.data.audio.recording import open_encoded
-from asrkit.data.audio.track import Track
 from asrkit.data.records import RowError, Utterance
 from asrkit.data.storage.parquet import cells_of
 from asrkit.data.storage.tar import list_members

@@ -7,7 +7,7 @@ from lhotse import CutSet
 
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus, open_input
-from asrkit.data.patterns import expand
+from asrkit.data.storage.patterns import expand
 from asrkit.errors import UserError
 from tests.data.files import problems, row, write_audio, write_rows
 from tests.data.formats import write_every_format

@@ -81,8 +81,6 @@ def main(arguments: list[str]) -> int:
             model_format = format_of_model(bundle.model.precomputed)
     if features := front_end == PRECOMPUTED or model_format is not None:
         refuse_waveform_keys(config["data"])
-        if output:
-            parser.error("--write-good writes a NeMo manifest, which cannot hold stored features")
     checker = Checker(
         data.min_duration,
         data.max_duration,

@@ -8,13 +8,17 @@ import logging
 
 from asrkit.cli.console import Parser, user_path
 from asrkit.cli.overwriting import refuse_to_overwrite
+from asrkit.config.composition import split_overrides
+from asrkit.data.options import ReadKeys
 from asrkit.files import expand_home
+from asrkit.settings import construct
 
 log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("lm", __doc__, "MODEL TEXT... -o FILE [--order N]")
+    parser = Parser("lm", __doc__, "MODEL TEXT... -o FILE [--order N] [KEY=VALUE...]")
+    parser.epilog = "keys: data.text_field, audio_field, allow_commands and allow_urls, as in check"
     parser.add_argument("model", metavar="MODEL", help="the model whose tokenizer to use")
     meaning = "DATA, or a .txt or .txt.gz file with a sentence on each line"
     parser.add_argument("texts", metavar="TEXT", nargs="+", type=expand_home, help=meaning)
@@ -30,7 +34,9 @@ def main(arguments: list[str]) -> int:
         "--order", metavar="N", type=int, choices=range(1, 11), default=6, help="default: 6"
     )
     parser.add_trust_code()
-    options = parser.parse_intermixed_args(arguments)
+    rest, config = split_overrides(arguments, "lm")
+    options = parser.parse_intermixed_args(rest)
+    keys = construct(ReadKeys, config["data"], "data").read_keys()
     output = options.output
     refuse_to_overwrite(output, [options.model, *options.texts])
 
@@ -40,6 +46,6 @@ def main(arguments: list[str]) -> int:
 
     bundle = load_bundle(options.model, trust_code=options.trust_code)
     features = bool(bundle.model.precomputed)
-    write_lm(output, options.texts, bundle.tokenizer, options.order, features=features)
+    write_lm(output, options.texts, bundle.tokenizer, options.order, features=features, **keys)
     log.info("Wrote %s. Use it with decoding.beam=4 decoding.lm=%s", output, output)
     return 0

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from asrkit.cli import model_arguments, output
 from asrkit.cli.console import Parser
 from asrkit.config.overrides import exists
+from asrkit.urls import is_url, redacted
 
 if TYPE_CHECKING:
     from asrkit.inference.recognizer import Recognizer
@@ -33,10 +34,13 @@ def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     from asrkit.data.index import open_input
     from asrkit.data.readers.audio_files import has_audio_suffix
     from asrkit.data.records import Utterance
+    from asrkit.data.storage.paths import RemotePath
 
     def opened(path: str) -> Corpus:
-        if has_audio_suffix(path) and "{" not in path and not exists(path):
-            return Corpus.of([Utterance(path, path, path, 0, duration=0.0)])  # it fails alone
+        is_one_file = has_audio_suffix(redacted(path)) and not {*"{*"} & {*redacted(path)}
+        if is_one_file and not (RemotePath(path).exists() if is_url(path) else exists(path)):
+            missing = Utterance(redacted(path), path, path, 0, duration=0.0)
+            return Corpus.of([missing])  # it fails alone
         return open_input(path, **model_arguments.reader_keys(options, recognizer))
 
     corpora = [*map(opened, options.inputs)]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import soxr
 
-from asrkit.data.audio.demuxers import demuxer_of
 from asrkit.data.audio.downmix import channels_differ, downmix
+from asrkit.data.audio.ffmpeg.demuxers import demuxer_of
 from asrkit.data.audio.recording import Recording, open_recording
 from asrkit.data.audio.sources import open_source
 from asrkit.data.audio.truncation import DURATION_TOLERANCE

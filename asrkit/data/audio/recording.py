@@ -12,7 +12,7 @@ import soundfile
 import soxr
 
 from asrkit.data.audio.containers import Stream, find_streams, read_at
-from asrkit.data.audio.demuxers import LIBSNDFILE_FIRST, demuxer_of
+from asrkit.data.audio.ffmpeg.demuxers import LIBSNDFILE_FIRST, demuxer_of
 from asrkit.data.audio.mp3 import has_true_length
 from asrkit.data.audio.sources import open_source
 from asrkit.data.audio.truncation import DURATION_TOLERANCE, UNKNOWN_FRAMES, check_end, check_header
@@ -21,7 +21,7 @@ from asrkit.data.storage.spans import ByteSpan
 from asrkit.limits import SAMPLE_RATES, SAMPLE_RATES_IN_WORDS
 
 if TYPE_CHECKING:
-    from asrkit.data.audio.track import Track
+    from asrkit.data.audio.ffmpeg.track import Track
 
 AudioFile: TypeAlias = "soundfile.SoundFile | Track"
 
@@ -160,7 +160,7 @@ def _lacks_length(name: str, raw: BinaryIO, file: soundfile.SoundFile) -> bool:
 
 
 def _open_track(name: str, raw: BinaryIO, stream: Stream, demuxer: str) -> "Track":
-    from asrkit.data.audio.track import Track  # PyAV is slow to import
+    from asrkit.data.audio.ffmpeg.track import Track  # PyAV is slow to import
 
     track = Track(name, raw, demuxer)
     _check(name, raw, stream, track, is_compressed=True)

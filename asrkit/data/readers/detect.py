@@ -8,15 +8,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asrkit.data import file_kinds
 from asrkit.data.audio.loading import is_audio
 from asrkit.data.options import ReadOptions
-from asrkit.data.readers import lhotse_sets, rows, tarred
+from asrkit.data.readers import file_kinds, rows, tarred
 from asrkit.data.readers.audio_files import has_audio_suffix, read_audio_file, read_audio_folder
-from asrkit.data.readers.cuts import read_cuts
 from asrkit.data.readers.folders import in_order
 from asrkit.data.readers.json_rows import Json, read_json_rows
 from asrkit.data.readers.kaldi import is_kaldi_folder, read_kaldi
+from asrkit.data.readers.lhotse import sets as lhotse_sets
+from asrkit.data.readers.lhotse.cuts import read_cuts
 from asrkit.data.readers.lines import read_lines, read_problem, row_values, text_lines
 from asrkit.data.readers.nemo import lower_keys, read_nemo
 from asrkit.data.readers.peers import audiofolder, input_cfg, speechbrain

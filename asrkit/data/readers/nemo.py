@@ -7,8 +7,9 @@ from typing import Any
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
-from asrkit.data.readers.cuts import check_cut, check_features
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
+from asrkit.data.readers.lhotse.composed import check_cut
+from asrkit.data.readers.lhotse.features import check_features
 from asrkit.data.readers.lines import parse_rows, read_problem, row_values
 from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.readers.rows import columns_for, named_column

@@ -14,6 +14,7 @@ from asrkit.data.audio.loading import is_clamped, load_audio, native_rate, with_
 from asrkit.data.channels import choose_channels
 from asrkit.data.corpus import short_hash
 from asrkit.data.records import Channels, Problem, RowError, Utterance
+from asrkit.data.storage.shards import fetch_audio_files
 from asrkit.data.stored_features import FeatureFormat, feature_format, load_features
 from asrkit.data.validation.formats import mismatch, refuse_audio
 from asrkit.data.workers import map_on_cores
@@ -74,6 +75,7 @@ class Checker:
             yield result
 
     def _check_rows(self, items: list[Utterance | Problem]) -> list[RowResult]:
+        fetch_audio_files(x for x in items if isinstance(x, Utterance))
         rows = choose_channels(iter(items), self.channels, strict=True)
         return [RowResult(None, [x]) if isinstance(x, Problem) else self._check(x) for x in rows]
 

@@ -13,6 +13,7 @@ from asrkit.data.records import Problem, Skipped
 from asrkit.data.scan import nothing_in, scan
 from asrkit.data.validation.check import Checker, RowResult
 from asrkit.logs import printable
+from asrkit.urls import redacted
 
 EDGES = (0, 1, 2, 3, 5, 8, 12, 16, 20, 30, 60, 300)  # seconds
 BAR_WIDTH = 40
@@ -55,7 +56,7 @@ class Report:
             "skipped": self.skipped,
             "differing_channels": sorted(self.differing_channels),
             "unknown_characters": dict(self.unknown_characters.most_common()),
-            "problems": [problem._asdict() for problem in self.problems],
+            "problems": [problem.redacted()._asdict() for problem in self.problems],
         }
 
     def __str__(self) -> str:
@@ -86,7 +87,7 @@ def check_corpus(
     path: str, checker: Checker, workers: int, good: BinaryIO | None, **keys: Any
 ) -> Report:
     """Check the DATA at `path`, and write its usable rows to `good` as a NeMo manifest."""
-    report = Report(path)
+    report = Report(redacted(path))
     items = scan(path, strict=True, measure=False, features=checker.features, **keys)
     results = checker.check(items, workers)
     for result in tqdm(results, printable(path), unit=" rows", leave=False, disable=None):

@@ -1,1 +1,1 @@
-"""The parts of the readers of lhotse's data: stored features, composed cuts, Shar and YAML."""
+"""lhotse's data: cuts, recordings with supervisions, Shar, and stored features."""

@@ -11,11 +11,11 @@ from typing import Any
 import yaml
 
 from asrkit.data.options import ReadOptions
-from asrkit.data.patterns import expand_from
 from asrkit.data.readers.lines import READ_ERRORS, open_text, read_problem
 from asrkit.data.readers.rows import json_safe
 from asrkit.data.records import RowError
 from asrkit.data.storage.paths import as_path, version_of
+from asrkit.data.storage.patterns import expand_from
 from asrkit.errors import UserError, did_you_mean
 from asrkit.plain_yaml import FAST_LOADER, LARGEST_FILE, MAX_NESTING, load_yaml
 from asrkit.urls import is_url

@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from asrkit.data.audio.containers import read_at
-from asrkit.data.audio.packets import (
+from asrkit.data.audio.ffmpeg.packets import (
     Decoder,
     changes_midway,
     damaged,
@@ -18,8 +18,8 @@ from asrkit.data.audio.packets import (
     open_track,
     packets_of,
 )
+from asrkit.data.audio.ffmpeg.seek_index import SeekIndex, build_index
 from asrkit.data.audio.remembered import remembered
-from asrkit.data.audio.seek_index import SeekIndex, build_index
 from asrkit.data.audio.truncation import is_cut_short, truncated
 from asrkit.data.storage.spans import ByteSpan
 

@@ -16,7 +16,7 @@ import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
 
-from asrkit.data.audio.packets import Decoder, damaged, packets_of
+from asrkit.data.audio.ffmpeg.packets import Decoder, damaged, packets_of
 from asrkit.data.records import RowError
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from itertools import islice
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
-from asrkit.data.readers.cuts import read_cut_rows, read_cuts
 from asrkit.data.readers.folders import MANIFEST_SUFFIXES, manifests_like, warn_of_unused
 from asrkit.data.readers.json_rows import Json, Row
+from asrkit.data.readers.lhotse.cuts import read_cut_rows, read_cuts
 from asrkit.data.readers.lhotse.locator import read_rows
 from asrkit.data.readers.lhotse.rows import id_of
 from asrkit.data.readers.lhotse.shar import with_fields

@@ -13,8 +13,6 @@ from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.json_rows import Json, Row
 from asrkit.data.readers.lhotse import composed, tracks
-from asrkit.data.readers.lhotse.composed import check_cut
-from asrkit.data.readers.lhotse.features import check_features
 from asrkit.data.readers.lhotse.locator import Locator, read_rows
 from asrkit.data.readers.lhotse.rows import id_of, objects, other_fields, span
 from asrkit.data.readers.lhotse.shar import ShardFault
@@ -22,8 +20,6 @@ from asrkit.data.readers.lines import parse_rows
 from asrkit.data.records import Items, Problem, RowError, Utterance
 from asrkit.data.storage.paths import as_path
 from asrkit.data.stored_features import SECONDS_MISSING, storage_of
-
-__all__ = ["check_cut", "check_features", "read_cut_rows", "read_cuts"]
 
 _SAME_TIME = 1e-3  # seconds
 _SUPERVISIONS_CACHED = 100_000

@@ -1,0 +1,1 @@
+"""What libsndfile does not read or do, through PyAV."""
