@@ -133,8 +133,8 @@ class StepMetrics:
             log.warning(
                 f"Training waits for data {fraction:.0%} of the time. Raise data.num_workers (now "
                 f"{self.module.config.data.num_workers}), or rewrite the corpus with `asrkit "
-                "shard` if it is Opus, MP3, pipes, or small files on a network. Shards at a URL may "
-                "arrive too slowly."
+                "shard` if it is Opus, MP3, pipes, or small files on a network. Shards at a URL "
+                "may arrive too slowly."
             )
 
 
