@@ -11,7 +11,7 @@ RUN if [ -n "$TORCH_INDEX_URL" ]; then \
         && pip install --no-cache-dir --index-url "$TORCH_INDEX_URL" --requirement /tmp/torch.txt; \
     fi
 # Outside any home, since Apptainer and Pyxis run as you, with your own home mounted.
-RUN pip install --no-cache-dir --constraint /src/scripts/tested-versions.txt "/src[onnx]" \
+RUN pip install --no-cache-dir --constraint /src/scripts/tested-versions.txt "/src[features,onnx,parquet,s3]" \
     && useradd --create-home --uid 1000 asrkit \
     && install -d -o asrkit /work
 

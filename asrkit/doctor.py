@@ -21,6 +21,7 @@ PACKAGES = {  # by pip's name, the module to try
     "jiwer": "jiwer",
     "safetensors": "safetensors",
     "soundfile": "soundfile",
+    "av": "av",
     "soxr": "soxr",
     "tensorboard": "tensorboard",
 }
