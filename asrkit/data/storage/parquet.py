@@ -1,6 +1,7 @@
 """Audio inside Parquet files, which can only be decoded a row group at a time.
 
-So a node unpacks each row group once, into its cache: a table of offsets, then the rows' bytes.
+So a node unpacks each row group once, into its cache: the rows' bytes, then their offsets
+from the last to the first.
 """
 
 import io
@@ -9,7 +10,6 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from asrkit.data.records import Cell, RowError
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MAGIC = b"PAR1"  # at the start and at the end
 _OFFSET, _BOUNDS = struct.Struct("<q"), struct.Struct("<qq")
 _TRAILER_BYTES = 8  # the length of the footer, and MAGIC
+_ROWS_AT_ONCE = 4  # so that the decoded bytes stay in the CPU's cache
 _FOOTERS_KEPT = 256
 _serves_ranges: dict[str, bool] = {}  # by web server
 
@@ -58,7 +59,8 @@ def cells_of(file: "ParquetFile", column: str, group: int) -> list[Cell]:
 
 def open_cell(path: str, cell: Cell) -> BinaryIO:
     file = open_row_group(path, cell)
-    start, end = _BOUNDS.unpack(os.pread(file.fileno(), _BOUNDS.size, _OFFSET.size * cell[2]))
+    file.seek(-_BOUNDS.size - _OFFSET.size * cell[2], os.SEEK_END)
+    end, start = _BOUNDS.unpack(file.read(_BOUNDS.size))
     return open_span(file, start, end)
 
 
@@ -73,17 +75,22 @@ def cache_name(path: str, cell: Cell) -> str:
 
 
 def _unpack(path: str, column: str, group: int, out: BinaryIO) -> None:
+    bounds = [0]
+    for value in _values(path, column, group):
+        bounds.append(bounds[-1] + out.write(value.as_buffer() or b""))
+    out.write(b"".join(map(_OFFSET.pack, reversed(bounds))))
+
+
+def _values(path: str, column: str, group: int) -> Iterator[Any]:
     try:
         with open_parquet(path) as file:
-            table = file.read_row_group(group, [column], use_threads=False)
+            for batch in file.iter_batches(_ROWS_AT_ONCE, [group], [column], use_threads=False):
+                values = batch.column(0)
+                yield from values.flatten()[0] if values.type.num_fields else values
     except FileNotFoundError:
         raise
     except OSError as error:  # or the cache would take it for a fault of its own
         raise RowError(f"cannot read {path} ({error.strerror}). Check its permissions.") from error
-    values = [value.as_buffer() or b"" for value in table.flatten().column(0)]
-    ends = accumulate(map(len, values), initial=_OFFSET.size * (len(values) + 1))
-    out.write(b"".join(map(_OFFSET.pack, ends)))
-    out.writelines(values)
 
 
 @lru_cache(_FOOTERS_KEPT)
