@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from asrkit.urls import redacted
+
 # Exit codes. A broken job is one in which a rank died, stalled or crashed.
 USER_ERROR, BROKEN_JOB, INTERRUPTED, BROKEN_PIPE = 2, 70, 130, 141
 
@@ -12,6 +14,9 @@ class UserError(Exception):
 
     The command line prints it without a traceback and exits with code 2.
     """
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class Preempted(Exception):

@@ -111,3 +111,6 @@ Items = Iterator[Utterance | Problem]  # what a reader yields
 
 class RowError(Exception):
     """A bad row's "cause. Remedy.". The code that catches it adds the file and line."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
