@@ -36,6 +36,7 @@ from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.index import open_corpus
 from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.prefetch import Prefetching
+from asrkit.data.sampling.windows import TRAINING_SHARE
 from asrkit.data.shar import write_shar
 from asrkit.data.storage.cache import current_cache
 from asrkit.types import Padded
@@ -101,7 +102,7 @@ def with_asrkit(data: Path) -> Callable[[], None]:
 
     def load() -> None:
         shutil.rmtree(current_cache().folder, ignore_errors=True)
-        batches = Prefetching(batch_loader(dataset, plan), epochs.sharded, plan, 1)
+        batches = Prefetching(batch_loader(dataset, plan), epochs.sharded, plan, 1, TRAINING_SHARE)
         assert sum(map(len, batches)) == len(dataset)
 
     return load

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from asrkit.cli.main import main
 from asrkit.data.public.demo import unpack
+from asrkit.data.storage.paths import forget_stores
 from tests.helpers import MICRO, MICRO_TRANSDUCER, read_rows, run_process, write_rows
 from tests.kernels.host.build import shared_library
 from tests.processes import start_server
@@ -45,6 +46,12 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["ASRKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_stores():
+    """A later test's server may get the same port."""
+    forget_stores()
 
 
 @pytest.fixture(scope="session")
@@ -108,6 +115,7 @@ def cli(monkeypatch, capfd):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["asrkit", *map(str, arguments)])
         capfd.readouterr()
+        forget_stores()  # as a new process has
         try:
             code = main()
         except SystemExit as stop:

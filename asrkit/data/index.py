@@ -160,6 +160,8 @@ def _build(path: str, file: Path, small: Path | None, stamp: str, pack: Pack) ->
         summary = json.dumps([corpus.fingerprint, corpus.alphabet_rows, corpus.skipped])
         head = f"{stamp}\n{summary}\n{len(corpus)}\n".encode()
         with atomic_write(file) as index:
+            if redacted(path) != path:  # its rows may have the same credentials
+                os.fchmod(index.fileno(), 0o600)
             checksum = 0
             for part in chain[Any]([head, corpus.columns], iter(partial(blob.read, _BLOCK), b"")):
                 index.write(part)

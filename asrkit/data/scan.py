@@ -19,7 +19,6 @@ from asrkit.data.readers.shards.parquet import read_parquet
 from asrkit.data.readers.shards.webdataset import read_shard
 from asrkit.data.records import Items, Problem, RowError, Skipped, Utterance
 from asrkit.data.storage.cache import use_cache
-from asrkit.data.storage.paths import forget_stores
 from asrkit.data.storage.patterns import expand
 from asrkit.data.storage.shards import REQUESTS_AT_ONCE, fetch_audio_files
 from asrkit.data.workers import map_on_cores
@@ -55,7 +54,6 @@ def begin_reading(**options: Any) -> ReadOptions:
     """The options, whose cache this process then uses."""
     given = ReadOptions(**options)
     use_cache(given.cache)
-    forget_stores()
     return given
 
 

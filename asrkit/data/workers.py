@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from asrkit.data.storage.cache import ShardCache, current_cache, use_cache
+from asrkit.data.storage.remote import StoreError
 from asrkit.distributed.signals import signals_blocked, signals_handled
 from asrkit.errors import UserError
 
@@ -30,7 +31,7 @@ class WorkerDied(UserError):
     """A worker process was killed, or has crashed."""
 
 
-OnDeath = Callable[[WorkerDied], Any]
+OnDeath = Callable[[WorkerDied | StoreError], Any]
 _on_death: ContextVar[OnDeath | None] = ContextVar("on_death", default=None)
 
 
@@ -38,7 +39,8 @@ _on_death: ContextVar[OnDeath | None] = ContextVar("on_death", default=None)
 def worker_deaths_handled(handler: OnDeath) -> Iterator[None]:
     """In the block, a loader of batches tells `handler` of a death, and goes on with new workers.
 
-    What `handler` returns, unless it is None, is yielded in place of the next batch.
+    What `handler` returns, unless it is None, is yielded in place of the next batch. A store's
+    fault is told to it too, and is raised if the consumer goes on.
     """
     token = _on_death.set(handler)
     try:
@@ -106,7 +108,10 @@ class _Loader(DataLoader):
     """A loader whose workers outlive Slurm's stop signal, so that their rank can still save."""
 
     def __iter__(self) -> Any:
-        return self.surviving(self.start()) if self.num_workers else super().__iter__()
+        batches = self.surviving(self.start()) if self.num_workers else super().__iter__()
+        return (
+            _reporting_store_faults(batches, handler) if (handler := _on_death.get()) else batches
+        )
 
     def start(self) -> Any:
         with signals_blocked():
@@ -144,6 +149,15 @@ class _Loader(DataLoader):
     def check_worker_number_rationality(self) -> None:
         if self.collate_fn is not _unchanged:  # on slow storage, `check` gains from many workers
             super().check_worker_number_rationality()
+
+
+def _reporting_store_faults(batches: Iterator[Any], handler: OnDeath) -> Iterator[Any]:
+    try:
+        yield from batches
+    except StoreError as fault:
+        if (stand_in := handler(fault)) is not None:
+            yield stand_in
+        raise
 
 
 def _next_from_live_workers(batches: Any) -> Any:

@@ -26,6 +26,7 @@ from asrkit.data.sampling.plan import Plan, plan_by_windows, plan_in_length_orde
 from asrkit.data.sampling.prefetch import Prefetching
 from asrkit.data.sampling.windows import ShardedCorpora
 from asrkit.data.storage.cache import current_cache
+from asrkit.data.storage.paths import forget_stores
 from asrkit.data.validation.formats import refuse_other_formats
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import find_device
@@ -164,6 +165,7 @@ class Recognizer:
             A transcript for each utterance, in input order. Unreadable audio raises `UserError`.
         """
         check_value("channels", channels, Channels)
+        forget_stores()
         if not self.feature_format:
             corpora, clips = read_inputs(inputs, sample_rate, self.model.sample_rate, channels)
         elif sample_rate is None and channels == "average":

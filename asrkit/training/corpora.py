@@ -17,6 +17,7 @@ from asrkit.data.readers.peers.input_cfg import read_entries, split_number
 from asrkit.data.readers.tarred import MANIFEST as TARRED_MANIFEST
 from asrkit.data.sampling.mix import passes_per_epoch
 from asrkit.data.scan import begin_reading
+from asrkit.data.storage.paths import forget_stores
 from asrkit.data.storage.patterns import expand
 from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
@@ -39,6 +40,7 @@ TEXTS_FOR_A_STYLE = 2000  # of each corpus
 class Corpora:
     def __init__(self, config: DataConfig, *, features: bool = False) -> None:
         """With `features`, the rows are of stored features, and need no audio."""
+        forget_stores()
         keys, normalize = config.read_keys(), as_names(config.normalize)
         keys["features"] = features
         self.mixes = [mix_of(path, keys) for path in as_list(config.train)]

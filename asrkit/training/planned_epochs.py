@@ -14,6 +14,7 @@ from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.plan import Plan, shard_across_ranks
 from asrkit.data.sampling.planner import PlanAhead
 from asrkit.data.sampling.prefetch import Prefetching
+from asrkit.data.sampling.windows import TRAINING_SHARE
 from asrkit.data.storage.cache import use_cache
 from asrkit.distributed.collectives import Ranks
 from asrkit.settings import construct
@@ -99,7 +100,7 @@ class PlannedEpochs:
             num_workers=self.config.num_workers,
             pin_memory=pin_memory,
         )
-        return Prefetching(batches, self.epochs.sharded, plan, len(self.ranks))
+        return Prefetching(batches, self.epochs.sharded, plan, len(self.ranks), TRAINING_SHARE)
 
     @property
     def batches_left(self) -> int:

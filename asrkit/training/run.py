@@ -21,6 +21,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.config.given import Given
 from asrkit.config.resume import with_later_keys
+from asrkit.data.storage import remote
 from asrkit.data.workers import worker_deaths_handled
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import device_of_rank
@@ -87,7 +88,8 @@ def train(raw_config: dict[str, Any], given: Given, extras: Extras, ranks: Ranks
         if ranks.is_rank_zero:
             folder.claim(run.raw_config, given)
             log_file.start_writing(folder.log)
-        ranks.stop.defer()
+        # A run that is to stop does not wait out a store's outage.
+        ranks.stop.defer(stack.enter_context(remote.interruptible()))
         stack.enter_context(worker_deaths_handled(run.checkpointer.on_worker_death))
         with ranks.watchdog.timeout(run.config.monitor.stall_seconds):
             run.fit(stack)

@@ -24,6 +24,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.sent = []  # (path, Range header, bytes) of each GET that succeeded
         self.failures = 0  # so many requests get a 503
+        self.hang_ups = 0  # and so many downloads end early, with no length to show it
         self.has_ranges, self.authorization = True, None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -46,6 +47,12 @@ class _Files(SimpleHTTPRequestHandler):
             return self.send_error(403)
         if self.command == "HEAD" or not file.is_file():
             return super().send_head()
+        if server.hang_ups:
+            server.hang_ups -= 1
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(file.read_bytes()[:1000])
+            return None
         if not (server.has_ranges and (wanted := self.headers["Range"])):
             server.sent.append((self.path, None, file.stat().st_size))
             return super().send_head()

@@ -1,7 +1,10 @@
 """DATA on a web server on loopback."""
 
 import json
-import shutil
+import os
+import signal
+import tarfile
+import traceback
 
 import fsspec
 import pyarrow
@@ -11,12 +14,13 @@ from pyarrow.parquet import write_table
 from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.index import open_corpus
 from asrkit.data.storage import remote
-from asrkit.data.storage.paths import RemotePath
+from asrkit.data.storage.paths import RemotePath, forget_stores
 from asrkit.errors import UserError
 from asrkit.urls import redacted
 from tests.data.files import row, write_audio, write_rows
 from tests.data.stores import dataset_hub, web_server
-from tests.helpers import assert_refused, snapshot
+from tests.helpers import assert_refused, saved_state, snapshot
+from tests.processes import Launched, has_reached, logged_steps
 
 SECRET = "s3cr3t"
 
@@ -53,6 +57,7 @@ def test_a_file_that_has_changed_is_fetched_again(server, tmp_path):
     load(open_corpus(f"{server.url}/m.jsonl"))
     write_audio(tmp_path / "www/audio/a.wav", 5)
     write_rows(tmp_path / "www/m.jsonl", row("audio/a.wav"))
+    forget_stores()
     assert load(open_corpus(f"{server.url}/m.jsonl")).audio.lengths.tolist() == [5 * 16000]
 
 
@@ -78,7 +83,8 @@ def test_a_missing_file_costs_its_row_and_an_outage_never_does(
     assert "there is no such file" in batch.unreadable[0]
 
     monkeypatch.setattr(remote, "SECONDS_OF_OUTAGE", 0.1)
-    shutil.rmtree(tmp_path / "cache")
+    for entry in tmp_path.glob("cache/*/entries/*"):
+        entry.unlink()
     server.failures = 10**6
     with pytest.raises(UserError, match=r"^http\S+wav: the store has not answered .*503"):
         load(corpus, num_workers=workers)
@@ -131,6 +137,57 @@ def test_a_dataset_on_the_hub(tmp_path, monkeypatch, cli):
         assert_refused(cli("check", "hf://datasets/acme/private"), "denied", "hf auth login")
 
 
+def test_a_download_that_is_cut_short_is_repeated(server):
+    corpus = open_corpus(f"{server.url}/m.jsonl")
+    server.hang_ups = 4
+    assert load(corpus).audio.lengths.tolist() == [16_000, 32_000, 48_000]
+    assert server.hang_ups == 0
+
+
+@pytest.mark.parametrize("name", ["test-0.parquet", "0.tar"])
+def test_a_shard_that_is_replaced_after_indexing_is_not_read(server, tmp_path, name):
+    write_parquet(tmp_path / "www")
+    (tmp_path / "www/audio/a.txt").write_text("hello")
+    with tarfile.open(tmp_path / "www/data/0.tar", "w") as tar:
+        for member in ("a.wav", "a.txt"):
+            tar.add(tmp_path / "www/audio" / member, member)
+    corpus = open_corpus(f"{server.url}/data/{name}")
+    open_corpus(f"{server.url}/m.jsonl")
+    for entry in tmp_path.glob("cache/*/entries/*"):
+        entry.unlink()
+    os.utime(tmp_path / "www/data" / name, (1e9, 1e9))
+    with pytest.raises(UserError, match=f"{name}: it has changed"):
+        load(corpus, num_workers=1)
+
+
+def test_new_workers_wait_for_a_store_that_has_answered_others(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "SECONDS_TO_FIRST_ANSWER", 0)
+    rows = [row(f"{server.url}/audio/a.wav", duration=1.0)]
+    corpus = open_corpus(write_rows(tmp_path / "local.jsonl", *rows), allow_urls=True)
+    for server.failures in (0, 8):
+        assert len(load(corpus, num_workers=1)) == 1
+
+
+@pytest.mark.parametrize(("workers", "code"), [(0, 2), (1, 75)])
+def test_a_run_saves_when_it_is_denied_or_stopped_in_an_outage(
+    server, tmp_path, train_arguments, workers, code
+):
+    keys = [f"data.train={server.url}/m.jsonl", f"data.num_workers={workers}", "heads=ctc"]
+    keys += ["tokenizer.kind=char", "trainer.max_steps=9999", "trainer.limit_val_batches=0"]
+    keys += ["trainer.log_every_n_steps=1", "data.cache_size=1e-9"]
+    with Launched(train_arguments(*keys), tmp_path / "output") as job:
+        job.wait_until(has_reached(tmp_path / "run", 2))
+        if code == 2:
+            server.authorization = "expired"
+        else:
+            server.failures = 10**6
+            job.wait_until(lambda: server.failures < 10**6 - 10)
+            job.signal(signal.SIGTERM)
+        assert job.codes(seconds=60) == [code], job.output
+    assert saved_state(tmp_path / "run")["step"] == logged_steps(tmp_path / "run")[-1]
+    assert "Traceback" not in job.output
+
+
 def test_a_password_comes_from_netrc(server, tmp_path, monkeypatch):
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password mine\n")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
@@ -155,6 +212,9 @@ def test_signed_urls_are_used_and_never_shown_or_stored(server, tmp_path, cli, t
         train(f"data.val={server.url.replace('//', f'//me:{SECRET}@')}/m.jsonl", "--multirun"),
     ]
     assert [result.returncode for result in results] == [0, 1, 1, 1, 2, 2, 2]
+    with pytest.raises(UserError) as refusal:
+        open_corpus(at_url.replace("signed", "absent"))
+    assert SECRET not in "".join(traceback.format_exception(refusal.value))
     assert "x.wav" in json.loads(results[1].stdout)["problems"][-1]["reason"]
     for result in results:
         assert SECRET not in result.stdout + result.stderr

@@ -12,6 +12,7 @@ from asrkit.data.records import Utterance
 from asrkit.data.sampling.epochs import Epochs
 from asrkit.data.sampling.plan import plan_by_windows, shard_across_ranks
 from asrkit.data.sampling.prefetch import Schedule
+from asrkit.data.sampling.windows import TRAINING_SHARE
 from asrkit.data.storage.cache import ShardCache
 
 SHARD_BYTES = 10**6
@@ -63,7 +64,7 @@ def test_two_windows_hold_all_that_is_in_use(shards, in_cache, ranks, epoch):
     epochs = epochs_of([corpus_of(shards, 20), corpus_of(0, 30)], in_cache)
     plan = sharded_plan(epochs, epoch, ranks)
     assert sorted(plan.rows) == list(range(len(epochs.dataset)))
-    schedule = Schedule(epochs.sharded, plan, ranks, lead=0)
+    schedule = Schedule(epochs.sharded, plan, ranks, lead=0, share=TRAINING_SHARE)
     for step, in_use in enumerate(in_use_by_step(epochs, plan, ranks)):
         wanted = {shard.cell[1] for shard in schedule.wanted(step)}
         assert in_use <= wanted
@@ -72,7 +73,7 @@ def test_two_windows_hold_all_that_is_in_use(shards, in_cache, ranks, epoch):
 
 def test_the_next_window_is_wanted_while_this_one_is_read():
     epochs = epochs_of([corpus_of(40, 50)], 12)
-    schedule = Schedule(epochs.sharded, sharded_plan(epochs, 0, 1), 1, lead=0)
+    schedule = Schedule(epochs.sharded, sharded_plan(epochs, 0, 1), 1, lead=0, share=TRAINING_SHARE)
     assert schedule.wanted(0)[:4] == schedule.shards[:4]
     assert schedule.wanted(20) == schedule.shards[:8]
 
@@ -96,4 +97,4 @@ def test_evaluation_reads_one_window_after_another():
     windows = epochs.sharded.windows_in_order()
     plan = plan_by_windows(epochs.dataset.durations, windows, batch_duration=50)
     assert sorted(plan.rows) == list(range(800))
-    assert max(map(len, in_use_by_step(epochs, plan, 1))) == 4
+    assert max(map(len, in_use_by_step(epochs, plan, 1))) == 2

@@ -1,5 +1,6 @@
 """Follow a plan as it is loaded: keep the shards that it still needs, and fetch its next ones."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -16,11 +17,13 @@ from torch.utils.data import DataLoader
 
 from asrkit.data.corpus import NO_SHARD
 from asrkit.data.sampling.plan import Plan
-from asrkit.data.sampling.windows import WINDOWS_IN_CACHE, ShardedCorpora
+from asrkit.data.sampling.windows import EVALUATION_SHARE, ShardedCorpora
 from asrkit.data.storage.cache import NoRoom, ShardCache, current_cache, use_cache
 from asrkit.data.storage.shards import Shard
 from asrkit.data.workers import stop_only_with_parent
 from asrkit.distributed.signals import signals_blocked
+
+log = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 
@@ -31,8 +34,13 @@ POLL_SECONDS = 0.05
 class Schedule:
     """When the ranks use each shard of the cache, in the order of their first use."""
 
-    def __init__(self, data: ShardedCorpora, plan: Plan, ranks: int, lead: int) -> None:
-        """`plan` is of all `ranks`, whose workers load up to `lead` steps ahead."""
+    def __init__(
+        self, data: ShardedCorpora, plan: Plan, ranks: int, lead: int, share: float
+    ) -> None:
+        """`plan` is of all `ranks`, whose workers load up to `lead` steps ahead.
+
+        `share` is the fraction of the cache that one of its windows may take.
+        """
         steps, numbers = (
             np.repeat(np.arange(len(plan)) // ranks, plan.sizes),
             data.of_rows[plan.rows],
@@ -47,7 +55,8 @@ class Schedule:
         self.changes = {0, *self.opens.tolist(), *self.closes.tolist()}
         closed_by = np.searchsorted(np.sort(self.closes), self.opens, side="right")
         self.most_open = int((np.arange(len(kept)) + 1 - closed_by).max())
-        self.room = data.cache_bytes * (WINDOWS_IN_CACHE - 1) / WINDOWS_IN_CACHE
+        self.most_bytes = np.sort(self.sizes)[::-1][: self.most_open].sum()
+        self.room = 2 * share * data.cache_bytes
 
     def wanted(self, step: int) -> list[Shard]:
         """Those in use, and as many more as fit, up to a window."""
@@ -62,8 +71,14 @@ class Prefetching(Generic[Loaded]):
     """One rank's loader of `plan`. Its workers still fetch any shard that has not arrived."""
 
     def __init__(
-        self, loader: DataLoader[Loaded], data: ShardedCorpora, plan: Plan, ranks: int
+        self,
+        loader: DataLoader[Loaded],
+        data: ShardedCorpora,
+        plan: Plan,
+        ranks: int,
+        share: float = EVALUATION_SHARE,
     ) -> None:
+        self.share = share
         self.loader, self.data, self.plan, self.ranks = loader, data, plan, ranks
 
     def __len__(self) -> int:
@@ -77,7 +92,13 @@ class Prefetching(Generic[Loaded]):
 
     def _following(self) -> Iterator[Loaded]:
         lead = self.loader.num_workers * (self.loader.prefetch_factor or 0)
-        schedule, store = Schedule(self.data, self.plan, self.ranks, lead), current_cache()
+        schedule = Schedule(self.data, self.plan, self.ranks, lead, self.share)
+        store = current_cache()
+        if (room := store.room_on_disk()) < min(store.limit, schedule.most_bytes):
+            _warn_once(
+                f"The shards that are mixed at a time would take over half of the free room in "
+                f"{store.folder}. Set data.cache_size={room / 1e9:.3g} or less, or data.cache_dir."
+            )
         position, name_of, process = multiprocessing.RawValue("q"), cache(Shard.cache_name), None
         pins = store.pins_file(position)
 
@@ -105,6 +126,11 @@ class Prefetching(Generic[Loaded]):
                 process.kill()
                 process.join()
             pins.unlink(missing_ok=True)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _prefetch(schedule: Schedule, position: Any, store: ShardCache) -> None:

@@ -15,7 +15,8 @@ from asrkit.data.storage.shards import Shard
 
 # Enough to mix speakers, and few enough for the page cache. Small shards are mixed more at a time.
 SHARDS_OPEN_AT_ONCE, ROWS_OPEN_AT_ONCE = 16, 16_000
-WINDOWS_IN_CACHE = 3  # two, and room for validation
+# Of the cache, for one window. Training and validation, which may interrupt it, each hold two.
+TRAINING_SHARE, EVALUATION_SHARE = 1 / 3, 1 / 6
 WINDOW_STREAM = 4  # keeps these draws apart from the plan's, the mix's and the augmentation's
 
 
@@ -53,7 +54,7 @@ class ShardedCorpora:
         sharded = [corpus for corpus in self.corpora if corpus.shards]
         largest = [_largest_window(x.shard_sizes, len(x)) for x in sharded]
         needed = sum(sizes[-1] for sizes in largest)
-        share = self.cache_bytes / WINDOWS_IN_CACHE / max(needed, 1)
+        share = self.cache_bytes * TRAINING_SHARE / max(needed, 1)
         widths = [_fitting(sizes, share * sizes[-1]) for sizes in largest]
         counts = [-(-len(x.shards) // width) for x, width in zip(sharded, widths, strict=True)]
         parts, spans = max(counts, default=1), []
@@ -67,7 +68,7 @@ class ShardedCorpora:
         if not self.shards:
             return np.zeros(len(self.of_rows), np.int32)
         largest = _largest_window(self.sizes, int((self.of_rows != NO_SHARD).sum()))
-        width = _fitting(largest, self.cache_bytes / WINDOWS_IN_CACHE)
+        width = _fitting(largest, self.cache_bytes * EVALUATION_SHARE)
         return np.maximum(self.of_rows, 0) // width
 
 

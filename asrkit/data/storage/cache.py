@@ -66,6 +66,22 @@ class ShardCache:
     def has(self, name: str) -> bool:
         return _is_sound(self.folder / "entries" / name)
 
+    def mark(self, label: str) -> None:
+        """Leave a note for the node's other processes, until it reboots."""
+        with self._own_faults():
+            self._make_folders()
+            (self.folder / "marks" / entry_name("", label)).touch()
+
+    def has_mark(self, label: str) -> bool:
+        return _is_sound(self.folder / "marks" / entry_name("", label))
+
+    def room_on_disk(self) -> int:
+        """Half of what its disk would have free without it."""
+        with self._own_faults():
+            self._make_folders()
+            free = shutil.disk_usage(self.folder).free
+        return (self._counted() + free) // 2
+
     def pins_file(self, owner: object) -> Path:
         return self.folder / "pins" / _own_name(id(owner))
 
@@ -94,9 +110,7 @@ class ShardCache:
 
     def _reserve(self, size: int, ahead: bool) -> None:
         """The running total may be too high, as after a kill, and is counted anew at the limit."""
-        total = self.folder / "bytes"
-        used = int(total.read_text() or 0) if total.exists() else 0
-        # The cache never takes over half of the room that it finds on its disk.
+        total, used = self.folder / "bytes", self._counted()
         free = shutil.disk_usage(self.folder).free
         if not used or used + size > min(self.limit, (used + free) // 2):
             used, has_room = self._evict(size, free)
@@ -104,6 +118,10 @@ class ShardCache:
                 total.write_text(str(used))
                 raise NoRoom
         total.write_text(str(used + size))
+
+    def _counted(self) -> int:
+        total = self.folder / "bytes"
+        return int(total.read_text() or 0) if total.exists() else 0
 
     def _evict(self, size: int, free: int) -> tuple[int, bool]:
         """The bytes that remain, and whether `size` more fit."""
@@ -128,7 +146,7 @@ class ShardCache:
     def _make_folders(self) -> None:
         if not (folder := self.folder).joinpath("pins").is_dir():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for name in ("entries", "locks", "partial", "pins"):
+            for name in ("entries", "locks", "marks", "partial", "pins"):
                 (folder / name).mkdir(exist_ok=True)
         if folder.stat().st_uid not in (os.getuid(), 0):
             raise UserError(f"{folder}: this belongs to another user. Set data.cache_dir.")

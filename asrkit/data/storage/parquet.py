@@ -5,6 +5,7 @@ from the last to the first.
 """
 
 import io
+import logging
 import os
 import struct
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ from asrkit.urls import store_of
 
 if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
+
+log = logging.getLogger(__name__)
 
 MAGIC = b"PAR1"  # at the start and at the end
 _OFFSET, _BOUNDS = struct.Struct("<q"), struct.Struct("<qq")
@@ -43,6 +46,7 @@ def open_parquet(path: str) -> Iterator["ParquetFile"]:
     except (OSError, pyarrow.ArrowException) as error:
         if getattr(error, "errno", None):
             raise
+        _require_unchanged(path)
         cause = f"{path} is truncated or damaged, or is not Parquet ({first_line(error)})"
         raise RowError(f"{cause}. Copy it again.") from error
 
@@ -78,7 +82,13 @@ def _unpack(path: str, column: str, group: int, out: BinaryIO) -> None:
     bounds = [0]
     for value in _values(path, column, group):
         bounds.append(bounds[-1] + out.write(value.as_buffer() or b""))
+    _require_unchanged(path)
     out.write(b"".join(map(_OFFSET.pack, reversed(bounds))))
+
+
+def _require_unchanged(path: str) -> None:
+    if isinstance(location := as_path(path), RemotePath):
+        remote.require_unchanged(path, location.entry())
 
 
 def _values(path: str, column: str, group: int) -> Iterator[Any]:
@@ -108,7 +118,7 @@ def _footer(path: str, version: object) -> Any:
 def _open_bytes(path: str) -> Any:
     location = as_path(path)
     if isinstance(location, RemotePath) and _has_ranges(location):
-        return _Ranges(path, location.entry().size)
+        return _Ranges(path, location.entry())
     return location.open("rb")
 
 
@@ -128,14 +138,19 @@ def _has_ranges(file: RemotePath) -> bool:
     size, store = file.entry().size, store_of(file.url)
     if size and store not in _serves_ranges:
         _serves_ranges[store] = remote.request(file.url, probe)
+        if not _serves_ranges[store]:
+            log.warning(
+                f"{store} takes no range requests, so Parquet files are fetched whole, and again "
+                "each time that they have left the cache."
+            )
     return bool(size) and _serves_ranges[store]
 
 
 class _Ranges(io.RawIOBase):
     """A file at a URL, of which each read is one request."""
 
-    def __init__(self, url: str, size: int) -> None:
-        self.url, self.size, self.place = url, size, 0
+    def __init__(self, url: str, entry: remote.Entry) -> None:
+        self.url, self.entry, self.size, self.place = url, entry, entry.size, 0
 
     def readable(self) -> bool:
         return True
@@ -152,9 +167,7 @@ class _Ranges(io.RawIOBase):
         if start >= end:
             return b""
         self.place = end
-        return remote.request(
-            self.url, lambda store: store.cat_file(self.url, start=start, end=end)
-        )
+        return remote.read_range(self.url, start, end, self.entry)
 
 
 def _pyarrow(path: str) -> Any:

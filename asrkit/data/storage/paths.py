@@ -123,7 +123,7 @@ class RemotePath:
 
     def open(self, mode: Literal["rb"] = "rb", *, ahead: bool = False) -> BinaryIO:
         """Its copy in the node's cache."""
-        write = partial(remote.download, self.url)
+        write = partial(remote.download, self.url, self.entry())
         return current_cache().open(self.cache_name(), self.entry().size, write, ahead=ahead)
 
 
@@ -143,7 +143,7 @@ def version_of(path: AnyPath) -> tuple[int, object]:
 
 
 def forget_stores() -> None:
-    """Their files may have changed since this process last read from them."""
+    """For the start of a command, since their files may have changed after an earlier one."""
     _entries.clear()
     _listings.clear()
     remote.disconnect()

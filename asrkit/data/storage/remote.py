@@ -3,12 +3,16 @@
 import errno
 import logging
 import math
+import mmap
 import os
 import random
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from asrkit.data.storage.cache import current_cache
 from asrkit.errors import UserError, first_line
 from asrkit.urls import redacted, store_of
 
@@ -18,7 +22,7 @@ Result = TypeVar("Result")
 
 # A store that has never answered more likely has a wrong address than an outage.
 SECONDS_TO_FIRST_ANSWER, SECONDS_OF_OUTAGE = 10.0, 300.0
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0  # seconds
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0  # seconds
 SECONDS_TO_WARN = 2.0
 SILENT_SECONDS = 60  # of an open connection, before it counts as broken
 _HOW_TO_SIGN_IN = {
@@ -31,6 +35,7 @@ _HOW_TO_SIGN_IN = {
 }
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _answered: set[str] = set()  # stores
+_stopping: Any = b"\0"
 _filesystems: dict[tuple[int, str], Any] = {}  # by process and scheme
 
 
@@ -69,16 +74,44 @@ def list_folder(url: str) -> dict[str, Entry | None]:
     return {x["name"].rstrip("/").rpartition("/")[2]: _entry(x) for x in inside}
 
 
-def download(url: str, file: BinaryIO) -> None:
+def download(url: str, expected: Entry, file: BinaryIO) -> None:
     """Write the whole of `url` to `file`, which has a name."""
-    request(url, lambda store: store.get_file(url, file.name))
-    file.seek(0, os.SEEK_END)
+
+    def fetch(store: Any) -> None:
+        store.get_file(url, file.name)
+        _compare(url, expected, store)
+        if expected.size not in (0, size := file.seek(0, os.SEEK_END)):
+            raise OSError(f"it sent {size:,} of {expected.size:,} bytes")
+
+    request(url, fetch)
+
+
+def read_range(url: str, start: int, end: int, expected: Entry) -> bytes:
+    def fetch(store: Any) -> bytes:
+        content = store.cat_file(url, start=start, end=end)
+        if len(content) != end - start:
+            _compare(url, expected, store)
+            raise OSError(f"it sent {len(content):,} of {end - start:,} bytes")
+        return content
+
+    return request(url, fetch)
+
+
+def require_unchanged(url: str, expected: Entry) -> None:
+    request(url, partial(_compare, url, expected))
+
+
+def _compare(url: str, expected: Entry, store: Any) -> None:
+    """In a shard that was replaced, the index would give rows each other's audio."""
+    if (found := _entry(store.info(url))).is_folder:
+        raise OSError("it sent a web page in the file's place")
+    if found != expected:
+        raise StoreError(f"{url}: it has changed since this command began. Run the command again.")
 
 
 def request(url: str, call: Callable[[Any], Result]) -> Result:
     """`call` of the URL's fsspec filesystem, repeated with exponential backoff."""
     filesystem, store, pause = _filesystem(url), store_of(url), FIRST_PAUSE
-    patience = SECONDS_OF_OUTAGE if store in _answered else SECONDS_TO_FIRST_ANSWER
     started, first_failure, has_warned = time.monotonic(), math.inf, False
     while True:
         try:
@@ -89,19 +122,40 @@ def request(url: str, call: Callable[[Any], Result]) -> Result:
                 raise fault from None
             cause = redacted(first_line([*_causes(error)][-1]))
         else:
-            _answered.add(store)
+            _note_answer(store)
             return result
-        now = time.monotonic()
+        now, is_known = time.monotonic(), current_cache().has_mark(store)
+        patience = SECONDS_OF_OUTAGE if is_known else SECONDS_TO_FIRST_ANSWER
+        if _stopping[0]:
+            patience = SECONDS_TO_WARN
         if now - (first_failure := min(first_failure, now)) > patience:
             raise StoreError(
-                f"{redacted(url)}: the store has not answered in {patience:g} s ({cause}). "
+                f"{url}: the store has not answered in {now - started:.0f} s ({cause}). "
                 "Check its address and the network, and run the same command again."
             )
-        if now - started > SECONDS_TO_WARN and store in _answered and not has_warned:
+        if now - started > SECONDS_TO_WARN and is_known and not has_warned:
             has_warned = True
             log.warning(f"{store} does not answer ({cause}). Trying for up to {patience:g} s.")
         time.sleep(pause * random.Random().uniform(0.5, 1))  # so that ranks do not ask in step
         pause = min(2 * pause, LONGEST_PAUSE)
+
+
+@contextmanager
+def interruptible() -> Iterator[Callable[[], None]]:
+    """Yield a function after which no outage is waited out, here or in a process forked later."""
+    global _stopping
+    before, _stopping = _stopping, mmap.mmap(-1, 1)
+    try:
+        yield partial(_stopping.__setitem__, 0, 1)
+    finally:
+        _stopping = before
+
+
+def _note_answer(store: str) -> None:
+    """For the whole node, since each epoch has new workers."""
+    if store not in _answered:
+        current_cache().mark(store)
+        _answered.add(store)
 
 
 def _filesystem(url: str) -> Any:
@@ -115,6 +169,7 @@ def _filesystem(url: str) -> Any:
 
 def disconnect() -> None:
     """The next request reads the credentials and the endpoint anew."""
+    _answered.clear()
     for scheme in _HOW_TO_SIGN_IN:
         _filesystems.pop((os.getpid(), scheme), None)
 
@@ -153,6 +208,8 @@ def _entry(info: dict[str, Any]) -> Entry:
 
 def _lasting_fault(url: str, error: Exception) -> Exception | None:
     """What to raise, if asking again would not help."""
+    if isinstance(error, StoreError):
+        return error
     causes = [*_causes(error)]
     status = next(filter(None, map(_status, causes)), None)
     kind = type(causes[-1]).__name__  # botocore's errors share no class with the others

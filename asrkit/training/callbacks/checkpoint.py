@@ -10,6 +10,7 @@ from torch import Tensor
 
 from asrkit.checkpoint.run_checkpoint import RunCheckpoint, write_run_checkpoint
 from asrkit.data.dataset import collate
+from asrkit.data.storage.remote import StoreError
 from asrkit.data.workers import WorkerDied
 from asrkit.errors import Preempted, UserError
 from asrkit.training.callbacks.best_models import BestModels
@@ -65,11 +66,13 @@ class RunCheckpointer(Checkpoint):
             raise UserError(f"{death} The run is saved at step {step:,}, and resumes from there.")
         self.save_if_due(trainer)
 
-    def on_worker_death(self, death: WorkerDied) -> Batch | None:
+    def on_worker_death(self, death: WorkerDied | StoreError) -> Batch | None:
         """The run stops before its next step, and needs new workers only to get there."""
         module = self.module
         module.worker_death = str(death)
         can_stop = module.trainer.training and not module.is_accumulating
+        if isinstance(death, StoreError) and module.ranks.stop.received and not can_stop:
+            raise Preempted  # so that the job is requeued, and resumes from its last checkpoint
         return collate([], {}) if can_stop else None
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
