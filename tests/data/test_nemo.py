@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.index import open_corpus
 from asrkit.data.options import ReadOptions
-from asrkit.data.readers.nemo import nemo_locator, read_nemo_rows
-from asrkit.data.records import Problem
+from asrkit.data.readers.nemo import manifest_line, nemo_locator, read_nemo_rows
+from asrkit.data.records import Problem, Utterance
 from asrkit.data.scan import scan
 from asrkit.errors import UserError
 from tests.data.files import problems, row, write_audio, write_rows
@@ -117,3 +117,12 @@ def test_the_fast_path_for_plain_rows_changes_nothing(tmp_path_factory, text, du
         for row in (plain, plain | {"unread": None})
     )
     assert short == long
+
+
+def test_a_written_row_has_no_password_and_keeps_a_signed_query():
+    url, bare = "https://me:secret@host/a?sig=1", "https://host/a?sig=1"
+    cut, features = json.dumps({"sources": [{"source": url}]}), json.dumps({"storage_path": url})
+    row = Utterance("a", url, "m.jsonl", 1, duration=1.0, cut=cut, features=features)
+    line = manifest_line(row).decode()
+    assert "secret" not in line
+    assert line.count(bare) == 3

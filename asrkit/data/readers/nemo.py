@@ -26,7 +26,7 @@ from asrkit.data.records import (
 from asrkit.data.storage.parquet import cells_of, open_parquet
 from asrkit.data.storage.paths import as_path
 from asrkit.data.storage.tar import ARCHIVES_CACHED, list_members, missing_member, unlisted_member
-from asrkit.urls import redacted
+from asrkit.urls import redacted, without_user
 
 # Maps the path as written, and its row, to the file and any tar member. None skips the row.
 Locate = Callable[[str, Json], tuple[str, Member | None] | None]
@@ -206,8 +206,19 @@ def manifest_line(utterance: Utterance) -> bytes:
         **_unreserved(others),
         OWN_KEY: {key: value for key, value in own.items() if value} or None,
     }
-    line = json.dumps({k: v for k, v in row.items() if v is not None}, ensure_ascii=False)
+    given = {key: value for key, value in row.items() if value is not None}
+    if "://" in (line := json.dumps(given, ensure_ascii=False)):
+        line = json.dumps(_without_users(given) | {"text": utterance.text}, ensure_ascii=False)
     return f"{line}\n".encode(errors="backslashreplace")
+
+
+def _without_users(value: Any) -> Any:
+    """A signed URL keeps its query, since it could not be read back without it."""
+    if isinstance(value, dict):
+        return {key: _without_users(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_without_users, value)]
+    return without_user(value) if isinstance(value, str) else value
 
 
 def lower_keys(row: Json) -> Json:
