@@ -48,7 +48,9 @@ def _cut(utterance: Utterance, name: str, differing: set[str]) -> MonoCut:
     else:
         data["recording"] = stored = _recording(utterance, name, differing)
     is_whole = utterance.to_end and not (utterance.offset or utterance.channels)
-    own_id = utterance.id if is_whole else utterance.unique_id
+    # The name of a cell or a member may be that of one in another shard too.
+    is_in_shard = not utterance.has_own_id and (utterance.cell or utterance.member)
+    own_id = utterance.id if is_whole and not is_in_shard else utterance.unique_id
     labels = {"text": utterance.text, "speaker": utterance.speaker}
     custom = json.loads(json.dumps(utterance.fields or {}, default=str))
     if isinstance(custom.get("language"), str):

@@ -33,7 +33,7 @@ def test_bytes_and_paths_may_be_mixed(tmp_path, clip, statistics):
     rows = [{"audio": x, "text": str(n)} for n, x in enumerate(audio)]
     file = tmp_path / "data/x.parquet"
     corpus = open_corpus(write_parquet(file, rows, row_group_size=2, write_statistics=statistics))
-    assert [x.id for x in corpus] == ["name.wav"] * 2 + ["a.wav"] * 3 + [f"{file}#6"]
+    assert [x.id for x in corpus] == [f"{file}#1", f"{file}#2", *["a.wav"] * 3, f"{file}#6"]
     assert [(x.line, x.text) for x in corpus] == [(n + 1, str(n)) for n in range(6)]
     assert_whole_clips(corpus)
 

@@ -45,7 +45,6 @@ def main(arguments: list[str]) -> int:
     from asrkit.inference.lm import write_lm
 
     bundle = load_bundle(options.model, trust_code=options.trust_code)
-    features = bool(bundle.model.precomputed)
-    write_lm(output, options.texts, bundle.tokenizer, options.order, features=features, **keys)
+    write_lm(output, options.texts, bundle.tokenizer, options.order, **keys)
     log.info("Wrote %s. Use it with decoding.beam=4 decoding.lm=%s", output, output)
     return 0

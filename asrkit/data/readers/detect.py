@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from more_itertools import longest_common_prefix
 
 from asrkit.data.audio.loading import is_audio
 from asrkit.data.options import ReadOptions
@@ -17,8 +19,9 @@ from asrkit.data.readers.json_rows import Json, read_json_rows
 from asrkit.data.readers.kaldi import is_kaldi_folder, read_kaldi
 from asrkit.data.readers.lhotse import sets as lhotse_sets
 from asrkit.data.readers.lhotse.cuts import read_cuts
-from asrkit.data.readers.lines import read_lines, read_problem, row_values, text_lines
-from asrkit.data.readers.nemo import lower_keys, read_nemo
+from asrkit.data.readers.lines import read_lines, read_problem, row_values, said_once, text_lines
+from asrkit.data.readers.modes import WholeFiles
+from asrkit.data.readers.nemo import lower_keys, read_nemo, warn_of_unread_times
 from asrkit.data.readers.peers import audiofolder, input_cfg, speechbrain
 from asrkit.data.readers.peers.json_table import read_json_table
 from asrkit.data.readers.shards import layout, webdataset
@@ -28,7 +31,7 @@ from asrkit.data.records import Items, Problem, RowError, Utterance
 from asrkit.data.storage.paths import AnyPath, RemotePath, as_path
 from asrkit.data.storage.tar import is_tar
 from asrkit.errors import UserError, did_you_mean
-from asrkit.urls import is_url
+from asrkit.urls import is_url, redacted
 
 _ROWS_TO_TRY = 20  # so that a bad first row is reported as one, not as an unknown format
 _GIVE_DATA = (
@@ -45,9 +48,15 @@ class Part(NamedTuple):
     path: str
     options: ReadOptions
     tags: dict[str, Any] | None = None  # fields that each row gets
+    id_prefix: str = ""
 
     def read(self) -> Items:
-        return self.tagged(self.reader(self.path, self.options))
+        items = self.tagged(self.reader(self.path, self.options))
+        if self.options.strict:  # otherwise each row has its line in the output
+            items = said_once(items)
+        if not self.id_prefix:
+            return items
+        return (x._replace(id=f"{self.id_prefix}{x.id}") if _is_numbered(x) else x for x in items)
 
     def tagged(self, items: Items) -> Items:
         if not (tags := self.tags):
@@ -64,14 +73,40 @@ def find_parts(paths: list[str], options: ReadOptions) -> Iterator[Part]:
     try:
         _locate(input_cfg.split_number(path)[0])  # first, so that a denial is reported of DATA
         manifests = tarred.manifests_of(paths)
+        prefixes = _id_prefixes([x for x in paths if x not in manifests], options)
         for path in paths:
             location = _locate(input_cfg.split_number(path)[0])
             if path not in manifests:
-                yield from _parts(path, location, options)
+                for part in _parts(path, location, options):
+                    yield part._replace(id_prefix=prefixes.get(path, part.id_prefix))
         if manifests:  # together, since they may share one manifest
             yield Part(partial(tarred.read_nemo_tars, manifests), path, options)
     except OSError as error:
         raise UserError(str(read_problem(path, 0, error))) from error
+
+
+def _id_prefixes(paths: list[str], options: ReadOptions) -> dict[str, str]:
+    """Each shard's name, if the first two show that each numbers its rows anew."""
+
+    def numbers_in(shard: str) -> set[str]:
+        items = _read(shard, options)
+        return {x.id for x in takewhile(_is_numbered, (x for x in items if type(x) is Utterance))}
+
+    shards = [path for path in paths if layout.is_shard(as_path(path))]
+    if len(shards) < 2 or not (first := numbers_in(shards[0])):
+        return {}
+    if first.isdisjoint(numbers_in(shards[1])):
+        return {}
+    folder = "".join(longest_common_prefix(map(redacted, shards))).rpartition("/")[0]
+    return {shard: redacted(shard).removeprefix(f"{folder}/") + "/" for shard in shards}
+
+
+def _is_numbered(item: Utterance | Problem) -> bool:
+    return isinstance(item, Utterance) and item.has_own_id and item.id.isdecimal()
+
+
+def _read(path: str, options: ReadOptions) -> Items:
+    return (item for part in find_parts([path], options) for item in part.read())
 
 
 def is_input_cfg(path: str) -> bool:
@@ -148,7 +183,10 @@ def _folder_parts(path: str, options: ReadOptions) -> Iterator[Part]:
         is_own = audiofolder.is_metadata(files[0]) and files[0] == folder / files[0].name
         if not is_own and (manifests := [x for x in _lists_in(folder) if _is_manifest(x, options)]):
             raise layout.several_splits(folder, [*map(str, manifests), *layout.splits_of(files)])
-        yield from find_parts(layout.one_split(folder, files), options)
+        paths = layout.one_split(folder, files)
+        if audiofolder.is_metadata(files[0]):
+            options = _metadata_options(paths[0], options)
+        yield from find_parts(paths, options)
     elif arrows := layout.files_under(folder, lambda file: file.suffix == ".arrow"):
         raise UserError(f"{arrows[0]}: this is {file_kinds.ARROW}")
     elif not options.strict:
@@ -157,6 +195,10 @@ def _folder_parts(path: str, options: ReadOptions) -> Iterator[Part]:
         names = ", ".join(file.name for file in _lists_in(folder))
         remedy = f"Give one of its files: {names}." if names else _GIVE_DATA
         raise UserError(f"{path}: this folder has no wav.scp, cuts, shards or metadata. {remedy}")
+
+
+def _metadata_options(path: str, options: ReadOptions) -> ReadOptions:
+    return audiofolder.options_for(path, options, partial(_read, path))
 
 
 def _lists_in(folder: AnyPath) -> list[AnyPath]:
@@ -192,7 +234,7 @@ def _read_described_audio(path: str, options: ReadOptions) -> Items:
     described: list[Utterance | Problem] = []
     with suppress(UserError, OSError):  # such as LJSpeech's metadata.csv, which has no header
         for metadata in filter(audiofolder.is_metadata, audiofolder.dataset_files(as_path(path))):
-            described += (x for part in find_parts([str(metadata)], options) for x in part.read())
+            described += _read(str(metadata), _metadata_options(str(metadata), options))
     return audiofolder.with_metadata(read_audio_folder(path, options), iter(described))
 
 
@@ -257,11 +299,12 @@ def _refuse_foreign(path: str, head: bytes) -> None:
 def _json_reader(path: str, objects: list[Json], options: ReadOptions) -> Reader:
     keys = [*dict.fromkeys(key for row in objects for key in row)]
     for row in map(lower_keys, objects):
-        if "audio_filepath" in row:
+        if "audio_filepath" in row and not isinstance(options, WholeFiles):
             _require_named_keys(keys, options)
             if tarred.is_tarred_manifest(path, row):
                 return tarred.read_tarred_manifest
-            return read_json_table if _has_a_tables_parts(row) else read_nemo
+            warn_of_unread_times(path, objects, options)
+            return read_nemo
         if "supervisions" in row or str(row.get("type")).endswith("Cut"):
             return read_cuts
     if len(objects) == 1 and speechbrain.is_speechbrain(objects[0], options):
@@ -278,13 +321,6 @@ def _json_reader(path: str, objects: list[Json], options: ReadOptions) -> Reader
     if options.strict and not (options.text_field or rows.columns_for(keys, "text")):
         raise rows.no_column("text", "transcripts", keys)
     return read_json_table
-
-
-def _has_a_tables_parts(row: Json) -> bool:
-    """With a table's names for its text and its start, a row is not NeMo's, nor a whole file."""
-    names = [key for key, value in row.items() if not isinstance(value, list | dict)]
-    is_nemos = row.keys() & {"text", "offset"}
-    return not is_nemos and all(rows.columns_for(names, role) for role in ("text", "start"))
 
 
 def _require_named_keys(keys: list[str], options: ReadOptions) -> None:

@@ -16,6 +16,12 @@ _SPEEDS = (0.1, 10.0)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
+# Each is true with a model, which decides what a row must have, and without one.
+USE_FEATURES = (
+    "Give data with audio, or use a model that takes stored features. Where there is no model "
+    "yet, pass features=precomputed."
+)
+
 
 def required(row: Mapping[str, Any], key: str) -> Any:
     value = row.get(key)

@@ -12,6 +12,7 @@ from asrkit.data.readers import fields
 from asrkit.data.readers.lhotse.features import check_frame_shift, check_storage, locate_matrix
 from asrkit.data.readers.lines import read_lines, row_values
 from asrkit.data.readers.locate import AudioLocator
+from asrkit.data.readers.modes import TextOnly
 from asrkit.data.records import UNKNOWN_DURATION, Items, Problem, RowError, Utterance
 from asrkit.data.storage.paths import AnyPath, as_path
 from asrkit.data.stored_features import kaldi_entry, kaldi_shape, require_decoders, storage_of
@@ -26,10 +27,7 @@ _NO_FEATURES = (
     "this Kaldi folder has no feats.scp, which features=precomputed needs. Extract the features, "
     "or use a model that takes audio."
 )
-_NO_AUDIO = (
-    "this Kaldi folder has stored features and no wav.scp. Train on them with "
-    "features=precomputed, or add wav.scp."
-)
+_NO_AUDIO = f"this Kaldi folder has stored features and no wav.scp. {fields.USE_FEATURES}"
 
 
 class _Table(NamedTuple):
@@ -47,7 +45,10 @@ def read_kaldi(path: str, options: ReadOptions) -> Items:
         reason = "this Kaldi folder has no file named text. Add it: UTTERANCE TRANSCRIPT a line."
         yield Problem(path, 0, None, reason)
         return
-    if _find(folder, "feats.scp" if options.features else "wav.scp"):
+    if isinstance(options, TextOnly):
+        texts = yield from _read_table(folder, "text", fields.clean_text)
+        yield from (Utterance(x, "", path, texts.lines[x], t) for x, t in texts.values.items())
+    elif _find(folder, "feats.scp" if options.features else "wav.scp"):
         yield from (_read_features if options.features else _read_audio)(folder, options)
     else:
         yield Problem(path, 0, None, _NO_FEATURES if options.features else _NO_AUDIO)

@@ -2,15 +2,19 @@
 
 import io
 import json
+import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TextIO, TypeVar
 
 from asrkit.data.readers.gunzip import ExpandsTooFar, Gunzip
-from asrkit.data.records import Problem, RowError
+from asrkit.data.records import Items, Problem, RowError
 from asrkit.data.storage.paths import as_path
 from asrkit.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
 
 Line = tuple[int, str]  # its number, counted from 1, and its text
 Value = TypeVar("Value")
@@ -88,6 +92,26 @@ def parse_rows(
             yield from parse(*row)
         except RowError as error:
             yield Problem(path, row[0], id_of(row[1]), str(error))
+
+
+def said_once(items: Items) -> Items:
+    """A fault that every row has is the file's, and becomes one problem."""
+    alike: list[Problem] = []
+    for item in (items := iter(items)):
+        if type(item) is not Problem or (alike and item.reason != alike[0].reason):
+            yield from (*alike, item)
+            yield from items
+            return
+        alike.append(item)
+    if len(alike) > 1:
+        alike = [alike[0]._replace(reason=f"in all {len(alike):,} rows, {alike[0].reason}")]
+    yield from alike
+
+
+@cache
+def warn_once(message: str) -> None:
+    """A command may look at a file several times."""
+    log.warning(message)
 
 
 def row_values(rows: Iterable[tuple[int, Value] | Problem]) -> Iterator[Value]:

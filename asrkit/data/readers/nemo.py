@@ -3,16 +3,20 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
+
+from more_itertools import all_unique
 
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lhotse.composed import check_cut
 from asrkit.data.readers.lhotse.features import check_features
-from asrkit.data.readers.lines import parse_rows, read_problem, row_values
+from asrkit.data.readers.lines import parse_rows, read_problem, row_values, warn_once
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.readers.rows import columns_for, named_column
+from asrkit.data.readers.modes import TextOnly
+from asrkit.data.readers.rows import bounds_among, columns_for, named_column
 from asrkit.data.records import (
     UNKNOWN_DURATION,
     Cell,
@@ -38,6 +42,7 @@ RESERVED_KEYS = {
     *(*PLAIN_KEYS, OWN_KEY, "id", "offset", "shard_id"),
     *("channel", "channel_selector", "speaker", "speaker_id"),
 }
+_ROWS_TO_COMPARE = 10_000
 _AS_WRITTEN = "`asrkit check --write-good` did"
 
 
@@ -48,6 +53,17 @@ def read_nemo(path: str, options: ReadOptions) -> Items:
 def nemo_locator(path: str, options: ReadOptions) -> AudioLocator:
     list_paths = partial(_audio_paths, path, options)
     return AudioLocator(list_paths, as_path(path).parent, strict=options.strict)
+
+
+def warn_of_unread_times(path: str, first_rows: list[Json], options: ReadOptions) -> None:
+    """Where each row has a file of its own, they only tell where that was cut from."""
+    whole = (row for row in map(lower_keys, first_rows) if row.get("offset") is None)
+    bounds = bounds_among({key: None for row in whole for key in _unreserved(row)})
+    if bounds and not all_unique(map(str, islice(_audio_paths(path, options), _ROWS_TO_COMPARE))):
+        warn_once(
+            f"{redacted(path)}: rows share an audio file, and each is read as all of it, since "
+            f"{bounds[0]!r} is no key of a NeMo manifest. For parts, give offset and duration."
+        )
 
 
 def read_nemo_rows(
@@ -96,7 +112,7 @@ def read_rows(
         if place := locate(written, row):
             start = own_id or redacted(written), place[0], path, line, text
             utterance = Utterance(*start, member=place[1], has_own_id=bool(own_id), **details)
-            is_own = not is_plain and OWN_KEY in row
+            is_own = not is_plain and OWN_KEY in row and not isinstance(options, TextOnly)
             yield _restored(utterance, row[OWN_KEY], cells_in, options) if is_own else utterance
 
     return parse_rows(path, rows, parse, _id_of)
@@ -156,8 +172,8 @@ def _restored(
         if key in own and check:
             check(own[key], utterance.file, options)
             changes[key] = json.dumps(own[key])
-    if "features" in own and options.strict and not options.features:
-        raise RowError("the row has stored features and no audio. Pass features=precomputed.")
+    if "features" in own and not options.features:
+        raise RowError(f"the row has stored features and no audio. {fields.USE_FEATURES}")
     if "fields" in own:
         changes["fields"] = (utterance.fields or {}) | own["fields"]
     if "name" in own and not utterance.has_own_id:

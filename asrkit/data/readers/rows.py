@@ -14,6 +14,7 @@ from typing import Any
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.locate import AudioLocator
+from asrkit.data.readers.modes import WholeFiles
 from asrkit.data.records import UNKNOWN_DURATION, RowError, Utterance
 from asrkit.data.storage.paths import AnyPath
 from asrkit.errors import did_you_mean
@@ -139,6 +140,8 @@ def assign_columns(
     names: Sequence[str], options: ReadOptions, roles: Names, unfit: Collection[str] = ()
 ) -> Columns:
     """Give each of `roles` its column. Those in `unfit`, such as lists, can only be fields."""
+    if isinstance(options, WholeFiles):
+        roles = {role: x for role, x in roles.items() if role == "audio" or role in CLIP_NAMES}
     places: dict[str, int] = {}
     chosen = {"audio": options.audio_field, "text": options.text_field}
     for role in roles:
@@ -185,6 +188,12 @@ def columns_for(names: Iterable[str], role: str, roles: Names = NAMES) -> list[i
     bare = [*map(_role_name, names)]
     matches = ([n for n, name in enumerate(bare) if name in g.split()] for g in roles[role])
     return next(filter(None, matches), [])
+
+
+def bounds_among(names: Iterable[str]) -> list[str]:
+    """Those that may tell where a part of the audio starts or ends."""
+    roles = f"{NAMES['start'][0]} {NAMES['end'][0]}".split()
+    return [x for x in names if _role_name(x) in roles or _LIKE_A_BOUND.search(x.lower())]
 
 
 def json_columns(options: ReadOptions, roles: Names) -> Callable[[dict[str, Any]], Columns]:

@@ -71,10 +71,7 @@ def require_data(cut: Json, *, features: bool) -> None:
             "CutSet.compute_and_store_features, or use a model that takes audio."
         )
     if cut.get("features"):
-        raise RowError(
-            "the cut has stored features and no recording. Train on them with "
-            "features=precomputed, or use cuts with audio."
-        )
+        raise RowError(f"the cut has stored features and no recording. {fields.USE_FEATURES}")
     raise RowError("the cut has no recording. Use cuts with audio.")
 
 

@@ -17,6 +17,7 @@ from asrkit.data.readers.lhotse.locator import Locator, read_rows
 from asrkit.data.readers.lhotse.rows import id_of, objects, other_fields, span
 from asrkit.data.readers.lhotse.shar import ShardFault
 from asrkit.data.readers.lines import parse_rows
+from asrkit.data.readers.modes import TextOnly
 from asrkit.data.records import Items, Problem, RowError, Utterance
 from asrkit.data.storage.paths import as_path
 from asrkit.data.stored_features import SECONDS_MISSING, storage_of
@@ -45,6 +46,7 @@ class _Reader:
         # Cuts that overlap repeat a supervision. A bounded memory finds all but the farthest apart.
         self.recent: dict[tuple[object, ...], object] = {}  # by utterance, the id of its first cut
         self.has_told_of_shard = False
+        self.is_text_only = isinstance(options, TextOnly)
 
     def read_cut(self, line: int, cut: Json) -> Items:
         if cut.get("type", "MonoCut") not in composed.PLAIN_CUTS or "tracks" in cut:
@@ -52,7 +54,8 @@ class _Reader:
                 return iter(list(self._read_mix(line, cut)))
             except RecursionError:
                 raise RowError("the cut's mixes nest too deep. Remove it.") from None
-        composed.require_data(cut, features=self.options.features)
+        if not self.is_text_only:
+            composed.require_data(cut, features=self.options.features)
         supervisions = objects(cut, "supervisions")
         if not supervisions and self.options.strict:
             raise RowError(_NO_SUPERVISION)
@@ -68,7 +71,10 @@ class _Reader:
             raise RowError(f"{cause}. Correct it.")
         place_of = self._stored if self.options.features else self._recorded
         try:
-            place = place_of(cut, supervision, max(offset, 0.0), duration)
+            if self.is_text_only:
+                place: Json = {"audio": self.path}
+            else:
+                place = place_of(cut, supervision, max(offset, 0.0), duration)
         except ShardFault:
             if self.has_told_of_shard:
                 return
@@ -84,7 +90,9 @@ class _Reader:
             self.recent = dict(islice(self.recent.items(), _SUPERVISIONS_CACHED // 2, None))
 
     def _read_mix(self, line: int, cut: Json) -> Iterator[Utterance]:
-        sound = composed.resolved(cut, self.locate, features=self.options.features)
+        sound = cut
+        if not self.is_text_only:
+            sound = composed.resolved(cut, self.locate, features=self.options.features)
         speech, total = list(tracks.speech_tracks(cut)), tracks.duration_of(cut)
         spoken = [list(tracks.spoken_in(track, total)) for track in speech]
         if any(len(of_track) > 1 for of_track in spoken):  # a long recording, and no utterance
@@ -116,6 +124,8 @@ class _Reader:
         )
 
     def _by_lhotse(self, sound: Json) -> Json:
+        if self.is_text_only:
+            return {"audio": self.path}
         return composed.loaded_by_lhotse(sound, self.full_path, self.options)
 
     def _recorded(self, cut: Json, supervision: Json, offset: float, duration: float) -> Json:

@@ -16,6 +16,7 @@ from asrkit.data.readers.lhotse.rows import id_of
 from asrkit.data.readers.lhotse.shar import with_fields
 from asrkit.data.readers.lhotse.yaml_rows import YAML_SUFFIXES, is_yaml
 from asrkit.data.readers.lines import parse_rows, row_values
+from asrkit.data.readers.modes import TextOnly
 from asrkit.data.records import Items, Problem, RowError
 from asrkit.data.storage.paths import AnyPath, as_path
 from asrkit.errors import UserError
@@ -64,8 +65,9 @@ def read_folder(path: str, options: ReadOptions) -> Items:
         names = ", ".join(file.name for file in files[:8])
         raise UserError(f"{path}: this folder holds several corpora. Give one of them: {names}.")
     field = "features" if options.features else "recording"
-    archives: list[AnyPath] = list(as_path(path).glob(f"{field}.*.tar"))
-    archives.sort(key=str)
+    archives: list[AnyPath] = []
+    if not isinstance(options, TextOnly):
+        archives += sorted(as_path(path).glob(f"{field}.*.tar"), key=str)
     items = _read_files(as_path(path), files, archives, options)
     return warn_of_unused(items, (str(archive.absolute()) for archive in archives))
 

@@ -50,6 +50,8 @@ def row_parser(path: str, locate: Locate, options: ReadOptions) -> Callable[[int
         if options.strict and Skipped.is_marked(row):  # first, since it may be faulty
             yield Skipped(path, line, None, Skipped.KEY)
             return
+        if isinstance(audio := [*row.values()][columns_of(row).places["audio"]], dict):
+            row = row | _part_in(audio)
         columns, values = columns_of(row), [*row.values()]
         written = _audio_path(columns, values)
         if options.strict:
@@ -57,6 +59,13 @@ def row_parser(path: str, locate: Locate, options: ReadOptions) -> Callable[[int
         yield columns.utterance(values, path, line, written)._replace(audio=locate(written))
 
     return parse
+
+
+def _part_in(audio: Json) -> Json:
+    """The times and the channel that the audio's object holds beside its path."""
+    keys = [*audio]
+    others = [keys[n] for role in ("duration", "channel") for n in rows.columns_for(keys, role)]
+    return {key: audio[key] for key in rows.bounds_among(keys) + others if audio[key] is not None}
 
 
 def _audio_path(columns: rows.Columns, values: list[Any]) -> str:

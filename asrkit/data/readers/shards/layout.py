@@ -3,7 +3,10 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from itertools import islice
+
+from more_itertools import longest_common_prefix, map_reduce
 
 from asrkit.data.storage.paths import AnyPath
 from asrkit.data.storage.tar import TAR_SUFFIXES
@@ -16,11 +19,12 @@ SHARD_SUFFIXES = (".parquet", *TAR_SUFFIXES)
 MAX_DEPTH = 3  # as in data/CONFIG/SPLIT/
 MAX_FOLDERS = 1000
 _SHOWN = 8
-_SPLIT = re.compile(r"(?<![a-z])(train(ing)?|test(ing)?|dev|val|valid|validation|eval)(?![a-z])")
-_NAME = re.compile(
-    r"(?P<stem>.*?)(?P<number>\d+(-of-(?P<count>\d+)(-[0-9a-f]+)?)?)?"
-    r"(?P<suffix>\.(parquet|tar|tar\.gz|tgz))",
-    re.IGNORECASE | re.DOTALL,
+# A split's word may run on, as in "testclean", or follow another, as in "libriTest".
+_SPLIT = re.compile(r"((?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:train|test|dev|val|eval|other)")
+_COUNT = re.compile(r"\d+-of-(?P<count>\d+)(-[0-9a-f]+(?![a-z]))*")  # the hub may add a hash
+# A UUID, a hash or a number.
+_SERIAL = re.compile(
+    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![a-z0-9])[0-9a-f]{6,}(?![a-z0-9])|\d+"
 )
 
 
@@ -50,8 +54,8 @@ def one_split(folder: AnyPath, shards: list[AnyPath]) -> list[str]:
     """Training on a test set must not happen unawares, so several splits are refused."""
     if len(splits := splits_of(shards)) > 1:
         raise several_splits(folder, splits)
-    name = _NAME.fullmatch(shards[0].name)
-    if name and name["count"] and len(shards) < int(name["count"]):
+    name = _COUNT.search(shards[0].name)
+    if name and len(shards) < int(name["count"]):
         log.warning(
             f"{folder} holds {len(shards):,} of its {int(name['count']):,} shards. If that is not "
             "meant, copy the others."
@@ -60,7 +64,13 @@ def one_split(folder: AnyPath, shards: list[AnyPath]) -> list[str]:
 
 
 def splits_of(shards: list[AnyPath]) -> list[str]:
-    return [*dict.fromkeys(map(_pattern_of, shards))]
+    """For each split, a pattern that matches its shards and no others."""
+    patterns = []
+    for parent, names in map_reduce(shards, lambda x: str(x.parent), lambda x: x.name).items():
+        is_split = any(_SPLIT.search(name) or _COUNT.search(name) for name in names)
+        for pattern, own in map_reduce(names, _pattern_of if is_split else _kind_of).items():
+            patterns.append(f"{parent}/{_narrowed(pattern, own, {*names} - {*own})}")
+    return patterns
 
 
 def several_splits(folder: AnyPath, names: list[str]) -> UserError:
@@ -72,11 +82,20 @@ def several_splits(folder: AnyPath, names: list[str]) -> UserError:
     )
 
 
-def _pattern_of(shard: AnyPath) -> str:
-    """What names the shard's split."""
-    name = _NAME.fullmatch(shard.name)
-    if name is None or name["stem"] == "metadata":  # an audiofolder's
-        return str(shard)
-    if not (name["count"] or _SPLIT.search(name["stem"].lower())):
-        return f"{shard.parent}/*{name['suffix']}"
-    return f"{shard.parent}/{name['stem']}{'*' if name['number'] else ''}{name['suffix']}"
+def _kind_of(name: str) -> str:
+    suffix = next((x for x in SHARD_SUFFIXES if name.lower().endswith(x)), None)
+    return f"*{name[-len(suffix) :]}" if suffix and not name.startswith("metadata.") else name
+
+
+def _pattern_of(name: str) -> str:
+    """With a * for what tells a split's shards apart."""
+    return (_COUNT if _COUNT.search(name) else _SERIAL).sub("*", name)
+
+
+def _narrowed(pattern: str, own: list[str], others: set[str]) -> str:
+    head = "".join(longest_common_prefix(own))
+    tail = "".join(longest_common_prefix(name[len(head) :][::-1] for name in own))[::-1]
+    for tried in (pattern, f"{head}*{tail}" if own[1:] else head):
+        if not any(fnmatchcase(name, tried) for name in others):
+            return tried
+    return f"{head}{{{','.join(name[len(head) :].removesuffix(tail) for name in own)}}}{tail}"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -63,8 +64,13 @@ def _read(path: str, file: Any, options: ReadOptions) -> Items:
     folders = location.parent, location.parent.parent
     locate = rows.audio_locator(list_paths, *folders, strict=options.strict)
 
+    uses = Counter[str | None]()  # `datasets` keeps only the base name of audio that it embeds
+    if audio.content and audio.path:
+        uses.update(_values(file.read([audio.path], use_threads=False).flatten(), audio.path))
+
     def name_of(line: int, row: _Row) -> str:
-        return row.path or f"{redacted(path)}#{line}"
+        is_shared = row.cell and uses[row.path] > 1
+        return row.path if row.path and not is_shared else f"{redacted(path)}#{line}"
 
     def parse(line: int, row: _Row) -> Items:
         if options.strict and Skipped.is_marked(dict(zip(columns.names, row.values, strict=True))):
@@ -140,9 +146,14 @@ def _audio_column(schema: Any, options: ReadOptions) -> _Audio:
         raise RowError(
             f"the columns {rivals} could each be the audio. Set data.audio_field to one."
         )
-    if audio := kinds[found[0]]:
-        return audio
     field = schema.field(found[0])
+    if audio := kinds[found[0]]:
+        if not audio.content and (bounds := rows.bounds_among(_parts(field))):
+            raise RowError(
+                f"{field.name}.{bounds[0]} may bound a part of the audio. Give the path, the start "
+                "and the end a column each."
+            )
+        return audio
     if "array" in _parts(field) or re.search(r"list<\w+: (float|double|int)", str(field.type)):
         raise RowError(
             f"the column {field.name!r} holds decoded samples, and not audio files. Encode them "

@@ -10,13 +10,14 @@ from typing import Any, BinaryIO
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import rows
 from asrkit.data.readers.audio_files import has_audio_suffix
-from asrkit.data.readers.lines import MAX_LINE_LENGTH, text_lines
+from asrkit.data.readers.lines import MAX_LINE_LENGTH, text_lines, warn_once
 from asrkit.data.readers.tarred import MANIFEST, truncated, whole_members
 from asrkit.data.records import Items, Member, Problem, RowError, Utterance
 from asrkit.data.storage.paths import as_path
 from asrkit.data.storage.patterns import expand_from
 from asrkit.data.storage.tar import is_tar, open_archive
 from asrkit.errors import UserError, first_line
+from asrkit.urls import redacted
 
 Sample = tuple[str, dict[str, Member]]  # its key, and its members by suffix
 
@@ -35,6 +36,14 @@ def read_shard(path: str, options: ReadOptions) -> Items:
         yield Problem(path, 0, None, str(error).replace(archive, "the file", 1))
         return
     samples = _samples(members, options)
+    # If all are so, the fault is the shard's.
+    if 0 < len(speech := [x for x in samples if _is_speech(x[1], options)]) < len(samples):
+        first = next(key for key, own in samples if not _is_speech(own, options))
+        warn_once(
+            f"{redacted(path)}: passed over {len(samples) - len(speech):,} of its samples, such as "
+            f"{first}, for having neither audio nor text."
+        )
+        samples = speech
     with open_archive(archive) as file:
         if is_whole:
             yield from _read_samples(path, file, samples, options)
@@ -115,6 +124,15 @@ def _samples(members: list[Member], options: ReadOptions) -> list[Sample]:
             samples.append((key, latest[key]))
         latest[key][suffix.lower()] = member
     return samples
+
+
+def _is_speech(members: dict[str, Member], options: ReadOptions) -> bool:
+    """Whether it has audio or text. One that has lost the other is a fault."""
+    chosen = [x.lower().lstrip(".") for x in (options.audio_field, options.text_field) if x]
+    return any(
+        x in ("audio", *chosen) or x.endswith(_TEXT_SUFFIXES) or has_audio_suffix(f".{x}")
+        for x in members
+    )
 
 
 def _row(file: BinaryIO, members: dict[str, Member], options: ReadOptions) -> dict[str, Any]:
