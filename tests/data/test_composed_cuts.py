@@ -157,7 +157,8 @@ def test_commands_and_urls_anywhere_in_a_cut_need_their_key(one, kind, source, k
     other.recording.sources[0] = AudioSource(kind, [0], source)
     cuts = one.reverb_rir(other.recording), one.mix(other, snr=5)
     [problem] = read(*cuts)
-    assert problem.reason.startswith("in all 2 rows") and f"data.{key}" in problem.reason
+    assert problem.reason.startswith("in all 2 rows")
+    assert f"data.{key}" in problem.reason
     assert not Path("ran").exists()
     if key == "allow_commands":
         for utterance, samples in zip(read(*cuts, allow_commands=True), expected, strict=True):
