@@ -50,6 +50,8 @@ class ReadOptions(ReadKeys):
 
     strict: bool  # a missing transcript or audio file is a problem too
     features: bool = False  # the model takes stored features, so rows need those and no audio
+    text_only: bool = False  # only transcripts are wanted, so rows need neither
+    whole_files: bool = False  # a row's start, end and channel only tell where it was cut from
 
     def check_url(self, url: str, listed_in: str) -> None:
         """Raise `RowError` unless the file `listed_in` may reach `url`, or this path."""

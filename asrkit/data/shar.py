@@ -48,9 +48,9 @@ def _cut(utterance: Utterance, name: str, differing: set[str]) -> MonoCut:
     else:
         data["recording"] = stored = _recording(utterance, name, differing)
     is_whole = utterance.to_end and not (utterance.offset or utterance.channels)
-    # The name of a cell or a member may be that of one in another shard too.
-    is_in_shard = not utterance.has_own_id and (utterance.cell or utterance.member)
-    own_id = utterance.id if is_whole and not is_in_shard else utterance.unique_id
+    # A Parquet row's audio may have the same name as one in another file.
+    is_unique = is_whole and (utterance.has_own_id or not utterance.cell)
+    own_id = utterance.id if is_unique else utterance.unique_id
     labels = {"text": utterance.text, "speaker": utterance.speaker}
     custom = json.loads(json.dumps(utterance.fields or {}, default=str))
     if isinstance(custom.get("language"), str):

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
@@ -64,6 +64,10 @@ def as_json(value: Any) -> str:
 
 
 def ctm(rows: list[tuple[Transcript, Utterance]]) -> list[str]:
+    # Clips in Parquet files keep only their base names, and CTM would take those for one recording.
+    sources = {(x.id, x.source) for _, x in rows if x.cell and not x.has_own_id}
+    shared = {name for name, count in Counter(name for name, _ in sources).items() if count > 1}
+    rows = [(replace(own, id=x.unique_id) if x.id in shared else own, x) for own, x in rows]
     names = {transcript.id: transcript.id for transcript, _ in rows}
     if len({NOT_IN_A_CTM_ID.sub("_", name) for name in names}) < len(names):
         log.warning("CTM has _ for a space, which would merge some ids, so they have %20 instead.")

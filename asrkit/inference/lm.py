@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from asrkit.data.readers.lines import text_lines
-from asrkit.data.readers.modes import TextOnly
 from asrkit.data.records import Problem
 from asrkit.data.scan import begin_reading, read_data
 from asrkit.decoding.lm.kneser_ney import arpa_lines
@@ -49,7 +48,7 @@ def sentences_in(path: str, **keys: Any) -> Iterator[str]:
             yield " ".join(composed(line).split())
         return
     # Only the transcripts are wanted, so no audio is opened and no command is run.
-    for item in read_data(path, TextOnly(**vars(begin_reading(strict=False, **keys)))):
+    for item in read_data(path, begin_reading(strict=False, text_only=True, **keys)):
         if isinstance(item, Problem):
             raise UserError(str(item))
         if item.text:

@@ -20,7 +20,6 @@ from asrkit.data.readers.kaldi import is_kaldi_folder, read_kaldi
 from asrkit.data.readers.lhotse import sets as lhotse_sets
 from asrkit.data.readers.lhotse.cuts import read_cuts
 from asrkit.data.readers.lines import read_lines, read_problem, row_values, said_once, text_lines
-from asrkit.data.readers.modes import WholeFiles
 from asrkit.data.readers.nemo import lower_keys, read_nemo, warn_of_unread_times
 from asrkit.data.readers.peers import audiofolder, input_cfg, speechbrain
 from asrkit.data.readers.peers.json_table import read_json_table
@@ -299,7 +298,7 @@ def _refuse_foreign(path: str, head: bytes) -> None:
 def _json_reader(path: str, objects: list[Json], options: ReadOptions) -> Reader:
     keys = [*dict.fromkeys(key for row in objects for key in row)]
     for row in map(lower_keys, objects):
-        if "audio_filepath" in row and not isinstance(options, WholeFiles):
+        if "audio_filepath" in row and not options.whole_files:
             _require_named_keys(keys, options)
             if tarred.is_tarred_manifest(path, row):
                 return tarred.read_tarred_manifest

@@ -12,7 +12,6 @@ from asrkit.data.readers import fields
 from asrkit.data.readers.lhotse.features import check_frame_shift, check_storage, locate_matrix
 from asrkit.data.readers.lines import read_lines, row_values
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.readers.modes import TextOnly
 from asrkit.data.records import UNKNOWN_DURATION, Items, Problem, RowError, Utterance
 from asrkit.data.storage.paths import AnyPath, as_path
 from asrkit.data.stored_features import kaldi_entry, kaldi_shape, require_decoders, storage_of
@@ -45,7 +44,7 @@ def read_kaldi(path: str, options: ReadOptions) -> Items:
         reason = "this Kaldi folder has no file named text. Add it: UTTERANCE TRANSCRIPT a line."
         yield Problem(path, 0, None, reason)
         return
-    if isinstance(options, TextOnly):
+    if options.text_only:
         texts = yield from _read_table(folder, "text", fields.clean_text)
         yield from (Utterance(x, "", path, texts.lines[x], t) for x, t in texts.values.items())
     elif _find(folder, "feats.scp" if options.features else "wav.scp"):

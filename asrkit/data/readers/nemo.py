@@ -15,7 +15,6 @@ from asrkit.data.readers.lhotse.composed import check_cut
 from asrkit.data.readers.lhotse.features import check_features
 from asrkit.data.readers.lines import parse_rows, read_problem, row_values, warn_once
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.readers.modes import TextOnly
 from asrkit.data.readers.rows import bounds_among, columns_for, named_column
 from asrkit.data.records import (
     UNKNOWN_DURATION,
@@ -112,7 +111,7 @@ def read_rows(
         if place := locate(written, row):
             start = own_id or redacted(written), place[0], path, line, text
             utterance = Utterance(*start, member=place[1], has_own_id=bool(own_id), **details)
-            is_own = not is_plain and OWN_KEY in row and not isinstance(options, TextOnly)
+            is_own = not is_plain and OWN_KEY in row and not options.text_only
             yield _restored(utterance, row[OWN_KEY], cells_in, options) if is_own else utterance
 
     return parse_rows(path, rows, parse, _id_of)

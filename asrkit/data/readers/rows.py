@@ -14,7 +14,6 @@ from typing import Any
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields
 from asrkit.data.readers.locate import AudioLocator
-from asrkit.data.readers.modes import WholeFiles
 from asrkit.data.records import UNKNOWN_DURATION, RowError, Utterance
 from asrkit.data.storage.paths import AnyPath
 from asrkit.errors import did_you_mean
@@ -140,7 +139,7 @@ def assign_columns(
     names: Sequence[str], options: ReadOptions, roles: Names, unfit: Collection[str] = ()
 ) -> Columns:
     """Give each of `roles` its column. Those in `unfit`, such as lists, can only be fields."""
-    if isinstance(options, WholeFiles):
+    if options.whole_files:
         roles = {role: x for role, x in roles.items() if role == "audio" or role in CLIP_NAMES}
     places: dict[str, int] = {}
     chosen = {"audio": options.audio_field, "text": options.text_field}

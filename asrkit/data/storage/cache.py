@@ -144,10 +144,9 @@ class ShardCache:
         return used, used + size <= limit
 
     def _make_folders(self) -> None:
-        if not (folder := self.folder).joinpath("pins").is_dir():
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for name in ("entries", "locks", "marks", "partial", "pins"):
-                (folder / name).mkdir(exist_ok=True)
+        (folder := self.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in ("entries", "locks", "marks", "partial", "pins"):
+            (folder / name).mkdir(exist_ok=True)  # a cleaner of temporary files may take any
         if folder.stat().st_uid not in (os.getuid(), 0):
             raise UserError(f"{folder}: this belongs to another user. Set data.cache_dir.")
 

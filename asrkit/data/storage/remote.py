@@ -192,12 +192,15 @@ def _connect(url: str, scheme: str) -> Any:
         timeout = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
         options["client_kwargs"] = {"timeout": timeout, "trust_env": True}  # proxies and .netrc
     try:
-        return fsspec.filesystem(scheme, **options)
+        filesystem = fsspec.filesystem(scheme, **options)
     except ImportError as error:
         raise StoreError(
             f"{redacted(url)}: reading {scheme}:// needs a package that is not installed. "
             f"Run pip install 'asrkit[{_EXTRAS[scheme]}]'."
         ) from error
+    if scheme == "s3":  # on top of botocore's retries, its own would hide a minute of outage
+        filesystem.retries = 1
+    return filesystem
 
 
 def _entry(info: dict[str, Any]) -> Entry:

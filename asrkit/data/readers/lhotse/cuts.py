@@ -17,7 +17,6 @@ from asrkit.data.readers.lhotse.locator import Locator, read_rows
 from asrkit.data.readers.lhotse.rows import id_of, objects, other_fields, span
 from asrkit.data.readers.lhotse.shar import ShardFault
 from asrkit.data.readers.lines import parse_rows
-from asrkit.data.readers.modes import TextOnly
 from asrkit.data.records import Items, Problem, RowError, Utterance
 from asrkit.data.storage.paths import as_path
 from asrkit.data.stored_features import SECONDS_MISSING, storage_of
@@ -46,7 +45,7 @@ class _Reader:
         # Cuts that overlap repeat a supervision. A bounded memory finds all but the farthest apart.
         self.recent: dict[tuple[object, ...], object] = {}  # by utterance, the id of its first cut
         self.has_told_of_shard = False
-        self.is_text_only = isinstance(options, TextOnly)
+        self.is_text_only = options.text_only
 
     def read_cut(self, line: int, cut: Json) -> Items:
         if cut.get("type", "MonoCut") not in composed.PLAIN_CUTS or "tracks" in cut:

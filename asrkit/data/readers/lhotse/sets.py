@@ -16,7 +16,6 @@ from asrkit.data.readers.lhotse.rows import id_of
 from asrkit.data.readers.lhotse.shar import with_fields
 from asrkit.data.readers.lhotse.yaml_rows import YAML_SUFFIXES, is_yaml
 from asrkit.data.readers.lines import parse_rows, row_values
-from asrkit.data.readers.modes import TextOnly
 from asrkit.data.records import Items, Problem, RowError
 from asrkit.data.storage.paths import AnyPath, as_path
 from asrkit.errors import UserError
@@ -66,7 +65,7 @@ def read_folder(path: str, options: ReadOptions) -> Items:
         raise UserError(f"{path}: this folder holds several corpora. Give one of them: {names}.")
     field = "features" if options.features else "recording"
     archives: list[AnyPath] = []
-    if not isinstance(options, TextOnly):
+    if not options.text_only:
         archives += sorted(as_path(path).glob(f"{field}.*.tar"), key=str)
     items = _read_files(as_path(path), files, archives, options)
     return warn_of_unused(items, (str(archive.absolute()) for archive in archives))

@@ -12,7 +12,6 @@ from more_itertools import all_unique
 from asrkit.data.options import ReadOptions
 from asrkit.data.readers.json_rows import read_json_rows
 from asrkit.data.readers.lines import read_lines, row_values
-from asrkit.data.readers.modes import WholeFiles
 from asrkit.data.readers.rows import columns_for
 from asrkit.data.readers.shards.layout import files_under, is_shard
 from asrkit.data.records import Items, RowError, Utterance
@@ -48,7 +47,7 @@ def options_for(
         rivals = " and ".join(map(repr, found))
         raise UserError(f"{path}: {rivals} could each be the audio. Set data.audio_field to one.")
     options = replace(options, audio_field=options.audio_field or found[0])
-    whole = WholeFiles(**vars(options))
+    whole = replace(options, whole_files=True)
     if not (columns_for(names, "start") or columns_for(names, "end")):
         return whole
     files = (item.audio for item in read(whole) if isinstance(item, Utterance))

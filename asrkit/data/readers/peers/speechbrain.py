@@ -10,7 +10,6 @@ from asrkit.data.options import ReadOptions
 from asrkit.data.readers import fields, rows
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.readers.lines import open_text, parse_rows
-from asrkit.data.readers.modes import TextOnly
 from asrkit.data.readers.peers.json_table import row_parser, table_locator
 from asrkit.data.records import Items, Problem, RowError, Utterance
 
@@ -80,7 +79,7 @@ def _without_part(row: Json) -> tuple[Json, Json | None]:
 def _part(utterance: Utterance, part: Json, options: ReadOptions) -> Utterance:
     start = fields.whole_number(part.get("start", 0), "start")
     stop = fields.whole_number(part.get("stop", start), "stop")  # equal, for the rest of the file
-    if start == stop == 0 or isinstance(options, TextOnly):
+    if start == stop == 0 or options.text_only:
         return utterance
     if stop < start:
         raise RowError(f"the row stops at sample {stop}, before its start. Correct them.")
