@@ -168,7 +168,7 @@ class Seaweed:
     def start(self):
         flags = {"dir": ".", "ip": "127.0.0.1", "master.telemetry": "false", **self.ports}
         flags |= {"s3": "true", "s3.config": "s3.json", "s3.port.iceberg": 0}
-        flags |= {"master.volumeSizeLimitMB": 256, "master.electionTimeout": "1s"}
+        flags |= {"master.volumeSizeLimitMB": 256, "master.peers": "none"}
         flags |= {"filer.localSocket": "filer.sock", "s3.localSocket": "s3.sock"}
         command = ["weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
         with (self.folder / "log").open("ab") as log:

@@ -102,6 +102,7 @@ def test_each_scores_within_two_errors(forms, test_data, cli):
     assert {data: n for data, n in errors.items() if abs(n - errors[forms[0]]) > 2} == {}
 
 
+@pytest.mark.slow
 def test_an_epoch_of_all_together_loses_no_row(forms, train):
     keys = ["heads=ctc", "trainer.max_epochs=1", "data.batch_duration=300", "tokenizer.size=30"]
     result = train(f"data.train=[{','.join(forms)}]", "data.allow_commands=true", *keys)

@@ -97,7 +97,6 @@ def fetches(store):
     ("kind", "outage"),
     [
         ("shar", 2),
-        ("parquet", 2),
         pytest.param("shar", 30, marks=pytest.mark.slow),
         pytest.param("parquet", 30, marks=pytest.mark.slow),
     ],

@@ -41,10 +41,8 @@ class Schedule:
 
         `share` is the fraction of the cache that one of its windows may take.
         """
-        steps, numbers = (
-            np.repeat(np.arange(len(plan)) // ranks, plan.sizes),
-            data.of_rows[plan.rows],
-        )
+        steps = np.repeat(np.arange(len(plan)) // ranks, plan.sizes)
+        numbers = data.of_rows[plan.rows]
         used, first = np.unique(numbers, return_index=True)
         last = len(numbers) - 1 - np.unique(numbers[::-1], return_index=True)[1]
         kept = [
@@ -78,8 +76,8 @@ class Prefetching(Generic[Loaded]):
         ranks: int,
         share: float = EVALUATION_SHARE,
     ) -> None:
-        self.share = share
-        self.loader, self.data, self.plan, self.ranks = loader, data, plan, ranks
+        self.loader, self.data, self.plan = loader, data, plan
+        self.ranks, self.share = ranks, share
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -96,7 +94,7 @@ class Prefetching(Generic[Loaded]):
         store = current_cache()
         if (room := store.room_on_disk()) < min(store.limit, schedule.most_bytes):
             _warn_once(
-                f"The shards that are mixed at a time would take over half of the free room in "
+                "The shards that are mixed at a time would take over half of the free room in "
                 f"{store.folder}. Set data.cache_size={room / 1e9:.3g} or less, or data.cache_dir."
             )
         position, name_of, process = multiprocessing.RawValue("q"), cache(Shard.cache_name), None

@@ -179,7 +179,7 @@ def _connect(url: str, scheme: str) -> Any:
 
     if scheme not in _HOW_TO_SIGN_IN:
         known = ", ".join(f"{name}://" for name in _HOW_TO_SIGN_IN)
-        raise StoreError(f"{redacted(url)}: asrkit does not read {scheme}://. It reads {known}.")
+        raise StoreError(f"{url}: asrkit does not read {scheme}://. It reads {known}.")
     options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
     if scheme == "s3":  # or it would ask for a large file whole, hang up, and ask again in parts
         options["max_concurrency"] = 1
@@ -195,7 +195,7 @@ def _connect(url: str, scheme: str) -> Any:
         filesystem = fsspec.filesystem(scheme, **options)
     except ImportError as error:
         raise StoreError(
-            f"{redacted(url)}: reading {scheme}:// needs a package that is not installed. "
+            f"{url}: reading {scheme}:// needs a package that is not installed. "
             f"Run pip install 'asrkit[{_EXTRAS[scheme]}]'."
         ) from error
     if scheme == "s3":  # on top of botocore's retries, its own would hide a minute of outage
@@ -218,8 +218,8 @@ def _lasting_fault(url: str, error: Exception) -> Exception | None:
     kind = type(causes[-1]).__name__  # botocore's errors share no class with the others
     if status in (401, 403) or "Credentials" in kind:
         remedy = _HOW_TO_SIGN_IN[url.partition("://")[0]]
-        cause = redacted(first_line(causes[-1]))
-        return Denied(f"{redacted(url)}: access is denied ({cause}). {remedy}.")
+        cause = first_line(causes[-1])
+        return Denied(f"{url}: access is denied ({cause}). {remedy}.")
     # fsspec reports any failure of a web server as a missing file, with the true one as its cause.
     if status == 404 or (status is None and isinstance(causes[-1], FileNotFoundError)):
         return FileNotFoundError(errno.ENOENT, "there is no such file in the store")
@@ -228,8 +228,8 @@ def _lasting_fault(url: str, error: Exception) -> Exception | None:
     is_refused = status is not None and 400 <= status < 500 and status not in (408, 429)
     is_malformed = isinstance(error, ValueError | NotImplementedError) or "Validation" in kind
     if is_refused or is_malformed:
-        cause = redacted(first_line(causes[-1]))
-        return StoreError(f"{redacted(url)}: the request is refused ({cause}). Check the URL.")
+        cause = first_line(causes[-1])
+        return StoreError(f"{url}: the request is refused ({cause}). Check the URL.")
     return None
 
 
