@@ -22,7 +22,7 @@ from asrkit.errors import USER_ERROR, Preempted, UserError, first_line
 RENDEZVOUS_SECONDS = 600  # importing torch from a busy network disk can take minutes
 NO_TIMEOUT = timedelta(days=7)  # for collective calls, since the watchdog detects stalls
 # These loggers report on a rank's own device and files. All others would repeat rank zero.
-OWN_LOGGERS = ("asrkit.losses", "asrkit.data.augment", "asrkit.distributed")
+OWN_LOGGERS = ("asrkit.data.storage", "asrkit.losses", "asrkit.data.augment", "asrkit.distributed")
 _jobs = itertools.count()  # a sweep runs several in the same processes
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import tarfile
+import threading
 import traceback
 
 import fsspec
@@ -158,6 +159,13 @@ def test_a_shard_that_is_replaced_after_indexing_is_not_read(server, tmp_path, n
     os.utime(tmp_path / "www/data" / name, (1e9, 1e9))
     with pytest.raises(UserError, match=f"{name}: it has changed"):
         load(corpus, num_workers=1)
+
+
+def test_a_shard_that_is_gone_for_a_moment_loses_no_row(server, tmp_path):
+    write_parquet(tmp_path / "www")
+    corpus, file = open_corpus(f"{server.url}/data"), tmp_path / "www/data/test-0.parquet"
+    threading.Timer(0.3, file.rename(tmp_path / "away").rename, [file]).start()
+    assert len(load(corpus)) == 3
 
 
 def test_new_workers_wait_for_a_store_that_has_answered_others(server, tmp_path, monkeypatch):

@@ -83,7 +83,7 @@ def download(url: str, expected: Entry, file: BinaryIO) -> None:
         if expected.size not in (0, size := file.seek(0, os.SEEK_END)):
             raise OSError(f"it sent {size:,} of {expected.size:,} bytes")
 
-    request(url, fetch)
+    _request_known(url, fetch)
 
 
 def read_range(url: str, start: int, end: int, expected: Entry) -> bytes:
@@ -94,11 +94,25 @@ def read_range(url: str, start: int, end: int, expected: Entry) -> bytes:
             raise OSError(f"it sent {len(content):,} of {end - start:,} bytes")
         return content
 
-    return request(url, fetch)
+    return _request_known(url, fetch)
 
 
 def require_unchanged(url: str, expected: Entry) -> None:
-    request(url, partial(_compare, url, expected))
+    _request_known(url, partial(_compare, url, expected))
+
+
+def _request_known(url: str, call: Callable[[Any], Result]) -> Result:
+    """For a file that the store has described. One that restarts may deny having it for a while."""
+
+    def attempt(store: Any) -> Result:
+        try:
+            return call(store)
+        except FileNotFoundError as error:
+            if isinstance(_lasting_fault(url, error), FileNotFoundError):
+                raise OSError("the file was there when this command began, and is not") from None
+            raise
+
+    return request(url, attempt)
 
 
 def _compare(url: str, expected: Entry, store: Any) -> None:
