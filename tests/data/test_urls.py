@@ -182,13 +182,13 @@ def test_a_run_saves_when_it_is_denied_or_stopped_in_an_outage(
 ):
     keys = [f"data.train={server.url}/m.jsonl", f"data.num_workers={workers}", "heads=ctc"]
     keys += ["tokenizer.kind=char", "trainer.max_steps=9999", "trainer.limit_val_batches=0"]
-    keys += ["trainer.log_every_n_steps=1", "data.cache_size=1e-9"]
+    keys += ["trainer.log_every_n_steps=1"]
     with Launched(train_arguments(*keys), tmp_path / "output") as job:
         job.wait_until(has_reached(tmp_path / "run", 2))
-        if code == 2:
-            server.authorization = "expired"
-        else:
-            server.failures = 10**6
+        server.authorization, server.failures = ("expired", 0) if code == 2 else (None, 10**6)
+        for entry in tmp_path.glob("cache/*/entries/*"):
+            entry.unlink()
+        if code == 75:
             job.wait_until(lambda: server.failures < 10**6 - 10)
             job.signal(signal.SIGTERM)
         assert job.codes(seconds=60) == [code], job.output
