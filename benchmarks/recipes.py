@@ -41,6 +41,11 @@ def train_and_score(options: argparse.Namespace, variant: str, seed: int) -> lis
     return figures
 
 
+def median_and_each(rates: tuple[float, ...]) -> str:
+    each = f" ({', '.join(f'{x:.1f}' for x in rates)})" if len(rates) > 1 else ""
+    return f"{statistics.median(rates):.1f}{each}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -58,11 +63,7 @@ def main() -> None:
     rows = [["variant", "s", *HEADS]]
     for number, variant in enumerate(options.variants):
         seconds, *by_head = zip(*results[number * options.seeds :][: options.seeds], strict=True)
-        each = [f" ({', '.join(f'{x:.1f}' for x in own)})" * (len(own) > 1) for own in by_head]
-        medians = [f"{statistics.median(own):.1f}" for own in by_head]
-        rows.append(
-            [variant or "as it is", f"{max(seconds):.0f}", *map(str.__add__, medians, each)]
-        )
+        rows.append([variant or "as it is", f"{max(seconds):.0f}", *map(median_and_each, by_head)])
     print(table(rows))
 
 

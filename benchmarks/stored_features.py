@@ -16,7 +16,6 @@ keeps the features and the runs, so the same command again resumes.
 
 import argparse
 import json
-import statistics
 import sys
 from contextlib import chdir
 from dataclasses import dataclass
@@ -32,9 +31,9 @@ from lhotse.utils import compute_num_frames
 
 from benchmarks.measure import table
 from benchmarks.processes import asrkit
+from benchmarks.recipes import HEADS, median_and_each
 
 INPUTS = ("audio", "fbank", "fbank-perturbed", "wav2vec2")
-HEADS = ("transducer", "ctc")
 RATE = 8000  # of the digits
 
 
@@ -123,10 +122,6 @@ def main() -> None:
         results = [train_and_score(folder, digits, name, seed) for seed in range(options.seeds)]
         rows.append([name, *map(median_and_each, zip(*results, strict=True))])
     print(table(rows))
-
-
-def median_and_each(rates: tuple[float, ...]) -> str:
-    return f"{statistics.median(rates):.1f} ({', '.join(f'{x:.1f}' for x in rates)})"
 
 
 if __name__ == "__main__":

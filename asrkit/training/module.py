@@ -112,9 +112,7 @@ class SpeechModule(LightningModule):
         self.scorers: dict[str, Scorer] = {}  # by validation set
         self.latest_batch: Batch | None = None
         self.is_accumulating = False  # gradients that no optimiser step has used yet
-        self.worker_death = (
-            ""  # the message, once this rank's loader worker or its store has failed
-        )
+        self.worker_death = ""  # the message, once this rank's loader worker or store has failed
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -1,6 +1,5 @@
 """NeMo's tarred sets: `audio_N.tar` files, and one manifest for all or one for each."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -18,9 +17,8 @@ from asrkit.data.storage.paths import AnyPath, RemotePath, as_path
 from asrkit.data.storage.tar import (
     ARCHIVES_CACHED,
     missing_member,
-    open_archive,
-    read_listing,
     unlisted_member,
+    whole_members,
 )
 from asrkit.errors import UserError
 
@@ -167,16 +165,6 @@ def _read(
         raise missing_member(written, archive)
 
     return read_rows(manifest, read_json_rows(manifest), locate, options)
-
-
-def whole_members(archive: str) -> tuple[list[Member], bool]:
-    """Those whose bytes are all there, and whether the archive ends as it should."""
-    members, is_whole = read_listing(archive)
-    if is_whole:
-        return members, True
-    with open_archive(archive) as file:
-        size = os.fstat(file.fileno()).st_size
-    return [member for member in members if member[1] + member[2] <= size], False
 
 
 def truncated(archive: str, members: list[Member]) -> RowError:

@@ -4,6 +4,7 @@ import gzip
 import os
 import tarfile
 import zlib
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import BinaryIO
 
@@ -95,6 +96,22 @@ def read_listing(archive: str) -> tuple[list[Member], bool]:
     return members, False
 
 
+def whole_members(archive: str) -> tuple[list[Member], bool]:
+    """Those whose bytes are all there, and whether the archive ends as it should."""
+    members, is_whole = read_listing(archive)
+    if is_whole:
+        return members, True
+    with open_archive(archive) as file:
+        size = os.fstat(file.fileno()).st_size
+    return [member for member in members if member[1] + member[2] <= size], False
+
+
+def by_stem(members: Iterable[Member]) -> dict[str, Member]:
+    """By name without the suffix, which in a Shar archive is the cut's id."""
+    parts = ((*member[0].rpartition("."), member) for member in members)
+    return {stem: member for stem, _, suffix, member in parts if suffix not in _METADATA}
+
+
 def missing_member(name: str, archive: str) -> RowError:
     remedy = "Copy the archive again if it is truncated, or remove the row."
     return RowError(f"{archive} holds no audio for {name}. {remedy}")
@@ -103,8 +120,7 @@ def missing_member(name: str, archive: str) -> RowError:
 @lru_cache(_LISTINGS_KEPT)
 def _by_name_and_stem(archive: str, version: object) -> dict[str, Member]:
     members = list_members(archive)
-    parts = ((*name.rpartition("."), member) for name, member in members.items())
-    return {stem: x for stem, _, suffix, x in parts if suffix not in _METADATA} | members
+    return by_stem(members.values()) | members
 
 
 def _decompress(archive: str, file: BinaryIO) -> None:

@@ -6,11 +6,10 @@ from functools import cached_property
 
 from asrkit.data.readers.json_rows import Json, Row, read_json_rows
 from asrkit.data.records import Member, Problem, RowError
-from asrkit.data.storage.paths import as_path, version_of
-from asrkit.data.storage.tar import missing_member, read_listing, unlisted_member
+from asrkit.data.storage.paths import as_path
+from asrkit.data.storage.tar import by_stem, missing_member, unlisted_member, whole_members
 
 _CUTS = re.compile(r"cuts(\.\d+)?\.jsonl")
-_METADATA = ("json", "nodata", "nometa")
 
 
 class ShardFault(RowError):
@@ -36,16 +35,13 @@ class SharArchive:
     def _listing(self) -> tuple[dict[str, Member], str]:
         """Its members by cut id, and why some may be lost."""
         try:
-            listed, is_whole = read_listing(self.path)
+            listed, is_whole = whole_members(self.path)
         except RowError as error:
             return {}, str(error)
-        size = version_of(as_path(self.path))[0]
-        parts = ((*m[0].rpartition("."), m) for m in listed if m[1] + m[2] <= size)
-        members = {cut: member for cut, _, kind, member in parts if kind not in _METADATA}
         fault = (
             f"{self.path} is truncated, so the shard's cuts from here on are lost. Copy it again."
         )
-        return members, "" if is_whole else fault
+        return by_stem(listed), "" if is_whole else fault
 
 
 def with_fields(cuts: Iterable[Row | Problem], files: Iterable[str]) -> Iterator[Row | Problem]:

@@ -11,11 +11,11 @@ from asrkit.data.options import ReadOptions
 from asrkit.data.readers import rows
 from asrkit.data.readers.audio_files import has_audio_suffix
 from asrkit.data.readers.lines import MAX_LINE_LENGTH, text_lines, warn_once
-from asrkit.data.readers.tarred import MANIFEST, truncated, whole_members
+from asrkit.data.readers.tarred import MANIFEST, truncated
 from asrkit.data.records import Items, Member, Problem, RowError, Utterance
 from asrkit.data.storage.paths import as_path
 from asrkit.data.storage.patterns import expand_from
-from asrkit.data.storage.tar import is_tar, open_archive
+from asrkit.data.storage.tar import is_tar, open_archive, whole_members
 from asrkit.errors import UserError, first_line
 from asrkit.urls import redacted
 
