@@ -60,6 +60,20 @@ class Padded:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """What a model is asked to do with one utterance."""
+
+    tokens: tuple[int, ...]  # that start an attention decoder's sequence, or a language's id
+    source_lang: str
+    target_lang: str
+    no_text: tuple[int, ...] = ()  # the tokens that stand for an empty text after this prompt
+
+    @property
+    def translates(self) -> bool:
+        return self.source_lang != self.target_lang
+
+
+@dataclass(frozen=True)
 class Batch:
     """Utterances ready for the model. It is empty if none of its audio could be read.
 
@@ -73,6 +87,8 @@ class Batch:
         clamped: The rows that ran just past their file's end.
         fields: Each row's other fields, such as `language`.
         differing_channels: The recordings whose channels hold different speech, and were averaged.
+        prompts: Each row's prompt, which training makes from `fields`, if the model takes one.
+        prompt_targets: How many of the prompts' tokens the loss includes.
     """
 
     audio: Padded
@@ -84,6 +100,8 @@ class Batch:
     clamped: list[int] = field(default_factory=list)
     fields: list[dict[str, Any]] = field(default_factory=list)
     differing_channels: set[str] = field(default_factory=set)
+    prompts: list[Prompt] = field(default_factory=list)
+    prompt_targets: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -91,12 +109,19 @@ class Batch:
     @property
     def count(self) -> int:
         """What its loss is a mean over: tokens, plus one an utterance for its end."""
-        return int(self.tokens.lengths.sum()) + len(self)
+        return int(self.tokens.lengths.sum()) + len(self) + self.prompt_targets
+
+    def sum_over_transcripts(self, losses: Tensor) -> Tensor:
+        """Sum `losses` (B,) without the translations, whose words do not follow the audio."""
+        if not any(prompt.translates for prompt in self.prompts):
+            return losses.sum()
+        translates = torch.tensor([prompt.translates for prompt in self.prompts])
+        return losses.masked_fill(translates.to(losses.device, non_blocking=True), 0.0).sum()
 
     def twice(self) -> Self:
         """The batch followed by a copy of itself, as CR-CTC's two views."""
         lists: dict[str, Any] = {
-            x: 2 * getattr(self, x) for x in ("texts", "ids", "rows", "fields")
+            x: 2 * getattr(self, x) for x in ("texts", "ids", "rows", "fields", "prompts")
         }
         return replace(self, audio=self.audio.twice(), tokens=self.tokens.twice(), **lists)
 
@@ -114,7 +139,8 @@ class Hypothesis:
     """What a decoder found for one utterance. The lists have one entry a token."""
 
     tokens: list[int]
-    frames: list[int]  # the encoder frame at which each token was emitted
+    frames: list[int]  # the encoder frame at which each token was emitted; empty if unknown
     log_probs: list[float]  # a search's are among the tokens alone, and an alignment's with blank
     score: float  # log-probability, blanks included: of its path, or of all that a beam has merged
     runners_up: list["Hypothesis"] = field(default_factory=list)  # of a beam, best first
+    fault: str | None = None  # why it is no proper text, as "it ran to the length limit"

@@ -19,7 +19,7 @@ from asrkit.settings import TARGET, construct, flatten, import_target
 ENCODER_SIZES = {"output_dim": "its states' size", "subsampling": "its input frames for each state"}
 # A model file may be anyone's, so it can build only these. List no class with side effects.
 SAFE = """LogMel PrecomputedFeatures SpecAugment ConformerEncoder CtcHead Joint LstmPredictor
-StatelessPredictor"""
+StatelessPredictor AttentionDecoder"""
 OWN_CLASSES = {f"asrkit.nn.{name}": getattr(asrkit.nn, name) for name in SAFE.split()}
 
 
@@ -35,7 +35,9 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
             refuse_too_large(build, name)
         return within_memory(build, name)
 
-    def assemble(features: Any, encoder: Any, augment: Any = None) -> SpeechModel:
+    def assemble(
+        features: Any, encoder: Any, augment: Any = None, prompt: Any = None
+    ) -> SpeechModel:
         if not any(config.get(name) is not None for name in HEADS):
             raise ValueError(f"it has no head. Choose heads={'|'.join([*HEADS, 'hybrid'])}")
         features = part(features, "features")

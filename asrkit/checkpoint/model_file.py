@@ -17,13 +17,15 @@ from asrkit.checkpoint.hub import Repository
 from asrkit.checkpoint.tensor_file import read_metadata, read_tensors, write_tensors
 from asrkit.errors import UserError, first_line
 from asrkit.files import atomic_write
+from asrkit.heads import HEADS
 from asrkit.memory import is_out_of_memory
 from asrkit.nn.lora import adapters, base_weights, merged
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import CountOrZero, Fraction, NonNegative, check_value, construct
+from asrkit.text.prompts.prompter import Prompter, prompt_format
 from asrkit.text.tokenizer import DEFAULT_KIND, Tokenizer, load_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a file has the oldest that can hold its model
 BEST_MODEL, LAST_MODEL = "best.safetensors", "last.safetensors"  # in a run folder
 # One metadata entry, because safetensors orders several at random and equal models must give
 # equal files.
@@ -54,13 +56,23 @@ class ModelBundle:
     path: Path | None = None  # from which it was read; never stored
     interpolation: float | None = None  # the weight of `step`'s model, if mixed with its base
 
+    def prompter(self, given: Mapping[str, str] | None = None) -> Prompter:
+        """`given` has the fields for rows that lack them, which the model must take."""
+        return Prompter(prompt_format(self.config.get("prompt"), self.tokenizer), given or {})
+
+    @property
+    def format_version(self) -> int:
+        if self.config.get("prompt") or self.tokenizer.kind != DEFAULT_KIND:
+            return 2
+        return max(HEADS[name].format_version for name in self.model.heads)
+
     def pack(self) -> tuple[str, dict[str, Tensor]]:
         """The JSON header and the tensors that a model file, or a run's checkpoint, stores.
 
         Nothing is copied. A LoRA layer's weight is its base, without the adapter.
         """
         header = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "asrkit_version": __version__,
             "model": with_defaults(self.config),
             "longest_training_utterance": self.longest_training_utterance,
@@ -84,6 +96,7 @@ class ModelBundle:
         serialized = weights.pop(TOKENIZER_KEY).numpy().tobytes()
         tokenizer = load_tokenizer(header.get("tokenizer", DEFAULT_KIND), serialized)
         model = model_with_weights(header["model"], len(tokenizer), weights, trust_code=trust_code)
+        prompt_format(header["model"].get("prompt"), tokenizer)  # refuses a damaged section
         longest = header["longest_training_utterance"]
         check_value("longest_training_utterance", longest, NonNegative | None)
         check_value("step", step := header.get("step"), CountOrZero | None)

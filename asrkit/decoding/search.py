@@ -1,7 +1,7 @@
 """What every search shares: its options, and the encoder states that it starts from."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from asrkit.decoding.lm.fusion import Fusion
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.nn.model import SpeechModel
-from asrkit.types import Hypothesis, Padded
+from asrkit.types import Hypothesis, Padded, Prompt
 
 # The scores that one step of a beam search holds at once. With its copies, each takes 40 bytes.
 MAX_CANDIDATES = 2**24
@@ -45,10 +45,12 @@ def refuse_bad_scores(hypotheses: Iterable[Hypothesis]) -> None:
         )
 
 
-def encode(model: SpeechModel, audio: Padded, precision: torch.dtype) -> Padded:
+def encode(
+    model: SpeechModel, audio: Padded, precision: torch.dtype, prompts: Sequence[Prompt] = ()
+) -> Padded:
     """Finite float32 encoder states (B, T, dim). A clip too short for speech gets length 0."""
     with torch.autocast(audio.values.device.type, precision, enabled=precision != torch.float32):
-        encoded = model(audio)
+        encoded = model(audio, prompts)
     has_speech = audio.lengths >= SHORTEST_SPEECH_SECONDS * model.sample_rate
     encoded = Padded(encoded.values.float(), encoded.lengths * has_speech)
     values = encoded.values.masked_fill(~encoded.mask()[..., None], 0.0)

@@ -14,7 +14,7 @@ _FOUND = [x.name for x in pkgutil.iter_modules(__path__) if x.name not in ("base
 # The order is that in which they are built, and the first that a model has is its default.
 HEADS: dict[str, type[Head]] = {
     name: importlib.import_module(f"{__name__}.{name}").HEAD
-    for name in ("transducer", "ctc", *_FOUND)
+    for name in ("transducer", *(x for x in _FOUND if x != "ctc"), "ctc")
 }
 HeadName = Annotated[str, Range(f"one of {', '.join(HEADS)}", lambda name: name in HEADS)]
 

@@ -1,6 +1,6 @@
 """The extension points `Head` and `LossTerm`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -11,7 +11,8 @@ from asrkit.decoding.search import Method, Search
 from asrkit.decoding.streaming import GreedyStream
 from asrkit.errors import UserError
 from asrkit.nn.model import SpeechModel
-from asrkit.types import Batch, Hypothesis, Padded
+from asrkit.text.tokenizer import Tokenizer
+from asrkit.types import Batch, Hypothesis, Padded, Prompt
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,13 @@ class HeadLoss(NamedTuple):
     weight: float | None = None  # beside other heads; None takes what they leave of 1
     views: int = 1  # copies of each utterance, each under masks of its own
     needs_states: bool = False  # of every block
+    includes_prompt: bool = False  # among its targets
 
 
 class Head(Protocol):
     """All that depends on the kind of head. It wraps the model's submodule called `name`.
 
-    A subclass inherits defaults for `alignment_priority` and for the methods after `search`.
+    A subclass inherits defaults for the values that have one, and for the methods after `search`.
     """
 
     name: ClassVar[str]
@@ -74,6 +76,9 @@ class Head(Protocol):
     one_token_a_frame: ClassVar[bool]  # if so, its loss skips utterances with more tokens
     Options: ClassVar[type[Any]]  # a dataclass of its `loss.*` keys, all with defaults
     alignment_priority: ClassVar[int] = 0  # a model's highest does forced alignment by default
+    takes_prompt: ClassVar[bool] = False  # if not, it only transcribes, and learns no translation
+    gives_times: ClassVar[bool] = True  # if not, a head that does aligns its hypotheses
+    format_version: ClassVar[int] = 1  # of a model file that holds it
 
     def __init__(self, module: Any) -> None: ...
 
@@ -89,14 +94,21 @@ class Head(Protocol):
     def title(self) -> str:
         """The head's name in messages."""
 
-    def outputs(self, encoded: Padded, tokens: Padded) -> Any:
+    def outputs(self, encoded: Padded, batch: Batch) -> Any:
         """What the head's loss terms find in `Forward.outputs`."""
 
     def loss(self, options: Any, model: SpeechModel) -> HeadLoss:
         """The head's loss terms. An option without effect on `model` raises `UserError`."""
 
-    def search(self, encoded: Padded, method: Method) -> list[Hypothesis]:
-        """One hypothesis for each utterance of `encoded` (B, T, dim)."""
+    def search(
+        self, encoded: Padded, method: Method, prompts: Sequence[Prompt]
+    ) -> list[Hypothesis]:
+        """One hypothesis for each utterance of `encoded` (B, T, dim). `prompts` may be empty."""
+
+    @staticmethod
+    def section_for(section: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+        """Its section of the config, for a model that is new or gets another tokenizer."""
+        return section
 
     def align(self, encoded: Tensor, tokens: list[int]) -> Hypothesis | None:
         """The forced alignment of `tokens` with `encoded` (T, dim), or None if T is too small."""

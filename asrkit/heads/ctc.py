@@ -1,5 +1,6 @@
 """The CTC head, with InterCTC and CR-CTC."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from asrkit.heads.base import BuildPart, Forward, Head, HeadLoss, WeightedTerms
 from asrkit.losses.ctc import KERNELS, CtcBackend, consistency_loss, ctc_loss, uses_kernels
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import Fraction, NonNegative
-from asrkit.types import Batch, Hypothesis, Padded
+from asrkit.types import Batch, Hypothesis, Padded, Prompt
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Ctc(Head):
     def new_section(width: int) -> dict[str, Any]:
         return {"_target_": "asrkit.nn.CtcHead"}
 
-    def outputs(self, encoded: Padded, tokens: Padded) -> Padded:
+    def outputs(self, encoded: Padded, batch: Batch) -> Padded:
         return self.module(encoded)
 
     def loss(self, options: CtcOptions, model: SpeechModel) -> HeadLoss:
@@ -71,7 +72,9 @@ class Ctc(Head):
             needs_states=bool(options.intermediate_ctc),
         )
 
-    def search(self, encoded: Padded, method: Method) -> list[Hypothesis]:
+    def search(
+        self, encoded: Padded, method: Method, prompts: Sequence[Prompt]
+    ) -> list[Hypothesis]:
         log_probs = self.module(encoded)
         if method.is_greedy:
             return greedy_ctc(log_probs)
@@ -85,13 +88,14 @@ class Ctc(Head):
 
 
 def ctc(backend: CtcBackend, forward: Forward, batch: Batch, step: int) -> Tensor:
-    return ctc_loss(forward.outputs["ctc"], batch.tokens, backend).sum()
+    return batch.sum_over_transcripts(ctc_loss(forward.outputs["ctc"], batch.tokens, backend))
 
 
 def inter_ctc(backend: CtcBackend, forward: Forward, batch: Batch, step: int) -> Tensor:
     """InterCTC: the same head on the middle block's output (Lee and Watanabe, 2021)."""
     middle = forward.states[(len(forward.states) - 1) // 2]
-    return ctc_loss(forward.model.get_submodule("ctc")(middle), batch.tokens, backend).sum()
+    log_probs = forward.model.get_submodule("ctc")(middle)
+    return batch.sum_over_transcripts(ctc_loss(log_probs, batch.tokens, backend))
 
 
 def cr_ctc(forward: Forward, batch: Batch, step: int) -> Tensor:

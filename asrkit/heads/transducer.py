@@ -1,5 +1,6 @@
 """The transducer head: RNN-T, or TDT if its joint scores durations too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
@@ -22,7 +23,7 @@ from asrkit.nn.cpu.products import MIN_WEIGHTS
 from asrkit.nn.heads import OWN_PREDICTORS, Joint, LstmPredictor, Transducer
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import Fraction, NonNegative, Positive, Range, construct
-from asrkit.types import Batch, Hypothesis, Padded
+from asrkit.types import Batch, Hypothesis, Padded, Prompt
 
 Band = Annotated[int, Range("a whole number of states, 2 or more", lambda n: n >= 2)]
 USUAL_FOR_TDT: dict[str, Any] = {"sigma": 0.02, "omega": 0.1}
@@ -73,8 +74,8 @@ class Rnnt(Head):
     def title(self) -> str:
         return "TDT" if self.module.joint.durations else "RNN-T"
 
-    def outputs(self, encoded: Padded, tokens: Padded) -> tuple[Tensor, Tensor]:
-        return self.module(encoded.values, tokens.values)
+    def outputs(self, encoded: Padded, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.module(encoded.values, batch.tokens.values)
 
     def loss(self, options: RnntOptions, model: SpeechModel) -> HeadLoss:
         if self.module.joint.durations:
@@ -89,7 +90,9 @@ class Rnnt(Head):
             backend=lambda device: select_backend(device, options.backend).name,
         )
 
-    def search(self, encoded: Padded, method: Method) -> list[Hypothesis]:
+    def search(
+        self, encoded: Padded, method: Method, prompts: Sequence[Prompt]
+    ) -> list[Hypothesis]:
         if method.graphed:
             return method.graphed(encoded)
         if method.is_greedy:
@@ -132,7 +135,7 @@ def rnnt(options: RnntOptions, forward: Forward, batch: Batch, step: int) -> Ten
         durations = ()
     classes = joint.blank + 1 + len(durations)
     encoder_side, predictor_side = forward.outputs["transducer"]
-    return transducer_loss(
+    losses = transducer_loss(
         encoder_side,
         predictor_side,
         joint.output.weight[:classes],
@@ -148,7 +151,8 @@ def rnnt(options: RnntOptions, forward: Forward, batch: Batch, step: int) -> Ten
         sigma=options.sigma if durations and options.sigma else 0.0,
         prune=options.prune,
         backend=options.backend,
-    ).sum()
+    )
+    return batch.sum_over_transcripts(losses)
 
 
 HEAD: type[Head] = Rnnt

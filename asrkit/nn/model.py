@@ -1,6 +1,6 @@
 """The whole model: features, an encoder, and one or more heads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from asrkit.nn.cpu.packed import can_pack, encode_packed
 from asrkit.nn.features import LogMel
 from asrkit.nn.heads import Transducer
 from asrkit.nn.precomputed import PrecomputedFeatures
-from asrkit.types import Padded
+from asrkit.types import Padded, Prompt
 
 
 class SpeechModel(nn.Module):
@@ -36,7 +36,7 @@ class SpeechModel(nn.Module):
             setattr(self, name, head)
         self.head_names = tuple(heads)
 
-    def forward(self, audio: Padded) -> Padded:
+    def forward(self, audio: Padded, prompts: Sequence[Prompt] = ()) -> Padded:
         """Map `audio` (B, samples), or stored features, to encoder states (B, T, width)."""
         features = self.masked(self.features(audio))
         if can_pack(self.encoder, features):

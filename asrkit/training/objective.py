@@ -60,7 +60,7 @@ class Objective:
         terms: dict[str, Tensor] = {}
         total: Any = 0.0
         for name, head in self.heads.items():
-            forward.outputs[name] = head.outputs(forward.encoded, batch.tokens)
+            forward.outputs[name] = head.outputs(forward.encoded, batch)
             own = self.weighted_sum(self.losses[name].terms, forward, batch, step, terms)
             total = total + self.weights[name] * own
         total = total + self.weighted_sum(self.user_terms, forward, batch, step, terms)
@@ -91,7 +91,7 @@ class Objective:
         forward = Forward(model, model.features(batch.audio), encoded, [encoded])
         total: Any = 0.0
         for name, head in heads_of(model).items():
-            forward.outputs[name] = head.outputs(encoded, batch.tokens)
+            forward.outputs[name] = head.outputs(encoded, batch)
             _, term = self.losses[name].terms[name]
             total = total + self.weights[name] * term(forward, batch, 0)
         return total

@@ -33,7 +33,7 @@ class Toy(Head):
     def new_section(width):
         return {"bias": True}
 
-    def outputs(self, encoded, tokens=None):
+    def outputs(self, encoded, batch=None):
         return encoded.with_values(self.module(encoded.values).log_softmax(-1))
 
     def loss(self, options, model):
@@ -43,7 +43,7 @@ class Toy(Head):
         weight = options.toy_weight if len(model.heads) > 1 else None
         return HeadLoss({"toy": (1.0, term)}, lambda _: "torch's CTC", weight)
 
-    def search(self, encoded, method):
+    def search(self, encoded, method, prompts):
         return greedy_ctc(self.outputs(encoded))
 
 

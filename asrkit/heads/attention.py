@@ -1,0 +1,126 @@
+"""The attention head: a Transformer decoder, trained by cross-entropy, that may take a prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asrkit.decoding.search import Method
+from asrkit.heads.base import BuildPart, Forward, Head, HeadLoss
+from asrkit.nn.decoder import AttentionDecoder
+from asrkit.nn.model import SpeechModel
+from asrkit.settings import BelowOne
+from asrkit.text.prompts.canary import END, PADDING
+from asrkit.text.tokenizer import Tokenizer
+from asrkit.types import Batch, Hypothesis, Padded, Prompt
+
+WIDEST_NEW_HEAD, WIDTH_OF_A_HEAD = 512, 64
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    label_smoothing: BelowOne = 0.0  # the target's probability that goes to the other classes
+    mask_prompt: bool = False
+
+
+class Attention(Head):
+    name = title = "attention"
+    by_token = ("embedding.weight", "output_bias")
+    one_token_a_frame = False
+    Options = AttentionOptions
+    takes_prompt = True
+    gives_times = False
+    format_version = 2
+
+    def __init__(self, module: AttentionDecoder) -> None:
+        self.module = module
+
+    @staticmethod
+    def build(section: Any, part: BuildPart, input_dim: int, vocabulary_size: int) -> nn.Module:
+        return part(section, "attention", input_dim=input_dim, vocabulary_size=vocabulary_size)
+
+    @staticmethod
+    def new_section(width: int) -> dict[str, Any]:
+        heads = max(2, min(width, WIDEST_NEW_HEAD) // WIDTH_OF_A_HEAD)
+        sizes = {"dim": heads * WIDTH_OF_A_HEAD, "heads": heads, "layers": 4}
+        return {"_target_": "asrkit.nn.AttentionDecoder", **sizes}
+
+    @staticmethod
+    def section_for(section: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+        if END not in (pieces := tokenizer.pieces):
+            return section
+        padding = pieces.index(PADDING) if PADDING in pieces else None
+        return section | {"end_token": pieces.index(END), "padding_token": padding}
+
+    def outputs(self, encoded: Padded, batch: Batch) -> tuple[Tensor, Padded]:
+        """Teacher-forced log-probabilities (B, U, classes), and their targets (B, U)."""
+        sequences = self.sequences(batch.tokens, batch.prompts)
+        targets = Padded(sequences.values[:, 1:], sequences.lengths - 1)
+        return self.module(encoded, sequences.values[:, :-1]), targets
+
+    def starts(self, prompts: Sequence[Prompt], count: int) -> list[tuple[int, ...]]:
+        return [prompt.tokens for prompt in prompts] or [(self.module.end,)] * count
+
+    def sequences(self, tokens: Padded, prompts: Sequence[Prompt]) -> Padded:
+        """Each utterance's prompt, tokens and end. It reads nothing back from the device."""
+        starts, counts = self.starts(prompts, len(tokens)), tokens.lengths.tolist()
+        if prompts:
+            starts = [
+                x.tokens + (() if n else x.no_text) for x, n in zip(prompts, counts, strict=True)
+            ]
+        outline = [
+            [*start, *[-1] * n, self.module.end] for start, n in zip(starts, counts, strict=True)
+        ]
+        sequences = Padded.stack([*map(torch.tensor, outline)]).to(tokens.values.device)
+        if not tokens.values.shape[1]:
+            return sequences
+        is_text = sequences.values < 0
+        places = (is_text.cumsum(1) - 1).clamp(min=0)
+        return sequences.with_values(
+            tokens.values.gather(1, places).where(is_text, sequences.values)
+        )
+
+    def loss(self, options: AttentionOptions, model: SpeechModel) -> HeadLoss:
+        return HeadLoss(
+            {"attention": (1.0, partial(cross_entropy, options))},
+            backend=lambda device: "torch's cross-entropy",
+            includes_prompt=not options.mask_prompt,
+        )
+
+    def search(
+        self, encoded: Padded, method: Method, prompts: Sequence[Prompt]
+    ) -> list[Hypothesis]:
+        found = []
+        for states, start in zip(encoded.unbind(), self.starts(prompts, len(encoded)), strict=True):
+            tokens, log_probs = [*start], list[float]()
+            limit = min(self.module.max_length, len(start) + 3 * len(states) + 50)
+            fault = "it ran to the length limit" if len(states) else None
+            while len(states) and len(tokens) < limit:
+                so_far = torch.tensor([tokens], device=states.device)
+                best, token = self.module(Padded.stack([states]), so_far)[0, -1].max(0)
+                if token == self.module.end or token >= self.module.vocabulary_size:
+                    fault = None
+                    break
+                tokens.append(int(token))
+                log_probs.append(float(best))
+            found.append(Hypothesis(tokens[len(start) :], [], log_probs, sum(log_probs), [], fault))
+        return found
+
+
+def cross_entropy(options: AttentionOptions, forward: Forward, batch: Batch, step: int) -> Tensor:
+    log_probs, targets = forward.outputs["attention"]
+    losses = -log_probs.gather(2, targets.values[..., None])[..., 0]
+    if smoothing := options.label_smoothing:
+        others = (-log_probs.sum(2) - losses) / (log_probs.shape[2] - 1)
+        losses = (1 - smoothing) * losses + smoothing * others
+    counted = targets.mask()
+    if options.mask_prompt and batch.prompts:
+        lengths = torch.tensor([len(prompt.tokens) - 1 for prompt in batch.prompts])
+        counted &= ~Padded(targets.values, lengths).mask()
+    return losses.where(counted, 0.0).sum()
+
+
+HEAD: type[Head] = Attention

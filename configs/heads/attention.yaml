@@ -1,0 +1,20 @@
+# @package _global_
+# A Transformer decoder alone, as in NeMo's Canary.
+model:
+  transducer: null
+  ctc: null
+  attention:
+    _target_: asrkit.nn.AttentionDecoder
+    dim: ${model.encoder.dim}
+    layers: 4
+    heads: ${model.encoder.heads}
+    feed_forward_factor: 4
+    dropout: 0.1
+    attention_dropout: 0.0
+    max_length: 1024  # tokens of a search, with the prompt's
+  prompt:  # used if rows or keys give source_lang, target_lang or pnc; null ignores those fields
+    format: canary2  # or canary
+
+loss:
+  label_smoothing: 0.1
+  mask_prompt: true  # false has the decoder predict the prompt's tokens too, as NeMo does

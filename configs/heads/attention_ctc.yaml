@@ -1,0 +1,15 @@
+# @package _global_
+# The joint CTC/attention hybrid. Its CTC head gives word times and alignment.
+defaults:
+  - attention
+  - _self_
+
+model:
+  ctc:
+    _target_: asrkit.nn.CtcHead
+
+loss:
+  ctc_weight: 0.3  # the decoder has the rest
+  ctc_backend: auto  # or cuda or torch
+  intermediate_ctc: 0.0  # InterCTC: the fraction of the CTC loss on the middle block's output
+  consistency: 0.0  # CR-CTC, such as 0.2: each batch runs twice, and the two CTC outputs must agree
