@@ -27,11 +27,13 @@ class SpeechModel(nn.Module):
         augment: nn.Module | None,
         encoder: nn.Module,
         heads: Mapping[str, nn.Module | None],
+        conditioning: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.features = features
         self.augment = augment
         self.encoder = encoder
+        self.conditioning = conditioning
         for name, head in heads.items():
             setattr(self, name, head)
         self.head_names = tuple(heads)
@@ -40,8 +42,12 @@ class SpeechModel(nn.Module):
         """Map `audio` (B, samples), or stored features, to encoder states (B, T, width)."""
         features = self.masked(self.features(audio))
         if can_pack(self.encoder, features):
-            return encode_packed(self.encoder, features)
-        return self.encoder(features)
+            return self.conditioned(encode_packed(self.encoder, features), prompts)
+        return self.conditioned(self.encoder(features), prompts)
+
+    def conditioned(self, encoded: Padded, prompts: Sequence[Prompt] = ()) -> Padded:
+        """The states that the heads read: the encoder's, unless a prompt conditions them."""
+        return encoded if self.conditioning is None else self.conditioning(encoded, prompts)
 
     def masked(self, features: Padded) -> Padded:
         return features if self.augment is None else self.augment(features)
