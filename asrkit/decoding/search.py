@@ -28,6 +28,8 @@ class Method:
     fusion: Fusion | None = None
     graphed: Search | None = None  # from `Head.graphed_search`, for that head's greedy search
     utterances_at_once: int | None = None  # or the whole batch
+    timed: bool = False  # a head that gives times aligns the hypotheses of one that does not
+    rescore: float | None = None  # rescore the beam, and add its own scores with this weight
 
     @property
     def is_greedy(self) -> bool:

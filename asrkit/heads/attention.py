@@ -33,6 +33,7 @@ class Attention(Head):
     Options = AttentionOptions
     takes_prompt = True
     gives_times = False
+    can_rescore = True
     format_version = 2
 
     def __init__(self, module: AttentionDecoder) -> None:

@@ -78,6 +78,7 @@ class Head(Protocol):
     alignment_priority: ClassVar[int] = 0  # a model's highest does forced alignment by default
     takes_prompt: ClassVar[bool] = False  # if not, it only transcribes, and learns no translation
     gives_times: ClassVar[bool] = True  # if not, a head that does aligns its hypotheses
+    can_rescore: ClassVar[bool] = False  # if so, it has `score`, for another head's n-best
     format_version: ClassVar[int] = 1  # of a model file that holds it
 
     def __init__(self, module: Any) -> None: ...
