@@ -1,7 +1,8 @@
 """Scoring a model during training, with the search and the error counts that `evaluate` uses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,13 +13,15 @@ from asrkit.decoding.search import encode
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.evaluation.evaluate import nothing_left_to_score, nothing_to_score
+from asrkit.heads import heads_of
 from asrkit.heads.search import decode
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
 from asrkit.metrics.error_counts import Score
 from asrkit.text.normalization import Name, Normalizer, normalize_target
+from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.style import Style
 from asrkit.training.objective import Objective
-from asrkit.types import Batch, Padded
+from asrkit.types import Batch, Padded, Prompt
 
 EXAMPLES = 8  # of each validation set, for the loggers
 
@@ -32,6 +35,7 @@ class Scorer:
     normalizer: Normalizer | None = None
     objective: Objective | None = None  # for the validation loss
     target_normalizers: Sequence[Name] = ()  # data.normalize
+    given: Mapping[str, str] = field(default_factory=dict)  # prompt keys that `bundle` lacks
     loss_sum: float = 0.0
     loss_count: int = 0
     examples: list[dict[str, str]] = field(default_factory=list)  # reference, then each head
@@ -40,6 +44,12 @@ class Scorer:
     reference_style: Style = field(default_factory=Style)
     hypothesis_style: Style = field(default_factory=Style)  # of the first head
     unreadable: list[tuple[int, str]] = field(default_factory=list)  # the row and the reason
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        # A run may teach prompts to a pretrained model that takes none.
+        plain = self.bundle.prompter()
+        return self.bundle.prompter(self.given) if plain.format else plain
 
     @property
     def scores(self) -> dict[str, Score]:
@@ -52,15 +62,20 @@ class Scorer:
         if not len(batch):
             return {head: [] for head in self.heads}
         model, tokenizer = self.bundle.model, self.bundle.tokenizer
-        encoded = encode(model, batch.audio, torch.float32)
+        prompts = self.prompter.prompts(batch.fields)
+        encoded = encode(model, batch.audio, torch.float32, prompts)
         transcripts = {
             head: [tokenizer.decode(hypothesis.tokens) for hypothesis in hypotheses]
-            for head, hypotheses in decode(model, encoded, self.heads).items()
+            for head, hypotheses in decode(model, encoded, self.heads, prompts=prompts).items()
         }
         for head, texts in transcripts.items():
-            self.raw[head] = self.raw.get(head, Score()) + Score.between(batch.texts, texts)
+            rows = [*range(len(batch))]
+            if prompts and not heads_of(model)[head].takes_prompt:
+                rows = [row for row in rows if not prompts[row].translates]
+            sides = [batch.texts[row] for row in rows], [texts[row] for row in rows]
+            self.raw[head] = self.raw.get(head, Score()) + Score.between(*sides)
             if self.normalizer:
-                score = self.score(batch.texts, texts)
+                score = self.score(*sides)
                 self.normalized[head] = self.normalized.get(head, Score()) + score
         self.reference_style += Style.of(batch.texts)
         self.hypothesis_style += Style.of(transcripts[self.heads[0]])
@@ -68,7 +83,7 @@ class Scorer:
         for row in range(min(len(batch), EXAMPLES - len(self.examples))):
             self.examples.append({source: texts[row] for source, texts in columns.items()})
         if self.objective and encoded.lengths.any():
-            self.add_loss(self.objective, batch, encoded)
+            self.add_loss(self.objective, batch, encoded, prompts)
         return transcripts
 
     def score(self, references: Sequence[str], hypotheses: Sequence[str]) -> Score:
@@ -77,15 +92,21 @@ class Scorer:
         pairs = [*filter(None, map(self.normalizer.pair, references, hypotheses))]
         return Score.between([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
-    def add_loss(self, objective: Objective, batch: Batch, encoded: Padded) -> None:
+    def add_loss(
+        self, objective: Objective, batch: Batch, encoded: Padded, prompts: list[Prompt]
+    ) -> None:
         """The references are prepared as training targets are. A clip with no frames has none."""
         rows = encoded.lengths.nonzero().flatten().tolist()
         targets = [normalize_target(batch.texts[row], self.target_normalizers) for row in rows]
-        ids = [self.bundle.tokenizer.encode_known(text) for text in targets]
+        fields = [batch.fields[row] if batch.fields else {} for row in rows]
+        languages = map(self.prompter.language, fields)
+        ids = map(self.bundle.tokenizer.encode_known, targets, languages)
         tokens = Padded.stack([torch.tensor(x, dtype=torch.int64) for x in ids])
         audio, encoded = (Padded(x.values[rows], x.lengths[rows]) for x in (batch.audio, encoded))
         names = [batch.ids[row] for row in rows]
-        batch = Batch(audio, tokens.to(audio.values.device), targets, names, rows)
+        batch = Batch(audio, tokens.to(audio.values.device), targets, names, rows, fields=fields)
+        if prompts:
+            batch = objective.prompted(batch, [prompts[row] for row in rows])
         self.loss_sum += float(objective.validation_loss(self.bundle.model, batch, encoded))
         self.loss_count += batch.count
 

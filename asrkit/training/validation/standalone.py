@@ -1,5 +1,7 @@
 """Validate a model that is not the one in training: the pretrained one, or an interpolation."""
 
+from collections.abc import Mapping
+
 import torch
 
 from asrkit.checkpoint.model_file import ModelBundle
@@ -12,16 +14,23 @@ from asrkit.training.validation.scoring import ValidationScoring, warn_of_lost_s
 
 
 def validate(
-    bundle: ModelBundle, data: SpeechDataModule, device: torch.device, normalizer: Normalizer | None
+    bundle: ModelBundle,
+    data: SpeechDataModule,
+    device: torch.device,
+    normalizer: Normalizer | None,
+    given: Mapping[str, str] | None = None,
 ) -> dict[str, Scorer]:
     """Score `bundle` on each validation set. Every rank must call it.
 
+    `given` are prompt keys that the model's defaults lack.
     The model is left on `device`, in evaluation mode.
     """
     bundle.model.to(device).eval()
     ranks, scorers = data.planned.ranks, {}
     for loader in data.val_dataloader():
-        scorer = scorers[loader.name] = Scorer(bundle, bundle.model.heads, normalizer)
+        scorer = scorers[loader.name] = Scorer(
+            bundle, bundle.model.heads, normalizer, given=given or {}
+        )
         for batch in loader:
             ranks.progress("a validation batch")
             scorer.add(batch.to(device))
@@ -35,9 +44,10 @@ def validate_pretrained(
     device: torch.device,
     scoring: ValidationScoring,
     targets: Style,
+    given: Mapping[str, str] | None = None,
 ) -> dict[str, Scorer]:
     """As `validate`. Its hypotheses also decide whether `scoring` normalises."""
-    scorers = validate(bundle, data, device, scoring.asked or AUTOMATIC)
+    scorers = validate(bundle, data, device, scoring.asked or AUTOMATIC, given)
     hypotheses = {name: scorer.hypothesis_style for name, scorer in scorers.items()}
     references = {name: scorer.reference_style for name, scorer in scorers.items()}
     scoring.choose(targets, references, hypotheses)
