@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -15,7 +15,7 @@ from asrkit.heads.base import Forward, HeadLoss, WeightedTerms
 from asrkit.losses.ctc import too_short
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import construct, unknown_key
-from asrkit.types import Batch, Padded
+from asrkit.types import Batch, Padded, Prompt
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,12 @@ class Objective:
     def __reduce__(self) -> tuple[Any, ...]:
         """For ddp_spawn and copies of the module: the heads' terms are closures."""
         return Objective, (self.section, self.model, self.user_terms)
+
+    def prompted(self, batch: Batch, prompts: Sequence[Prompt]) -> Batch:
+        """`batch` with `prompts`, whose tokens count as targets if a head's loss includes them."""
+        is_included = any(loss.includes_prompt for loss in self.losses.values())
+        targets = sum(len(prompt.tokens) - 1 for prompt in prompts) if is_included else 0
+        return replace(batch, prompts=[*prompts], prompt_targets=targets)
 
     def __call__(self, batch: Batch, step: int) -> Losses:
         model = self.model
