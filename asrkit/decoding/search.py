@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from asrkit.decoding.lm.fusion import Fusion
 from asrkit.errors import UserError
@@ -52,11 +53,26 @@ def encode(
 ) -> Padded:
     """Finite float32 encoder states (B, T, dim). A clip too short for speech gets length 0."""
     with torch.autocast(audio.values.device.type, precision, enabled=precision != torch.float32):
-        encoded = model(audio, prompts)
+        encoded = model(centred(audio, shortest_input(model)), prompts)
     has_speech = audio.lengths >= SHORTEST_SPEECH_SECONDS * model.sample_rate
     encoded = Padded(encoded.values.float(), encoded.lengths * has_speech)
     values = encoded.values.masked_fill(~encoded.mask()[..., None], 0.0)
     return encoded.with_values(refuse_non_finite(values))
+
+
+def shortest_input(model: SpeechModel) -> int:
+    """The samples to which every head wants a clip padded. That would shift another's times."""
+    seconds = min(getattr(model.get_submodule(x), "shortest_audio", 0.0) for x in model.heads)
+    return 0 if model.precomputed else round(seconds * model.sample_rate)
+
+
+def centred(audio: Padded, samples: int) -> Padded:
+    """Each clip of fewer than `samples` in the middle of that many zeros."""
+    if not (audio.lengths < samples).any():
+        return audio
+    missing = (samples - audio.lengths).clamp(min=0).tolist()
+    clips = zip(audio.unbind(), missing, strict=True)
+    return Padded.stack([functional.pad(clip, (n // 2, n - n // 2)) for clip, n in clips])
 
 
 def refuse_non_finite(states: Tensor) -> Tensor:

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asrkit.decoding.search import Method
+from asrkit.decoding.attention_beam import beam_attention
+from asrkit.decoding.search import MAX_CANDIDATES, Method
 from asrkit.heads.base import BuildPart, Forward, Head, HeadLoss
+from asrkit.nn.cpu.int8 import Int8Linear
+from asrkit.nn.cpu.products import MIN_WEIGHTS
 from asrkit.nn.decoder import AttentionDecoder
+from asrkit.nn.dispatch import is_plain_linear
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import BelowOne
 from asrkit.text.prompts.canary import END, PADDING
@@ -18,6 +22,8 @@ from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Batch, Hypothesis, Padded, Prompt
 
 WIDEST_NEW_HEAD, WIDTH_OF_A_HEAD = 512, 64
+# A search's length limit. With frames of 80 ms, it allows twice the characters of fast speech.
+TOKENS_A_FRAME, SPARE_TOKENS = 3, 50
 
 
 @dataclass(frozen=True)
@@ -94,21 +100,36 @@ class Attention(Head):
     def search(
         self, encoded: Padded, method: Method, prompts: Sequence[Prompt]
     ) -> list[Hypothesis]:
-        found = []
-        for states, start in zip(encoded.unbind(), self.starts(prompts, len(encoded)), strict=True):
-            tokens, log_probs = [*start], list[float]()
-            limit = min(self.module.max_length, len(start) + 3 * len(states) + 50)
-            fault = "it ran to the length limit" if len(states) else None
-            while len(states) and len(tokens) < limit:
-                so_far = torch.tensor([tokens], device=states.device)
-                best, token = self.module(Padded.stack([states]), so_far)[0, -1].max(0)
-                if token == self.module.end or token >= self.module.vocabulary_size:
-                    fault = None
-                    break
-                tokens.append(int(token))
-                log_probs.append(float(best))
-            found.append(Hypothesis(tokens[len(start) :], [], log_probs, sum(log_probs), [], fault))
-        return found
+        starts = self.starts(prompts, len(encoded))
+        limits = [
+            min(self.module.max_length - len(start), TOKENS_A_FRAME * frames + SPARE_TOKENS)
+            for start, frames in zip(starts, encoded.lengths.tolist(), strict=True)
+        ]
+        return beam_attention(self.module, encoded, starts, limits, method)
+
+    def score(
+        self, encoded: Tensor, candidates: Sequence[list[int]], prompt: Prompt | None
+    ) -> list[float]:
+        tokens = Padded.stack([torch.tensor(x, dtype=torch.int64) for x in candidates])
+        prompts = [prompt] * len(candidates) if prompt else []
+        sequences = self.sequences(tokens.to(encoded.device), prompts)
+        values, first = sequences.values, len(prompt.tokens) if prompt else 1
+        size = max(1, MAX_CANDIDATES // (values.shape[1] * len(self.module.output_bias)))
+        log_probs = [
+            self.module(Padded.stack([encoded]), x[:, :-1]).gather(2, x[:, 1:, None])[..., 0]
+            for x in values.split(size)
+        ]
+        counted = torch.cat(log_probs).where(sequences.mask()[:, 1:], 0.0)
+        return counted[:, first - 1 :].sum(1).tolist()
+
+    def quantize(self) -> None:
+        """A search reads the blocks' matrices for each token, so their size sets its speed."""
+        for name, layer in [*self.module.blocks.named_modules()]:
+            weight: Any = getattr(layer, "weight", None)
+            if is_plain_linear(layer) and weight.numel() >= MIN_WEIGHTS:
+                bias: Any = layer.bias
+                uncalibrated = Int8Linear(weight, bias, torch.zeros_like(weight[:1]), packed=True)
+                self.module.blocks.set_submodule(name, uncalibrated)
 
 
 def cross_entropy(options: AttentionOptions, forward: Forward, batch: Batch, step: int) -> Tensor:

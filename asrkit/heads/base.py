@@ -115,6 +115,12 @@ class Head(Protocol):
         """The forced alignment of `tokens` with `encoded` (T, dim), or None if T is too small."""
         raise UserError(f"The {self.name} head cannot align. Choose another with decoding.head.")
 
+    def score(
+        self, encoded: Tensor, candidates: Sequence[list[int]], prompt: Prompt | None
+    ) -> list[float]:
+        """The log-probability of each of `candidates`, with its end, given `encoded` (T, dim)."""
+        raise UserError(f"The {self.name} head cannot rescore. Leave decoding.rescore out.")
+
     def stream(self) -> GreedyStream:
         """A new greedy search for one utterance whose encoder states arrive in chunks."""
         raise UserError(f"The {self.name} head cannot stream. Choose another with decoding.head.")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from asrkit.nn.arguments import check_padded
-from asrkit.nn.dispatch import Dropout, Linear
+from asrkit.nn.dispatch import Dropout, Linear, product
 from asrkit.settings import BelowOne, Count, CountOrZero, Layers, NonNegative, checks_types
 from asrkit.types import Padded
 
@@ -71,14 +71,28 @@ class AttentionDecoder(nn.Module):
         self.output_bias = nn.Parameter(torch.zeros(classes))
 
     def forward(self, encoded: Padded, tokens: Tensor) -> Tensor:
-        """Float32 log-probabilities (B, U, classes) of what follows each of `tokens` (B, U)."""
+        """Float32 log-probabilities (B, U, classes) of what follows each of `tokens` (B, U).
+
+        `encoded` is (B, T, input_dim), or one utterance that all B sequences attend to.
+        """
         check_padded("encoded", encoded)
-        memory, mask = self.project(encoded.values), encoded.mask()[:, None, None]
-        positions = sinusoids(torch.arange(tokens.shape[1], device=tokens.device), self.dim)
-        x = self.dropout(self.embedding_norm(self.embedding(tokens) + positions))
+        states = encoded.values.masked_fill(~encoded.mask()[..., None], 0.0)
+        if not states.shape[1]:
+            states = functional.pad(states, (0, 0, 0, 1))
+        # An utterance with no frames attends to one of zeros, since a softmax needs something.
+        mask = Padded(states, encoded.lengths.clamp(min=1)).mask()[:, None, None]
+        memory = self.project(states)
+        x = self.embed(tokens, torch.arange(tokens.shape[1], device=tokens.device))
         for block in self.blocks:
             x = block(x, memory, mask)
-        logits = functional.linear(self.norm(x), self.embedding.weight, self.output_bias)
+        return self.log_probs(x)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        x = self.embedding(tokens) + sinusoids(positions, self.dim)
+        return self.dropout(self.embedding_norm(x))
+
+    def log_probs(self, x: Tensor) -> Tensor:
+        logits = product(self.norm(x), self.embedding.weight, self.output_bias)
         return logits.float().log_softmax(-1)
 
 
@@ -124,7 +138,7 @@ class CrossAttention(nn.Module):
 
     def forward(self, x: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
         [query] = by_head(self.query(self.norm(x)), 1, self.heads)
-        key, value = by_head(self.key_value(memory), 2, self.heads)
+        key, value = by_head(self.key_value(memory).expand(len(x), -1, -1), 2, self.heads)
         dropout = self.dropout if self.training else 0.0
         mixed = functional.scaled_dot_product_attention(query, key, value, mask, dropout)
         return self.output(mixed.transpose(1, 2).flatten(2))
