@@ -4,7 +4,7 @@ import importlib
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -75,6 +75,20 @@ class SentencePieceTokenizer:
         return cls(proto.SerializeToString())
 
     @classmethod
+    def of_symbols(cls, symbols: Sequence[str]) -> Self:
+        """<unk>, then each of `symbols` as one token, then a space: NeMo's special tokens."""
+        proto = _schema().ModelProto()
+        proto.pieces.add(piece=UNKNOWN, type=proto.SentencePiece.UNKNOWN)
+        for symbol in symbols:
+            proto.pieces.add(piece=symbol, type=proto.SentencePiece.USER_DEFINED)
+        proto.pieces.add(piece=WORD_START)
+        spec = proto.trainer_spec
+        spec.model_type, spec.vocab_size = spec.BPE, len(proto.pieces)
+        spec.bos_id = spec.eos_id = -1
+        proto.normalizer_spec.name = "identity"
+        return cls(proto.SerializeToString())
+
+    @classmethod
     def train(
         cls, texts: Sequence[str], *, kind: Kind, size: Count, pieces: Sequence[str] = ()
     ) -> Self:
@@ -126,6 +140,10 @@ class SentencePieceTokenizer:
     def unknown_id(self) -> int:
         return self.processor.unk_id()
 
+    @property
+    def unknown_ids(self) -> list[int]:
+        return [self.unknown_id]
+
     @cached_property
     def alphabet(self) -> Alphabet:
         return Alphabet(self.pieces)
@@ -137,7 +155,7 @@ class SentencePieceTokenizer:
         tokens, unknown = self.encode(without_tags(text, self.lacks_tag)), self.unknown_id
         return [token for token in tokens if token != unknown] if unknown in tokens else tokens
 
-    def encode_word(self, word: str, *, is_first: bool) -> list[int]:
+    def encode_word(self, word: str, *, is_first: bool, language: str | None = None) -> list[int]:
         tokens, space = self.encode_known(word), self.processor.piece_to_id(WORD_START)
         has_start = tokens and self.processor.id_to_piece(tokens[0]).startswith(WORD_START)
         needs_space = not (is_first or has_start or space == self.unknown_id)
@@ -150,7 +168,7 @@ class SentencePieceTokenizer:
     def proto(self) -> Any:
         return _schema().ModelProto.FromString(self.serialized)
 
-    def unknown_characters(self, text: str) -> Counter[str]:
+    def unknown_characters(self, text: str, language: str | None = None) -> Counter[str]:
         """A character that the normaliser maps to another, such as A to a, is unknown too."""
         found = Counter(filter(self.lacks_tag, TAG.findall(text)))
         if not self.writes(text := without_tags(composed(text), lambda tag: True)):
@@ -163,7 +181,7 @@ class SentencePieceTokenizer:
     def writes(self, text: str) -> bool:
         return composed(self.processor.decode(self.encode(text))).strip() == composed(text)
 
-    def lacks(self, character: str) -> bool:
+    def lacks(self, character: str, language: str | None = None) -> bool:
         if character in (" ", WORD_START):
             return self.processor.piece_to_id(WORD_START) == self.unknown_id
         return not self.writes(character)
@@ -181,18 +199,11 @@ class SentencePieceTokenizer:
         return " ".join(word for word, _ in self.words(tokens))
 
     def words(self, tokens: list[int]) -> list[tuple[str, slice]]:
-        """The words are in NFC, as transcripts are. Those of one piece share their slice."""
-        pieces = self.processor.id_to_piece(tokens)
-        starts = [n for n, piece in enumerate(pieces) if n == 0 or piece.startswith(WORD_START)]
-        words: list[tuple[str, slice]] = []
-        for span in map(slice, starts, [*starts[1:], len(tokens)]):
-            for word in composed(self.processor.decode(tokens[span])).split():
-                if self.attaches_punctuation and words and CLOSING_MARKS.fullmatch(word):
-                    before, earlier = words.pop()
-                    words.append((before + word, slice(earlier.start, span.stop)))
-                else:
-                    words.append((word, span))
-        return words
+        return split_words(
+            self.processor.id_to_piece(tokens),
+            lambda span: self.processor.decode(tokens[span]),
+            attaches_punctuation=self.attaches_punctuation,
+        )
 
     def attaching_punctuation(self, attaches: bool = True) -> Self:
         """A copy that writes no space before `CLOSING_MARKS`, which NeMo's models may rely on."""
@@ -207,6 +218,25 @@ class SentencePieceTokenizer:
         """A copy that keeps the space before `CLOSING_MARKS`, if any of `texts` has one."""
         is_spaced = any(CLOSING_MARKS.fullmatch(x) for text in texts for x in text.split()[1:])
         return self.attaching_punctuation(False) if is_spaced else self
+
+
+def split_words(
+    pieces: Sequence[str], text: Callable[[slice], str], *, attaches_punctuation: bool
+) -> list[tuple[str, slice]]:
+    """`text` decodes a slice of `pieces`. The words are in NFC, as transcripts are.
+
+    The words of one piece share their slice.
+    """
+    starts = [n for n, piece in enumerate(pieces) if n == 0 or piece.startswith(WORD_START)]
+    words: list[tuple[str, slice]] = []
+    for span in map(slice, starts, [*starts[1:], len(pieces)]):
+        for word in composed(text(span)).split():
+            if attaches_punctuation and words and CLOSING_MARKS.fullmatch(word):
+                before, earlier = words.pop()
+                words.append((before + word, slice(earlier.start, span.stop)))
+            else:
+                words.append((word, span))
+    return words
 
 
 def with_words(pieces: Sequence[str], texts: Sequence[str], size: int) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from asrkit.errors import UserError
+from asrkit.text.aggregate import AggregateTokenizer
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 
@@ -24,11 +25,15 @@ class Tokenizer(Protocol):
 
     @property
     def pieces(self) -> list[str]:
-        """Each token's text, by id."""
+        """Each token's text, by id. An aggregate tokenizer's languages may share a text."""
 
     @property
     def unknown_id(self) -> int:
-        """The id that `encode` gives to what it cannot write."""
+        """The first of `unknown_ids`."""
+
+    @property
+    def unknown_ids(self) -> list[int]:
+        """The ids that `encode` gives to what it cannot write: an aggregate has one a part."""
 
     def __len__(self) -> int: ...
 
@@ -36,12 +41,12 @@ class Tokenizer(Protocol):
         """The ids of `text`. A tokenizer that serves all languages alike ignores `language`."""
 
     def encode_known(self, text: str, language: str | None = None) -> list[int]:
-        """As `encode`, without `unknown_id`, which a model should never learn to emit.
+        """As `encode`, without `unknown_ids`, which a model should never learn to emit.
 
         A tag that it cannot write, such as [noise], is left out whole.
         """
 
-    def encode_word(self, word: str, *, is_first: bool) -> list[int]:
+    def encode_word(self, word: str, *, is_first: bool, language: str | None = None) -> list[int]:
         """As `encode_known` for one word of a reference, but with at least one token to align."""
 
     def is_space(self, token: int) -> bool:
@@ -53,16 +58,19 @@ class Tokenizer(Protocol):
     def words(self, tokens: list[int]) -> list[tuple[str, slice]]:
         """Each word with the slice of `tokens` that spells it, from which it gets its times."""
 
-    def unknown_characters(self, text: str) -> Counter[str]:
+    def unknown_characters(self, text: str, language: str | None = None) -> Counter[str]:
         """The characters of `text` that it cannot write. Such a tag counts as one."""
 
-    def lacks(self, character: str) -> bool:
+    def lacks(self, character: str, language: str | None = None) -> bool:
         """Whether it cannot write `character` on its own."""
 
 
 NO_EXPORT = "Run it with asrkit itself"
 DEFAULT_KIND = SentencePieceTokenizer.kind  # of a model file that names none
-TOKENIZERS: dict[str, Callable[[bytes], Tokenizer]] = {DEFAULT_KIND: SentencePieceTokenizer}
+TOKENIZERS: dict[str, Callable[[bytes], Tokenizer]] = {
+    DEFAULT_KIND: SentencePieceTokenizer,
+    AggregateTokenizer.kind: AggregateTokenizer.from_serialized,
+}
 
 
 def load_tokenizer(kind: str, serialized: bytes) -> Tokenizer:
