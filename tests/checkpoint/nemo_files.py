@@ -31,7 +31,7 @@ class NemoFile:
     def write(self, path, mode="w"):
         torch.save(self.weights, weights := io.BytesIO())
         own = {
-            "./model_config.yaml": yaml.safe_dump(self.config).encode(),
+            "./model_config.yaml": yaml.safe_dump(self.config, sort_keys=False).encode(),
             "./model_weights.ckpt": weights.getvalue(),
         }
         with tarfile.open(path, mode) as tar:

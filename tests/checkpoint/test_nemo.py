@@ -46,7 +46,7 @@ def test_an_old_gzipped_file_gets_the_older_features(nemo, original, tmp_path):
     ("key", "value"),
     [
         ("target", "os.system"),
-        ("target", "nemo.collections.asr.models.EncDecMultiTaskModel"),
+        ("target", "nemo.collections.asr.models.EncDecSpeakerLabelModel"),
         ("encoder._target_", "mine.ConformerEncoder"),
         ("aux_ctc.decoder._target_", "nemo.collections.asr.modules.LSTMDecoder"),
         ("encoder.self_attention_model", "abs_pos"),
@@ -60,7 +60,7 @@ def test_an_old_gzipped_file_gets_the_older_features(nemo, original, tmp_path):
         ("preprocessor.mag_power", 1.0),
         ("decoder.blank_as_pad", False),
         ("joint.num_extra_outputs", 3),
-        ("tokenizer.type", "agg"),
+        ("tokenizer.type", "wpe"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(nemo, refused, tmp_path, key, value):

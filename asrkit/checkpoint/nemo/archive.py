@@ -21,7 +21,9 @@ from asrkit.checkpoint.build import model_with_weights
 from asrkit.checkpoint.foreign_config import FETCH_AGAIN, damaged
 from asrkit.checkpoint.hub import TESTED_MODELS, Repository
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle, refuse_expanded_tensors
-from asrkit.checkpoint.nemo.config import OWN_SECTION, Section, alphabet, tokenizer_path, translate
+from asrkit.checkpoint.nemo import canary
+from asrkit.checkpoint.nemo.config import CANARY, OWN_SECTION, Section, translate
+from asrkit.checkpoint.nemo.tokenizer import has_characters, read_tokenizer
 from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
 from asrkit.errors import UserError, first_line
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
@@ -88,16 +90,20 @@ def load(path: Path, *, trust_code: bool) -> ModelBundle:
 def _read(archive: "_Archive", path: Path) -> ModelBundle:
     nemo = Section(archive.config(), "")
     config, dropped = translate(nemo)
-    if (member := tokenizer_path(nemo)) is not None:
-        tokenizer = archive.tokenizer(member)
-    else:
-        tokenizer = SentencePieceTokenizer.of_characters(alphabet(nemo))
+    tokenizer = read_tokenizer(nemo, archive.tokenizer)
+    own = Section(nemo.get(OWN_SECTION) or {}, f"{OWN_SECTION}.")
+    if is_canary := nemo.get("target").endswith(CANARY):
+        config |= canary.translate(nemo, own, tokenizer)
+        if canary.TIMESTAMPS_WEIGHTS in archive.members:
+            dropped.append(canary.TIMESTAMPS_MODEL)
     refuse_expanded_tensors(weights := archive.weights())
     not_finite = [name for name, x in weights.items() if not _is_finite(x)]
-    weights = translate_weights(weights, config, len(tokenizer) - (member is None), nemo_name)
+    if is_canary:
+        canary.take_implied_tensors(weights, config["attention"], len(tokenizer))
+    weights = translate_weights(weights, config, len(tokenizer) - has_characters(nemo), nemo_name)
     if not_finite:
         raise ValueError(f"tensor {not_finite[0]} is not finite")
-    if member is None:
+    if has_characters(nemo):
         add_unknown_token(weights, tokenizer.unknown_id)
     model = model_with_weights(config, len(tokenizer), weights, trust_code=False)
     limit = flatten(nemo.values).get("decoding.greedy.max_symbols")
@@ -106,8 +112,10 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
             f"{path}: decoding.greedy.max_symbols is {limit}, but asrkit's search allows "
             f"{MAX_SYMBOLS_PER_STEP} tokens a frame, so its text may differ from NeMo's."
         )
-    own = Section(nemo.get(OWN_SECTION) or {}, f"{OWN_SECTION}.")
-    if own.get("attaches_punctuation", True, bool):
+    if is_canary:
+        canary.warn_of_length_penalty(nemo, path)
+    # NeMo drops the space before punctuation, except in a Canary's text.
+    if own.get("attaches_punctuation", not is_canary, bool):
         tokenizer = tokenizer.attaching_punctuation()
     stored = own.get("base", {"name": path.stem})  # NeMo's own files name no licence
     base = construct(BaseModel, stored, f"{OWN_SECTION}.base") if stored else None

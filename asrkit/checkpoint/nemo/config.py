@@ -12,9 +12,10 @@ from asrkit.checkpoint import foreign_config
 from asrkit.nn.features import Rate, Seconds
 from asrkit.settings import Count, fits, flatten
 
+CANARY = "EncDecMultiTaskModel"
 MODELS = (
     *("EncDecCTCModel", "EncDecCTCModelBPE", "EncDecRNNTModel", "EncDecRNNTBPEModel"),
-    *("EncDecHybridRNNTCTCModel", "EncDecHybridRNNTCTCBPEModel"),
+    *("EncDecHybridRNNTCTCModel", "EncDecHybridRNNTCTCBPEModel", CANARY),
 )
 FIRST_WITH_SILENT_EDGES = (2, 5)
 OWN_SECTION = "asrkit"  # in an export: what NeMo has no key for. It keeps the section on saving.
@@ -57,6 +58,8 @@ def translate(nemo: Section) -> tuple[Config, list[str]]:
     }
     if nemo.get("spec_augment"):
         config["augment"] = augment(nemo.section("spec_augment", "SpectrogramAugmentation"))
+    if nemo.get("target").endswith(CANARY):  # canary.py adds the decoder, given the tokenizer
+        return config, nemo.dropped
     if "RNNT" not in nemo.get("target"):
         config["ctc"] = ctc(nemo)
         return config, nemo.dropped
@@ -233,21 +236,3 @@ def ctc(owner: Section) -> Config:
     nemo.one_of("add_blank", True)
     nemo.finish("feat_in", "num_classes", "vocabulary", "init_mode")
     return {"_target_": "asrkit.nn.CtcHead"}
-
-
-def tokenizer_path(nemo: Section) -> str | None:
-    """The archive's SentencePiece model, or None for a model of characters."""
-    if "BPE" not in nemo.get("target"):
-        return None
-    tokenizer = nemo.section("tokenizer")
-    tokenizer.only(type=("bpe",), special_tokens=(None, {}), custom_tokenizer=(None,))
-    return (tokenizer.get("model_path", kind=str | None) or "tokenizer.model").removeprefix("nemo:")
-
-
-def alphabet(nemo: Section) -> list[str]:
-    head = nemo.section("joint" if "RNNT" in nemo.get("target") else "decoder")
-    owner, key = (head, "vocabulary") if head.values.get("vocabulary") else (nemo, "labels")
-    characters = owner.get(key, kind=list[str])
-    if {len(label) for label in characters} != {1} or len(set(characters)) < len(characters):
-        owner.refuse(key, "different single characters")
-    return characters

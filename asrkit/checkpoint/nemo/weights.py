@@ -31,7 +31,24 @@ IN_A_BLOCK = {
     r"(?<=\d)\.norm\.": ".norm_out.",
     r"blocks": "layers",
 }
+IN_A_DECODER_BLOCK = {
+    "self_attention.norm": "layer_norm_1",
+    "self_attention.query_key_value": "first_sub_layer.{query,key,value}_net",
+    "self_attention.output": "first_sub_layer.out_projection",
+    "cross_attention.norm": "layer_norm_2",
+    "cross_attention.query": "second_sub_layer.query_net",
+    "cross_attention.key_value": "second_sub_layer.{key,value}_net",
+    "cross_attention.output": "second_sub_layer.out_projection",
+    "feed_forward.norm": "layer_norm_3",
+    "feed_forward.expand": "third_sub_layer.dense_in",
+    "feed_forward.output": "third_sub_layer.dense_out",
+}
 ELSEWHERE = {
+    "attention.project": "encoder_decoder_proj",
+    "attention.embedding": "transf_decoder._embedding.token_embedding",
+    "attention.embedding_norm": "transf_decoder._embedding.layer_norm",
+    "attention.norm": "transf_decoder._decoder.final_layer_norm",
+    "attention.output_bias": "log_softmax.mlp.layer0.bias",
     "features.window": "preprocessor.featurizer.window",
     "features.filters": "preprocessor.featurizer.fb",
     "encoder.subsample.project": "encoder.pre_encode.out",
@@ -94,11 +111,14 @@ def stored_weights(
 
 
 def parts_of(stored_name: str) -> list[str]:
-    return [stored_name.format(part) for part in "qkv"] if "{}" in stored_name else [stored_name]
+    """The tensors that are joined into one: those listed in braces, or for {} q, k and v."""
+    if not (found := re.fullmatch(r"(.*)\{(.*)\}(.*)", stored_name)):
+        return [stored_name]
+    return [found[1] + part + found[3] for part in (found[2] or "q,k,v").split(",")]
 
 
 def nemo_name(name: str, config: dict[str, Any]) -> str:
-    """NeMo's name for a tensor, with {} for q, k or v where three of its tensors make one."""
+    """NeMo's name for a tensor, with braces where several of its tensors make one."""
     if name.startswith("encoder.blocks"):
         for pattern, replacement in IN_A_BLOCK.items():
             name = re.sub(pattern, replacement, name)
@@ -108,6 +128,8 @@ def nemo_name(name: str, config: dict[str, Any]) -> str:
         place = 3 * int(stage[1]) - 1 + int(stage[2]) if stage[2] else 2 * int(stage[1])
         return f"encoder.pre_encode.conv.{place}.{stage[3]}"
     layer, _, part = name.rpartition(".")
+    if block := re.fullmatch(r"attention\.blocks\.(\d+)\.(.+)", layer):
+        return f"transf_decoder._decoder.layers.{block[1]}.{IN_A_DECODER_BLOCK[block[2]]}.{part}"
     if layer == "transducer.joint.output":  # after the activation, and after any dropout
         return f"joint.joint_net.{2 if config['transducer']['joint']['dropout'] else 1}.{part}"
     if layer == "ctc.output":
