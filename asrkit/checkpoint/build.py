@@ -15,18 +15,21 @@ from asrkit.heads import HEADS
 from asrkit.memory import free_memory, is_out_of_memory
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import TARGET, construct, flatten, import_target
+from asrkit.text.prompts.language import AUTO, LanguageFormat
 
 ENCODER_SIZES = {"output_dim": "its states' size", "subsampling": "its input frames for each state"}
 # A model file may be anyone's, so it can build only these. List no class with side effects.
 SAFE = """LogMel PrecomputedFeatures SpecAugment ConformerEncoder CtcHead Joint LstmPredictor
-StatelessPredictor AttentionDecoder"""
+StatelessPredictor AttentionDecoder LanguageConditioning"""
 OWN_CLASSES = {f"asrkit.nn.{name}": getattr(asrkit.nn, name) for name in SAFE.split()}
+# Arguments that format version 1 lacks. A file names them only if its model uses them.
+VERSION_2_ARGUMENTS = {"chunk_contexts", "offline_share"}
 
 
 def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> SpeechModel:
     """Without `trust_code`, only `OWN_CLASSES` are built."""
 
-    def part(section: Any, name: str, **sizes: int) -> Any:
+    def part(section: Any, name: str, **sizes: int | None) -> Any:
         name = f"model.{name}"
         factory = find_class(section, name, trust_code)
         options = {key: value for key, value in section.items() if key != TARGET}
@@ -36,7 +39,11 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
         return within_memory(build, name)
 
     def assemble(
-        features: Any, encoder: Any, augment: Any = None, prompt: Any = None
+        features: Any,
+        encoder: Any,
+        augment: Any = None,
+        prompt: Any = None,
+        conditioning: Any = None,
     ) -> SpeechModel:
         if not any(config.get(name) is not None for name in HEADS):
             raise ValueError(f"it has no head. Choose heads={'|'.join([*HEADS, 'hybrid'])}")
@@ -51,11 +58,34 @@ def build_model(config: Any, vocabulary_size: int, *, trust_code: bool) -> Speec
         for name, kind in HEADS.items():
             if config.get(name) is not None:
                 heads[name] = kind.build(config[name], part, encoder.output_dim, vocabulary_size)
-        return SpeechModel(features=features, augment=augment, encoder=encoder, heads=heads)
+        if sizes := conditioning_sizes(config):
+            conditioning = part(conditioning, "conditioning", dim=encoder.output_dim, **sizes)
+        return SpeechModel(
+            features=features,
+            augment=augment,
+            encoder=encoder,
+            heads=heads,
+            conditioning=conditioning,
+        )
 
     if not isinstance(config, Mapping):
         raise UserError(f"model is a group of keys and cannot be {config!r}. Set model.KEY.")
     return construct(assemble, {key: x for key, x in config.items() if key not in HEADS}, "model")
+
+
+def conditioning_sizes(config: Mapping[str, Any]) -> dict[str, int | None]:
+    """What `model.conditioning` takes from `model.prompt`. Empty for a model without it."""
+    prompt = config.get("prompt")
+    is_language = isinstance(prompt, Mapping) and prompt.get("format") == "language"
+    if is_language != (config.get("conditioning") is not None):
+        raise ValueError("conditioning and prompt.format=language need each other")
+    if not is_language:
+        return {}
+    for name, kind in HEADS.items():
+        if kind.takes_prompt and config.get(name) is not None:
+            raise ValueError(f"the {name} head cannot take a language-conditioned model's prompt")
+    layout = construct(LanguageFormat, config["prompt"], "model.prompt", tokenizer=None)
+    return {"size": layout.size, "auto": layout.languages.get(AUTO)}
 
 
 def refuse_too_large(build: Callable[[], nn.Module], name: str) -> None:
@@ -157,13 +187,14 @@ def with_defaults(config: Any) -> Any:
         return config
     complete = {key: with_defaults(value) for key, value in config.items()}
     if config.get(TARGET) in OWN_CLASSES:
+        unused = () if VERSION_2_ARGUMENTS & config.keys() else VERSION_2_ARGUMENTS
         for parameter in inspect.signature(OWN_CLASSES[config[TARGET]]).parameters.values():
-            if parameter.default is not parameter.empty:
+            if parameter.default is not parameter.empty and parameter.name not in unused:
                 complete.setdefault(parameter.name, parameter.default)
     return complete
 
 
 def only_affects_training(key: str) -> bool:
     """Whether this dotted key of the model's config leaves inference unchanged."""
-    regularizers = "dropout", "features.dither", "stochastic_depth"
+    regularizers = "dropout", "features.dither", "stochastic_depth", "auto_share", "offline_share"
     return key.partition(".")[0] == "augment" or key.endswith(regularizers)

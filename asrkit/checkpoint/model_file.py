@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from asrkit import __version__
-from asrkit.checkpoint.build import model_with_weights, with_defaults
+from asrkit.checkpoint.build import VERSION_2_ARGUMENTS, model_with_weights, with_defaults
 from asrkit.checkpoint.hub import Repository
 from asrkit.checkpoint.tensor_file import read_metadata, read_tensors, write_tensors
 from asrkit.errors import UserError, first_line
@@ -63,6 +63,8 @@ class ModelBundle:
     @property
     def format_version(self) -> int:
         if self.config.get("prompt") or self.tokenizer.kind != DEFAULT_KIND:
+            return 2
+        if VERSION_2_ARGUMENTS & self.config["encoder"].keys():
             return 2
         return max(HEADS[name].format_version for name in self.model.heads)
 

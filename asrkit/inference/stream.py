@@ -1,5 +1,7 @@
 """Streaming recognition: text while the audio is still arriving."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import soxr
 import torch
@@ -15,6 +17,7 @@ from asrkit.inference.transcript import Transcript
 from asrkit.inference.words import token_texts
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.nn.streaming import EncoderStream, FeatureStream, obstacles_to_streaming
+from asrkit.types import Padded, Prompt
 
 OPEN_WORDS = 2  # later tokens can still lengthen the last word, or attach it to the one before
 OPEN_TOKENS = 16
@@ -27,8 +30,12 @@ class Stream:
     """
 
     @torch.no_grad()
-    def __init__(self, bundle: ModelBundle, head: str, sample_rate: float) -> None:
+    def __init__(
+        self, bundle: ModelBundle, head: str, sample_rate: float, prompts: Sequence[Prompt] = ()
+    ) -> None:
+        """`prompts` has the utterance's one prompt. Without it, the model's default is taken."""
         model = bundle.model
+        self.search = choose_head(model, head).stream()  # first: no encoder would help this head
         if model.precomputed:
             raise UserError(
                 "This model takes stored features, and a stream is audio. Transcribe whole "
@@ -42,7 +49,7 @@ class Stream:
         self.bundle, self.model, self.tokenizer = bundle, model, bundle.tokenizer
         self.features = FeatureStream(model.features)
         self.encoder = EncoderStream(model.encoder)  # type: ignore[arg-type]
-        self.search = choose_head(model, head).stream()
+        self.prompts = prompts or bundle.prompter().prompts([None])
         self.resampler = None
         if sample_rate != model.sample_rate:
             self.resampler = soxr.ResampleStream(sample_rate, model.sample_rate, 1, quality="HQ")
@@ -111,18 +118,27 @@ class Stream:
             return
         with torch.autocast(device.type, enabled=False):
             while features.ready >= encoder.wanted:
-                self.search.add(refuse_non_finite(encoder(features.take(encoder.wanted))))
+                self.search_in(encoder(features.take(encoder.wanted)))
             if is_last:
-                self.search.add(refuse_non_finite(encoder(features.take(features.ready), True)))
+                self.search_in(encoder(features.take(features.ready), True))
         refuse_bad_scores([self.search.found])
+
+    def search_in(self, encoded: Tensor) -> None:
+        """Search the encoder's next states, (frames, dim)."""
+        batch = Padded(encoded[None], torch.tensor([len(encoded)]))
+        self.search.add(refuse_non_finite(self.model.conditioned(batch, self.prompts).values[0]))
 
 
 def transcribe_in_blocks(
-    bundle: ModelBundle, head: str, utterance: Utterance, differing: set[str]
+    bundle: ModelBundle,
+    head: str,
+    utterance: Utterance,
+    differing: set[str],
+    prompts: Sequence[Prompt] = (),
 ) -> Transcript:
     """Transcribe a file block by block. Unreadable audio raises `RowError`."""
     rate = native_rate(utterance)
-    stream = Stream(bundle, head, rate)
+    stream = Stream(bundle, head, rate, prompts)
     for block in load_blocks(utterance, rate, differing):
         stream.feed(block)
     return stream.finish(utterance.id)

@@ -1,5 +1,6 @@
 """The model and its parts. Configs and model files name the classes exported here."""
 
+from asrkit.nn.conditioning import LanguageConditioning
 from asrkit.nn.conformer import ConformerEncoder
 from asrkit.nn.decoder import AttentionDecoder
 from asrkit.nn.features import LogMel, SpecAugment
@@ -12,6 +13,7 @@ __all__ = [
     "ConformerEncoder",
     "CtcHead",
     "Joint",
+    "LanguageConditioning",
     "LogMel",
     "LstmPredictor",
     "Padded",

@@ -161,6 +161,14 @@ def context_mask(count: int, context: Sequence[int], chunked: bool, device: torc
     return ((offsets > left) & (left >= 0)) | ((-offsets > right) & (right >= 0))
 
 
+def chunk_mask(count: int, context: Sequence[int], device: torch.device) -> Tensor:
+    """As `context_mask`, where a query sees its chunk, and `left` and `right` frames around it."""
+    left, chunk, right = context
+    positions = torch.arange(count, device=device)
+    offsets = positions - (positions // chunk * chunk)[:, None]  # from the chunk's first frame
+    return (offsets < -left) | (offsets >= chunk + right)
+
+
 def relative_sinusoids(queries: int, keys: int, dim: int, device: torch.device) -> Tensor:
     """Encode the offsets i - j from keys - 1 down to -queries. The queries are the last keys."""
     offsets = (keys - 1 - torch.arange(keys + queries, device=device)).float()

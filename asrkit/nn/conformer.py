@@ -10,12 +10,19 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from asrkit.nn.arguments import check_padded
-from asrkit.nn.attention import Cache, Frames, RelativeAttention, context_mask, relative_sinusoids
+from asrkit.nn.attention import (
+    Cache,
+    Frames,
+    RelativeAttention,
+    chunk_mask,
+    context_mask,
+    relative_sinusoids,
+)
 from asrkit.nn.batch_norm import MaskedBatchNorm
 from asrkit.nn.convolution import Depthwise
 from asrkit.nn.dispatch import Dropout, Linear, is_compiling_to_train, is_eager_on_cpu
 from asrkit.nn.subsampling import Subsampling
-from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range, checks_types
+from asrkit.settings import BelowOne, Count, CountOrZero, Fraction, Layers, Range, checks_types
 from asrkit.types import Padded
 
 Kernel = Annotated[int, Range("an odd whole number above 0", lambda n: n > 0 and n % 2 == 1)]
@@ -26,6 +33,25 @@ Context = Annotated[
         lambda x: len(x) == 2 and -1 <= min(x) <= max(x) < 2**31,
     ),
 ]
+ChunkContext = Annotated[
+    list[int],
+    Range(
+        "frames as [left,chunk,right], with a chunk of 1 or more",
+        lambda x: len(x) == 3 and x[1] > 0 and 0 <= min(x) <= max(x) < 2**31,
+    ),
+]
+ChunkContexts = Annotated[
+    list[list[int]],
+    Range(
+        "lists of frames as [[left,...],[chunk,...],[right,...]], with chunks of 1 or more",
+        lambda x: (
+            len(x) == 3
+            and all(0 <= min(y, default=-1) <= max(y) < 2**31 for y in x)
+            and 0 not in x[1]
+        ),
+    ),
+]
+OFFLINE_SHARE = 0.3  # the weight of Parakeet Unified's offline loss
 WORTH_RECOMPUTING = 2**20  # elements; a smaller feed-forward activation is saved instead
 
 
@@ -54,6 +80,10 @@ class ConformerEncoder(nn.Module):
         causal_subsampling: subsamples with no lookahead.
         convolution_lookahead: the future frames that the convolution sees; centred if None.
         stochastic_depth: the last block's drop probability, falling linearly to 0 for the first.
+        chunk_contexts: for a unified offline and streaming model, in place of `contexts`: the
+            left contexts, chunk sizes and right contexts, of which a training batch draws one each.
+            Inference has full attention, unless the attribute `chunk_context` is set.
+        offline_share: the share of such a model's training batches that have full attention.
     """
 
     @checks_types
@@ -80,6 +110,8 @@ class ConformerEncoder(nn.Module):
         causal_subsampling: bool = False,
         convolution_lookahead: CountOrZero | None = None,
         stochastic_depth: BelowOne = 0.0,
+        chunk_contexts: ChunkContexts | None = None,
+        offline_share: Fraction = OFFLINE_SHARE,
     ) -> None:
         super().__init__()
         lookahead = kernel // 2 if convolution_lookahead is None else convolution_lookahead
@@ -87,6 +119,12 @@ class ConformerEncoder(nn.Module):
             raise ValueError(f"convolution_lookahead must be less than kernel ({kernel})")
         if (chunked or global_tokens) and not contexts:
             raise ValueError("chunked and global_tokens have no effect without contexts")
+        if contexts and chunk_contexts:
+            raise ValueError("contexts and chunk_contexts both limit attention. Leave one out")
+        if offline_share != OFFLINE_SHARE and not chunk_contexts:
+            raise ValueError("offline_share has no effect without chunk_contexts")
+        self.chunk_contexts, self.offline_share = chunk_contexts, offline_share
+        self.chunk_context: list[int] | None = None  # [left, chunk, right], in inference
         self.contexts, self.chunked, self.global_tokens = contexts, chunked, global_tokens
         self.kernel, self.convolution_lookahead = kernel, lookahead
         self.drop_rates = [stochastic_depth * n / max(1, layers - 1) for n in range(layers)]
@@ -148,7 +186,16 @@ class ConformerEncoder(nn.Module):
             if self.training and len(self.contexts) > 1:
                 context = self.contexts[torch.randint(len(self.contexts), (), device="cpu")]
             mask = mask | context_mask(count, context, self.chunked, valid.device)
+        elif chunks := self._draw_chunks(count) if self.training else self.chunk_context:
+            mask = mask | chunk_mask(count, chunks, valid.device)
         return Frames(valid, mask, relative_sinusoids(count, count, self.output_dim, valid.device))
+
+    def _draw_chunks(self, count: int) -> list[int] | None:
+        if not self.chunk_contexts:
+            return None
+        if torch.rand((), device="cpu") < self.offline_share:
+            return [count, 1, count]  # a mask of the same shape, so that one compiled graph serves
+        return [sizes[torch.randint(len(sizes), (), device="cpu")] for sizes in self.chunk_contexts]
 
 
 class ConformerBlock(nn.Module):

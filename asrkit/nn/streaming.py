@@ -15,6 +15,8 @@ def obstacles_to_streaming(model: SpeechModel) -> list[str]:
     features, encoder = model.features, model.encoder
     if type(features) is not LogMel or type(encoder) is not ConformerEncoder:
         return ["its features or its encoder are not asrkit's own"]
+    if encoder.chunk_contexts:
+        return ["its attention (chunked_limited_with_rc) needs buffered streaming, not a cache"]
     left, right = encoder.contexts[0] if encoder.contexts else (-1, -1)
     obstacles = {
         "it normalises its features over the utterance": features.normalize is True,

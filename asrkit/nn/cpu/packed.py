@@ -62,7 +62,7 @@ def encode_packed(encoder: Any, features: Padded) -> Padded:
     limit = (MAX_FLOAT32_FRAMES if is_float32 else MAX_FRAMES) * torch.get_num_threads()
     size = math.ceil(len(x) / (workers * math.ceil(len(x) / limit)))
     chunks = [slice(start, start + size) for start in range(0, len(x), size)]
-    in_bfloat16 = not (is_float32 or encoder.contexts) and has_bfloat16()
+    in_bfloat16 = not (is_float32 or encoder.contexts or encoder.chunk_context) and has_bfloat16()
     run_blocks(encoder.blocks, x, chunks, utterances, for_each, attend_in_bfloat16=in_bfloat16)
     return Padded.stack(x.split(lengths))
 

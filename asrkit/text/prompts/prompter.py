@@ -9,10 +9,15 @@ from asrkit.settings import construct
 from asrkit.text.prompts.canary import CanaryFormat
 from asrkit.text.prompts.fields import Fields, language_field, prompt_fields
 from asrkit.text.prompts.format import PromptError, PromptFormat
+from asrkit.text.prompts.language import LanguageFormat
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
-FORMATS: dict[str, Callable[..., PromptFormat]] = {"canary": CanaryFormat, "canary2": CanaryFormat}
+FORMATS: dict[str, Callable[..., PromptFormat]] = {
+    "canary": CanaryFormat,
+    "canary2": CanaryFormat,
+    "language": LanguageFormat,
+}
 MOST_CACHED = 4096  # prompts; with a context, each row may have its own
 
 
