@@ -9,7 +9,7 @@ data:
   num_workers: 0
 
 decoding:
-  head: null  # transducer or ctc; null is the transducer where the model has one
+  head: null  # transducer, attention or ctc; null is the first of those that the model has
   beam: 1  # 1 is greedy
   nbest: 1  # texts for each utterance, in jsonl
   window: null  # the longest piece of long audio, in seconds; null is what the model trained on
@@ -22,6 +22,16 @@ decoding:
   cuda_graphs: false  # for greedy transducer search on a GPU
   stream: false  # chunk by chunk, with a model that was trained for it
   lookahead: null  # in frames, one of those that it was trained with; null is the first
+  # The prompt, for a model that takes one. A row's own fields come first, and null is the model's.
+  source_lang: null  # the language of the speech, such as en
+  target_lang: null  # that of the text; another than source_lang asks for a translation
+  pnc: null  # punctuation and capitals, yes or no
+  task: null  # asr or ast, in the format canary; the languages imply it
+  itn: null  # this and the rest are of the format canary2; inverse text normalisation, yes or no
+  timestamp: null  # yes or no
+  diarize: null  # yes or no
+  emotion: null  # such as neutral
+  decodercontext: null  # the text that came before the utterance
 
 trainer:
   accelerator: auto

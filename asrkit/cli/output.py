@@ -54,7 +54,7 @@ def write(
     is_rank_zero: bool,
 ) -> int:
     """Do `work` on every rank, write on rank zero, and return the exit code."""
-    from asrkit.inference.formats import SUBTITLES, render
+    from asrkit.inference.formats import SUBTITLES, complaints, render
 
     kind = options.format
     if kind in SUBTITLES and (count := len({row.source for row in chain(*corpora)})) > 1:
@@ -74,9 +74,9 @@ def write(
         if len(failures) == len(outcomes):
             others = f" The other {len(failures) - 1} failed too." if len(failures) > 1 else ""
             raise UserError(f"{failures[0]}{others}")
-        for failure in failures:
-            log.error("%s", failure)
+        for message in (messages := [*complaints(outcomes, chain(*corpora))]):
+            log.error("%s", message)
         texts = render(outcomes, chain(*corpora), kind)
         file.writelines(text.encode() for text in texts)
         file.flush()
-    return 1 if failures else 0
+    return 1 if messages else 0

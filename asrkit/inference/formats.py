@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 from urllib.parse import quote
@@ -12,12 +12,13 @@ from urllib.parse import quote
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.inference.subtitles import Part, parts_of, subtitles
-from asrkit.inference.transcript import Outcome, Transcript
+from asrkit.inference.transcript import Outcome, Transcript, describe_fault
 from asrkit.logs import CONTROL_CHARACTERS, printable
 
 log = logging.getLogger(__name__)
 
 SUBTITLES = ("srt", "vtt")
+LEFT_OUT_IF_EMPTY = ("nbest", "left_out", "fault")
 # A space ends a field, and ;; starts a comment.
 NOT_IN_A_CTM_ID = re.compile(rf"\s|^;|{CONTROL_CHARACTERS.pattern}")
 
@@ -33,6 +34,16 @@ def render(outcomes: Iterable[Outcome], utterances: Iterable[Utterance], kind: s
         return [as_json(json_row(*row)) + "\n" for row in rows]
     # Only its place identifies a line of text, so a row that failed has an empty one.
     return [lines_of(x, kind) if isinstance(x, Transcript) else "\n" for x, _ in rows]
+
+
+def complaints(outcomes: Iterable[Outcome], utterances: Iterable[Utterance]) -> Iterator[str]:
+    """A message for each utterance that failed, or whose text is faulty."""
+    for outcome, row in zip(outcomes, utterances, strict=True):
+        name = row.origin if row.id == row.origin else f"{row.origin} ({row.id})"
+        if isinstance(outcome, UserError):
+            yield str(outcome)
+        elif outcome.fault:
+            yield describe_fault(outcome, name)
 
 
 def lines_of(transcript: Transcript, kind: str, channel: int = 1) -> str:
@@ -54,7 +65,7 @@ def json_row(outcome: Outcome, utterance: Utterance) -> dict[str, Any]:
         row["channel"] = channels[0] if len(channels) == 1 else channels
     if isinstance(outcome, UserError):
         return row | {"text": "", "words": [], "error": str(outcome)}
-    return row | {k: v for k, v in asdict(outcome).items() if v or k not in ("nbest", "left_out")}
+    return row | {k: v for k, v in asdict(outcome).items() if v or k not in LEFT_OUT_IF_EMPTY}
 
 
 def as_json(value: Any) -> str:

@@ -19,6 +19,7 @@ from asrkit.heads import Head, HeadName
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS as LONGEST
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import CountOrZero, NonNegative, Range, construct
+from asrkit.text.prompts.fields import PromptKeys
 from asrkit.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,8 @@ NOT_FOR_STREAMS = {"beam", "window", "agc", "lm", "boost", "cuda_graphs"}
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """The `decoding` keys, which `configs/inference.yaml` explains."""
+class SearchKeys:
+    """The `decoding` keys that choose the search, and cut long audio for it."""
 
     head: HeadName | None = None
     beam: BeamWidth = 1
@@ -50,6 +51,11 @@ class Decoding:
     stream: bool = False
     lookahead: CountOrZero | None = None
     agc: bool = True
+
+
+@dataclass(frozen=True)
+class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields come first
+    """The `decoding` keys, which `configs/inference.yaml` explains."""
 
     @classmethod
     def parse(cls, section: Any) -> Self:

@@ -1,12 +1,13 @@
 """A loaded model that turns audio into text."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +38,7 @@ from asrkit.inference.chunks import joined, report_left_out
 from asrkit.inference.inputs import Audio, clips_of, read_inputs
 from asrkit.inference.options import Decoding
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
+from asrkit.inference.prompts import PromptCheck
 from asrkit.inference.stored_features import (
     format_of_model,
     no_audio,
@@ -46,10 +48,11 @@ from asrkit.inference.stored_features import (
     without_overlaps,
 )
 from asrkit.inference.stream import Stream, transcribe_in_blocks
-from asrkit.inference.transcript import Outcome, Transcript
+from asrkit.inference.transcript import Outcome, Transcript, describe_fault
 from asrkit.kernels.tf32 import allow_tf32
 from asrkit.settings import check_path, check_type, check_value
-from asrkit.types import Batch, Padded
+from asrkit.text.prompts.prompter import Prompter
+from asrkit.types import Batch, Padded, Prompt
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +77,8 @@ def load(
         precision: Of the encoder: 32, "int8", "bf16-true", "bf16-mixed", "16-mixed", or "auto".
         tf32: Let a GPU use TF32 for what stays in float32, as validation does.
         trust_code: Build the classes outside asrkit that the model names, which runs their code.
-        **decoding: The `decoding` keys, such as `head="ctc"`, `beam=4` or `lm="model.arpa"`.
+        **decoding: The `decoding` keys, such as `head="ctc"`, `beam=4` or `lm="model.arpa"`, and
+            for a model that takes a prompt `source_lang="en"`, `target_lang="de"` or `pnc=False`.
 
     Raises:
         UserError: If the model cannot be read, or an argument does not suit it.
@@ -110,6 +114,8 @@ class Recognizer:
         self.model = self.bundle.model
         head = choose_head(self.model, self.decoding.head)
         self.head, self.method = head.name, self.decoding.method(self.bundle, head, self.device)
+        prompter = self.bundle.prompter(self.decoding.prompt_fields)
+        self.prompts = PromptCheck(prompter, head, warns=self.ranks.is_rank_zero)
         self.longest_uncut, self.window = self.decoding.limits(self.bundle)
         self.decoding.choose_lookahead(self.model)
         features = self.model.precomputed
@@ -128,6 +134,21 @@ class Recognizer:
                 raise UserError(f"{changed[0]} has no effect beside decoding.stream. Leave it out.")
         convert_weights(self.model, self.weight_type, self.device)
         self.model.to(self.device).eval()
+
+    @property
+    def prompter(self) -> Prompter:
+        """Makes a row's prompt from its fields and the `decoding` keys."""
+        return self.prompts.prompter
+
+    def prompted(self, keys: dict[str, Any]) -> Self:
+        """A recognizer with the same model, and these keys of the prompt in place of its own."""
+        other = copy.copy(self)
+        other.prompts = self.prompts.with_keys(keys)
+        return other
+
+    def check_prompts(self, corpora: Iterable[Corpus]) -> None:
+        """Refuse the first row whose prompt the model lacks, or the head cannot follow."""
+        self.prompts.check(chain(*corpora))
 
     def stream(self, *, sample_rate: int | None = None) -> Stream:
         """Start streaming recognition of one utterance of any length, with greedy search.
@@ -149,6 +170,7 @@ class Recognizer:
         *,
         sample_rate: int | None = None,
         channels: Channels = "average",
+        **prompt: Any,
     ) -> list[Transcript]:
         """Transcribe audio of any length.
 
@@ -160,10 +182,16 @@ class Recognizer:
                 array (frames, width).
             sample_rate: Of the arrays and tensors, in Hz. Other inputs give their own.
             channels: "average", a channel's number from 0, or "split" for an utterance a channel.
+            **prompt: `source_lang`, `target_lang`, `pnc` and the prompt's other keys, in place of
+                those given to `load`. The fields of a corpus's rows come before both.
 
         Returns:
             A transcript for each utterance, in input order. Unreadable audio raises `UserError`.
         """
+        if prompt:
+            return self.prompted(prompt).transcribe(
+                inputs, sample_rate=sample_rate, channels=channels
+            )
         check_value("channels", channels, Channels)
         forget_stores()
         if not self.feature_format:
@@ -172,20 +200,29 @@ class Recognizer:
             corpora, clips = read_feature_inputs(inputs, self.feature_format)
         else:
             raise no_audio(self.feature_format, "sample_rate and channels describe audio")
+        self.prompts.check(chain(*corpora.values()), has_arrays=bool(clips))
         owners = [position for position, corpus in corpora.items() for _ in range(len(corpus))]
         positions = [position for position, _ in clips]  # an array's channels share one
         found = self.transcribe_clips(dict(enumerate(clip for _, clip in clips)))
         results = [(positions[key], replace(x, id=str(positions[key]))) for key, x in found]
-        outcomes = self.transcribe_corpora([*corpora.values()])
+        outcomes = self.transcribe_rows(self.dataset_of([*corpora.values()]))
         for position, outcome in zip(owners, outcomes, strict=True):
             if isinstance(outcome, UserError):
                 raise outcome
             results.append((position, outcome))
-        return [transcript for _, transcript in sorted(results, key=lambda pair: pair[0])]
+        results.sort(key=lambda pair: pair[0])
+        for position, x in results:
+            if x.fault:
+                log.warning(describe_fault(x, x.id if position in corpora else f"input {position}"))
+        return [transcript for _, transcript in results]
 
     def transcribe_corpora(self, corpora: Sequence[Corpus]) -> list[Outcome]:
         """For each utterance in order, its transcript or the reason that it has none."""
-        whole = self.dataset_of(corpora)
+        self.check_prompts(corpora)
+        return self.transcribe_rows(self.dataset_of(corpora))
+
+    def transcribe_rows(self, whole: SpeechDataset) -> list[Outcome]:
+        """As `transcribe_corpora`, for rows whose prompts have been checked."""
         differing: set[str] = set()
         if self.decoding.stream:
             work = partial(transcribe_in_blocks, self.bundle, self.head, differing=differing)
@@ -224,7 +261,8 @@ class Recognizer:
         chunk_rows = np.arange(len(whole), len(dataset))
         outcomes: dict[int, Outcome] = {}
         for batch in self.batches(dataset, np.concatenate([np.flatnonzero(~is_long), chunk_rows])):
-            outcomes.update(zip(batch.rows, self.decode(batch.audio, batch.ids), strict=True))
+            found = self.decode(batch.audio, batch.ids, self.prompter.prompts(batch.fields))
+            outcomes.update(zip(batch.rows, found, strict=True))
             outcomes.update({row: UserError(why) for row, why in batch.unreadable.items()})
             differing |= batch.differing_channels
         outcomes = self.ranks.merge(outcomes)
@@ -312,9 +350,16 @@ class Recognizer:
             own = sorted(found[key].items())
             yield key, self.join(str(key), own, left_out[key]) if key in long else own[0][1]
 
-    def decode(self, audio: Padded, ids: Sequence[str]) -> list[Transcript]:
-        """Transcribe one batch of `audio` (B, samples), without cutting it, under these `ids`."""
+    def decode(
+        self, audio: Padded, ids: Sequence[str], prompts: Sequence[Prompt] = ()
+    ) -> list[Transcript]:
+        """Transcribe one batch of `audio` (B, samples), without cutting it, under these `ids`.
+
+        Without `prompts`, a model that takes one gets that of the `decoding` keys.
+        """
+        if not prompts and ids and (prompt := self.prompts.prompt()):
+            prompts = [prompt] * len(ids)
         with allow_tf32(self.tf32):
-            found = search(self.model, audio, [self.head], self.precision, self.method)[self.head]
+            by_head = search(self.model, audio, [self.head], self.precision, self.method, prompts)
         spell = partial(Transcript.from_hypothesis, bundle=self.bundle, nbest=self.decoding.nbest)
-        return [*map(spell, ids, found, audio.lengths.tolist())]
+        return [*map(spell, ids, by_head[self.head], audio.lengths.tolist())]

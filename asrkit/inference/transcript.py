@@ -19,18 +19,21 @@ class Word:
 
     Attributes:
         word: Its text, with any punctuation that is attached to it.
-        start: Seconds from the start of the utterance to the frame of its first token.
+        start: Seconds from the start of the utterance to the frame of its first token. Like `end`,
+            it is None in a translation, and where no head of the model could align the word.
         end: Seconds from the start of the utterance to the end of the frame of its last token.
         confidence: The probability of its least likely token, from 0 to 1.
     """
 
     word: str
-    start: float
-    end: float
+    start: float | None
+    end: float | None
     confidence: float
 
     def later_by(self, seconds: float) -> Self:
         """The same word with both timestamps shifted by `seconds`."""
+        if self.start is None or self.end is None:
+            return self
         return replace(self, start=round(self.start + seconds, 3), end=round(self.end + seconds, 3))
 
 
@@ -57,6 +60,7 @@ class Transcript:
         words: Its words, with timestamps and confidences.
         nbest: With `nbest` above 1, the `text` and `score` of the best hypotheses, best first.
         left_out: Seconds of long audio that the VAD took for silence, and that were not decoded.
+        fault: Why `text` is no proper text, if the search looped or ran to its length limit.
     """
 
     id: str
@@ -64,6 +68,7 @@ class Transcript:
     words: list[Word]
     nbest: list[Alternative] = field(default_factory=list)
     left_out: float = 0.0
+    fault: str | None = None
 
     @classmethod
     def from_hypothesis(
@@ -81,18 +86,22 @@ class Transcript:
         tokens, frames = hypothesis.tokens, hypothesis.frames
         spelling = spelling or tokenizer.words(tokens)
         for word, span in (x for own in spelling for x in split_unspaced(tokenizer, tokens, *own)):
+            confidence = round(math.exp(min(hypothesis.log_probs[span])), 4)
+            if not frames:
+                words.append(Word(word, None, None, confidence))
+                continue
             first, last = spoken_ends(tokenizer, tokens, word, span)
             end = min((frames[last] + 1) * frame_seconds, duration)
             start = min(frames[first] * frame_seconds, max(0, end - frame_seconds / 2))
-            confidence = math.exp(min(hypothesis.log_probs[span]))
-            words.append(Word(word, round(start, 3), round(end, 3), round(confidence, 4)))
+            words.append(Word(word, round(start, 3), round(end, 3), confidence))
         alternatives: dict[str, Alternative] = {}  # different tokens can spell one text
         if nbest > 1:
             for other in [hypothesis, *hypothesis.runners_up]:
                 text = tokenizer.decode(other.tokens)
                 alternatives.setdefault(text, Alternative(text, round(other.score, 4)))
         text = " ".join(word for word, _ in spelling)
-        return cls(utterance_id, text, marks_attached(words), [*alternatives.values()][:nbest])
+        best = [*alternatives.values()][:nbest]
+        return cls(utterance_id, text, marks_attached(words), best, fault=hypothesis.fault)
 
     @classmethod
     def join(
@@ -103,7 +112,18 @@ class Transcript:
         text = join_texts([chunk.text for _, chunk in chunks])
         scores = [chunk.nbest[0].score for _, chunk in chunks if chunk.nbest]
         nbest = [Alternative(text, round(sum(scores), 4))] if scores else []
-        return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)))
+        faults = [f"{x.fault} in the chunk at {start:.1f} s" for start, x in chunks if x.fault]
+        more = f", and {len(faults) - 1:,} later chunks are faulty too" if len(faults) > 1 else ""
+        fault = faults[0] + more if faults else None
+        return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)), fault)
+
+
+def describe_fault(transcript: Transcript, name: str) -> str:
+    """The message for a transcript with a fault, whose utterance is called `name`."""
+    return (
+        f"{name}: its text is faulty: {transcript.fault}. Try a wider decoding.beam, or a shorter "
+        "decoding.window."
+    )
 
 
 def marks_attached(words: Iterable[Word]) -> list[Word]:
