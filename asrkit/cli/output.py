@@ -74,7 +74,7 @@ def write(
         if len(failures) == len(outcomes):
             others = f" The other {len(failures) - 1} failed too." if len(failures) > 1 else ""
             raise UserError(f"{failures[0]}{others}")
-        for message in (messages := [*complaints(outcomes, chain(*corpora))]):
+        for message in (messages := [*complaints(outcomes, chain(*corpora), kind)]):
             log.error("%s", message)
         texts = render(outcomes, chain(*corpora), kind)
         file.writelines(text.encode() for text in texts)

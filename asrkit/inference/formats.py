@@ -6,8 +6,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
+from itertools import groupby, pairwise
 from typing import Any
 from urllib.parse import quote
+
+import numpy as np
 
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
@@ -18,6 +21,7 @@ from asrkit.logs import CONTROL_CHARACTERS, printable
 log = logging.getLogger(__name__)
 
 SUBTITLES = ("srt", "vtt")
+TIMED = (*SUBTITLES, "ctm")  # the formats that cannot do without word times
 LEFT_OUT_IF_EMPTY = ("nbest", "left_out", "fault")
 # A space ends a field, and ;; starts a comment.
 NOT_IN_A_CTM_ID = re.compile(rf"\s|^;|{CONTROL_CHARACTERS.pattern}")
@@ -25,7 +29,9 @@ NOT_IN_A_CTM_ID = re.compile(rf"\s|^;|{CONTROL_CHARACTERS.pattern}")
 
 def render(outcomes: Iterable[Outcome], utterances: Iterable[Utterance], kind: str) -> list[str]:
     """The parts of a file in the format `kind`, from one outcome for each utterance."""
-    rows = zip(outcomes, utterances, strict=True)
+    rows: Iterable[tuple[Outcome, Utterance]] = zip(outcomes, utterances, strict=True)
+    if kind in TIMED:
+        rows = [(x if isinstance(x, UserError) else with_times(x, u.duration), u) for x, u in rows]
     if kind in SUBTITLES:
         return [subtitles(words_by_channel(rows), kind)]
     if kind == "ctm":
@@ -36,14 +42,37 @@ def render(outcomes: Iterable[Outcome], utterances: Iterable[Utterance], kind: s
     return [lines_of(x, kind) if isinstance(x, Transcript) else "\n" for x, _ in rows]
 
 
-def complaints(outcomes: Iterable[Outcome], utterances: Iterable[Utterance]) -> Iterator[str]:
-    """A message for each utterance that failed, or whose text is faulty."""
+def complaints(
+    outcomes: Iterable[Outcome], utterances: Iterable[Utterance], kind: str
+) -> Iterator[str]:
+    """A message for each utterance that failed, is faulty, or lacks the times that `kind` needs."""
     for outcome, row in zip(outcomes, utterances, strict=True):
         name = row.origin if row.id == row.origin else f"{row.origin} ({row.id})"
         if isinstance(outcome, UserError):
             yield str(outcome)
         elif outcome.fault:
             yield describe_fault(outcome, name)
+        elif kind in TIMED and (count := sum(word.start is None for word in outcome.words)):
+            yield (
+                f"{name}: {count:,} of its words could not be aligned with the audio, so their "
+                f"times in the {kind} file are only evenly spaced. Check them, or choose another "
+                "decoding.head."
+            )
+
+
+def with_times(transcript: Transcript, duration: float) -> Transcript:
+    """Space each run of words without times evenly, between the timed words around it."""
+    words, first = [*transcript.words], 0
+    for is_untimed, run in groupby(transcript.words, lambda word: word.start is None):
+        stop = first + len([*run])
+        if is_untimed:
+            start = (words[first - 1].end if first else None) or 0.0
+            end = words[stop].start if stop < len(words) else duration
+            edges = np.linspace(start, max(start, end or 0.0), stop - first + 1).round(3).tolist()
+            for place, (low, high) in enumerate(pairwise(edges), first):
+                words[place] = replace(words[place], start=low, end=high)
+        first = stop
+    return replace(transcript, words=words)
 
 
 def lines_of(transcript: Transcript, kind: str, channel: int = 1) -> str:
@@ -53,7 +82,7 @@ def lines_of(transcript: Transcript, kind: str, channel: int = 1) -> str:
     source = f"{NOT_IN_A_CTM_ID.sub('_', transcript.id)} {channel}"
     return "".join(
         f"{source} {w.start:.3f} {w.end - w.start:.3f} {printable(w.word)} {w.confidence:.4f}\n"
-        for w in transcript.words
+        for w in parts_of(transcript, channel)
     )
 
 

@@ -58,19 +58,19 @@ class PromptCheck:
         return prompt
 
     def check(self, rows: Iterable[Utterance], *, has_arrays: bool = False) -> None:
-        unused = set() if has_arrays else set(self.prompter.given)
-        if has_arrays:
-            self.prompt()
+        used = set(self.prompter.given) if has_arrays and self.prompt() else set()
+        overruled = set[str]()
         for row in rows:
             own = prompt_fields(row.fields)
-            unused = {name for name in unused if name in own}
+            for name in self.prompter.given:
+                (overruled if name in own else used).add(name)
             if self.prompt(row.fields, row.origin) is None and asks_to_translate(own):
                 self.warn_once(
                     "translation",
                     f"{row.origin}: the row asks for a translation, but this model takes no "
                     "prompt. It decodes every row as it was trained to.",
                 )
-        for name in sorted(unused):
+        for name in sorted(overruled - used):
             self.warn_once(
                 name,
                 f"decoding.{name} has no effect: every row has its own {name}, which comes first.",

@@ -16,6 +16,7 @@ from asrkit.data.records import Utterance
 from asrkit.data.stored_features import FeatureFormat
 from asrkit.data.validation.formats import describe
 from asrkit.errors import UserError
+from asrkit.inference.formats import with_times
 from asrkit.inference.transcript import Transcript
 from asrkit.nn import PrecomputedFeatures
 
@@ -77,16 +78,20 @@ def without_overlaps(
     for pair in pairwise(chunks):
         start, end = pair[1][0], pair[0][0] + window
         low, high = start + (end - start) / 4, end - (end - start) / 4
-        times = [offset + word.start for offset, chunk in pair for word in chunk.words]
+        times = [offset + start for offset, chunk in pair for start in starts_of(chunk, window)]
         edges = sorted([low, high, *(time for time in times if low < time < high)])
         cuts.append(max(cuts[-1], sum(max(pairwise(edges), key=lambda x: x[1] - x[0])) / 2))
     trimmed = []
     for (offset, chunk), (low, high) in zip(chunks, pairwise([*cuts, math.inf]), strict=True):
-        first, stop = (
-            sum(offset + word.start < cut for word in chunk.words) for cut in (low, high)
-        )
+        starts = starts_of(chunk, window)
+        first, stop = (sum(offset + start < cut for start in starts) for cut in (low, high))
         trimmed.append((offset, only_words(chunk, first, stop)))
     return trimmed
+
+
+def starts_of(chunk: Transcript, window: float) -> list[float]:
+    """When its words start. If they could not be aligned, they are taken to be evenly spaced."""
+    return [word.start or 0.0 for word in with_times(chunk, window).words]
 
 
 def only_words(transcript: Transcript, first: int, stop: int) -> Transcript:

@@ -24,12 +24,14 @@ WORD_JOINER = "\N{WORD JOINER}"
 class Part(Word):
     """What a line never breaks inside."""
 
+    start: float
+    end: float
     gap: str = " "  # before it, which is nothing in a script without spaces
     channel: int = 1
 
 
 def parts_of(transcript: Transcript, channel: int) -> Iterator[Part]:
-    """Its words, with the spaces that its text has between them."""
+    """Its words, which all have times, with the spaces that its text has between them."""
     word_starts, place = {0, *accumulate(map(len, transcript.text.split()))}, 0
     for word in transcript.words:
         yield Part(**vars(word), gap=" " * (place in word_starts), channel=channel)
