@@ -14,14 +14,14 @@ finetune:
   trust_code: false  # --trust-code
   max_unknown_share: 0.005  # with keep: of the text's characters; past it, the run does not start
   new_pieces: 64  # with extend: at most so many, beside the characters that it lacks
-  add_head: null  # ctc or transducer
+  add_head: null  # ctc, transducer or attention
   reset: []  # names of parts that start from random weights, as for freeze
   freeze: []  # such as [encoder] or [encoder.subsample,encoder.blocks.*.attention]
   unfreeze_at_step: null
   encoder_lr_factor: 1.0
   lora_rank: null  # with one, the encoder learns through LoRA alone
   lora_alpha: null  # null is twice the rank
-  lora_layers: [encoder.blocks]  # which of its linear layers
+  lora_layers: [encoder.blocks]  # which linear layers; attention.blocks are a decoder's
   # At the end, the last model is mixed with MODEL at each of these weights, and may become the best.
   interpolate: auto  # [0.75,0.5,0.25] if data.val names several sets; [] for none
 
@@ -45,6 +45,9 @@ model:  # its architecture is MODEL's, and so is each of these that is null
       dropout: null
     joint:
       dropout: null
+  attention:
+    dropout: null
+    attention_dropout: null
 
 loss:
   ctc_weight: 0.3
@@ -57,6 +60,8 @@ loss:
   consistency: 0.0
   sigma: null  # null is 0.02 for a TDT
   omega: null  # null is 0.1 for a TDT
+  label_smoothing: 0.0  # this and the next are an attention head's
+  mask_prompt: false
 
 optim:
   lr: auto  # for AdamW at a width of 1024, 3e-5; or 1.2e-4 with LoRA, a new vocabulary or new parts
@@ -85,7 +90,7 @@ hydra:
         vocabulary               keep; extend, with new tokens; or replace, with a new tokenizer
         finetune.freeze          parts that do not learn, such as [encoder]
         finetune.lora_rank       with a rank, the encoder learns through LoRA alone
-        finetune.add_head        a head that MODEL lacks: ctc or transducer
+        finetune.add_head        a head that MODEL lacks: ctc, transducer or attention
         finetune.interpolate     weights at which to average the result with MODEL, against forgetting
 
       ${hydra.help.footer}

@@ -35,7 +35,19 @@ tokenizer:
   kind: bpe  # bpe, unigram, char, or word for a small closed set of words
   size: 256
   pieces: []  # each is one token wherever it occurs, as tags such as [noise] are; or [<unk>]
+  aggregate: false  # one such tokenizer for each language, by the rows' target_lang or lang
   max_unknown_share: 0.005  # with path: of the text's characters; past it, the run does not start
+
+decoding:  # the prompt's fields, for rows of data.train and data.val that do not give their own
+  source_lang: null
+  target_lang: null
+  pnc: null  # yes or no: punctuation and capitals
+  task: null  # asr or ast, in the layout canary
+  itn: null  # this and the rest are the layout canary2's
+  timestamp: null
+  diarize: null
+  emotion: null
+  decodercontext: null
 
 scoring:  # for both sides of the WER in validation, by which the best model is picked
   # Any of [unicode,english,case,punctuation]. auto is [case,punctuation] if the references plainly
@@ -102,6 +114,7 @@ hydra:
                                  URL; several as [a,b]
         data.batch_duration      the batch size, in padded seconds of audio per device; or auto
         data.num_workers         loader processes per device
+        decoding.source_lang     with target_lang and pnc, the prompt of rows that give none
         optim=, schedule=        adamw, muon or novograd; cosine, noam or wsd
         optim.lr                 the peak learning rate
         schedule.warmup          in steps, or below 1 a fraction of the run

@@ -58,7 +58,8 @@ hydra:
         experiment=              a whole recipe: an4, digits, librispeech_fastconformer_small, ...
         size=                    micro, tiny, small, medium or large
         encoder=                 fastconformer, conformer, streaming (cache-aware) or own
-        heads=                   hybrid (RNN-T and CTC), transducer (RNN-T), ctc, tdt or tdt_ctc
+        heads=                   hybrid (RNN-T and CTC), transducer (RNN-T), ctc, tdt, tdt_ctc,
+                                 attention (a Transformer decoder) or attention_ctc
         features=                logmel, or precomputed for stored features in place of audio
         tokenizer.size           of the SentencePiece model that is trained; or tokenizer.path
         loss.intermediate_ctc    the weight of InterCTC

@@ -1,7 +1,9 @@
 """Checkpoint averaging: the mean of several models' weights often beats the best of them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby, islice
 from pathlib import Path
 
 from torch import Tensor
@@ -11,9 +13,11 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle, longest_of
 from asrkit.checkpoint.run_checkpoint import DamagedCheckpoint, read_content, unpack
 from asrkit.checkpoint.run_models import LAST_CHECKPOINT, ranked_files, top_file
-from asrkit.checkpoint.vocabulary import weights_for
+from asrkit.checkpoint.vocabulary import piece_keys, weights_for
 from asrkit.errors import UserError
 from asrkit.settings import flatten
+
+PROMPT_DETAILS = "prompt.defaults", "prompt.source_langs", "prompt.target_langs"
 
 
 def best_of_run(run_dir: Path, count: int | None, *, trust_code: bool) -> list[Path]:
@@ -78,9 +82,14 @@ def move_towards(state: Mapping[str, Tensor], other: Mapping[str, Tensor], fract
 
 def difference(first: ModelBundle, second: ModelBundle, *, may_extend: bool = False) -> str | None:
     """What keeps two models from being averaged. `may_extend` allows `first` extra pieces."""
-    pieces = first.tokenizer.pieces[: len(second.tokenizer) if may_extend else None]
-    if pieces != second.tokenizer.pieces:
+    pieces, others = piece_keys(first.tokenizer), piece_keys(second.tokenizer)
+    sizes = Counter(part for part, _ in others)
+    by_part = groupby(pieces, lambda key: key[0])
+    shared = [key for part, own in by_part for key in islice(own, sizes[part])]
+    if (shared if may_extend else pieces) != others:
         return "their tokenizers"
     one, other = (flatten(with_defaults(bundle.config)) for bundle in (first, second))
     keys = sorted(key for key in one | other if one.get(key) != other.get(key))
+    if may_extend:  # the result takes the prompts that `first` does
+        keys = [key for key in keys if not key.startswith(PROMPT_DETAILS)]
     return next((f"model.{key}" for key in keys if not only_affects_training(key)), None)

@@ -11,6 +11,7 @@ from typing import Any
 from asrkit.config.given import Given, differing_values
 from asrkit.config.overrides import MODEL_KEY, PATH_KEYS, exists
 from asrkit.settings import TARGET, flatten
+from asrkit.text.prompts.fields import NAMES as PROMPT_KEYS
 
 LENGTH_KEYS = {"trainer.max_epochs", "trainer.max_steps", "trainer.max_time"}
 BATCH_SIZE_KEYS = {"data.batch_duration", "data.batch_tokens", "trainer.accumulate_grad_batches"}
@@ -58,7 +59,8 @@ LATER_KEYS: dict[str, Any] = {
     | dict.fromkeys(["profiler", "callbacks", "logger"]),
     "speed": {"compile": False, "activation_checkpointing": False, "kernels": "auto"},
     "ema": {"decay": None},
-    "tokenizer": {"max_unknown_share": 0.005},
+    "tokenizer": {"max_unknown_share": 0.005, "aggregate": False},
+    "decoding": dict.fromkeys(PROMPT_KEYS),
     "data": {"normalize": [], "channels": "average", "keep_empty_text": False}
     | {"text_field": None, "audio_field": None, "allow_urls": False}
     | {"cache_size": 50, "cache_dir": None}

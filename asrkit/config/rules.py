@@ -16,6 +16,7 @@ NO_EFFECT_BESIDE = {
     "tokenizer": {
         "kind": ["tokenizer.path"],
         "pieces": ["tokenizer.path"],
+        "aggregate": ["tokenizer.path"],
         "size": ["tokenizer.path", "tokenizer.kind=char"],
     },
     "optim": {"name": ["optim._target_"]},
@@ -23,7 +24,9 @@ NO_EFFECT_BESIDE = {
 }
 # By section and key, the one `vocabulary` with which the key has an effect in fine-tuning.
 NEEDS_VOCABULARY = {
-    "tokenizer": dict.fromkeys(["path", "kind", "size", "pieces", "max_unknown_share"], "replace"),
+    "tokenizer": dict.fromkeys(
+        ["path", "kind", "size", "pieces", "aggregate", "max_unknown_share"], "replace"
+    ),
     "finetune": {"max_unknown_share": "keep", "new_pieces": "extend"},
 }
 

@@ -21,6 +21,7 @@ from asrkit.data.storage.shards import fetch_audio_files
 from asrkit.data.stored_features import FeatureFormat, feature_format, load_features
 from asrkit.data.validation.formats import first_format, mismatch
 from asrkit.data.workers import loader
+from asrkit.text.prompts.fields import Fields
 from asrkit.types import Batch, Padded
 
 
@@ -46,7 +47,7 @@ class SpeechDataset(Dataset[Batch]):
         corpora: Sequence[Corpus],
         *,
         sample_rate: int,  # the model's
-        tokenize: Callable[[str], list[int]] | None = None,
+        tokenize: Callable[[str, Fields], list[int]] | None = None,
         agc: bool = False,
     ) -> None:
         self.corpora = tuple(corpora)
@@ -114,7 +115,8 @@ class SpeechDataset(Dataset[Batch]):
                 samples = with_agc(samples, self.sample_rate)
             speaker = {"speaker": utterance.speaker} if utterance.speaker else {}
             fields = (utterance.fields or {}) | speaker
-            examples.append(Example(row, utterance.id, samples, text, self.tokens(text), fields))
+            tokens = self.tokens(text, fields)
+            examples.append(Example(row, utterance.id, samples, text, tokens, fields))
         return replace(collate(examples, unreadable), clamped=clamped, differing_channels=differing)
 
     def load(
@@ -138,8 +140,8 @@ class SpeechDataset(Dataset[Batch]):
                 return np.concatenate([samples, more]), f"{text} {other.text}".strip()
         return samples, text
 
-    def tokens(self, text: str) -> list[int]:
-        return self.tokenize(text) if self.tokenize else []
+    def tokens(self, text: str, fields: Fields | None) -> list[int]:
+        return self.tokenize(text, fields or {}) if self.tokenize else []
 
 
 def batch_loader(

@@ -1,7 +1,7 @@
 """The training config as typed values. `configs/` says what each key means."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -29,6 +29,7 @@ from asrkit.settings import (
     import_target,
 )
 from asrkit.text.normalization import Name
+from asrkit.text.prompts.fields import PromptKeys
 from asrkit.text.sentencepiece import Kind
 from asrkit.training.speed.paths import SpeedConfig
 
@@ -127,6 +128,7 @@ class TokenizerConfig:
     size: Annotated[int, Range("a whole number from 1 to 100000", lambda n: 1 <= n <= 100_000)]
     pieces: list[Annotated[str, Range("text without spaces", lambda text: text.split() == [text])]]
     max_unknown_share: Fraction
+    aggregate: bool = False
 
 
 @dataclass(frozen=True)
@@ -276,6 +278,7 @@ class RunConfig:
     loss: dict[str, Any]
     optim: dict[str, Any]
     schedule: dict[str, Any]
+    decoding: PromptKeys = field(default_factory=PromptKeys)
     logger: Any = None  # the group `logger`
     # Only `asrkit finetune` has `finetune` and `vocabulary`.
     finetune: FinetuneConfig | None = None
@@ -329,6 +332,7 @@ def with_checkpointing_settled(config: dict[str, Any]) -> dict[str, Any]:
 SECTIONS = {
     "data": DataConfig,
     "tokenizer": TokenizerConfig,
+    "decoding": PromptKeys,
     "scoring": ScoringConfig,
     "checkpoint": CheckpointConfig,
     "monitor": MonitorConfig,

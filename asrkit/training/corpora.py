@@ -15,6 +15,7 @@ from asrkit.data.index import open_corpus, open_input
 from asrkit.data.readers.detect import is_input_cfg
 from asrkit.data.readers.peers.input_cfg import read_entries, split_number
 from asrkit.data.readers.tarred import MANIFEST as TARRED_MANIFEST
+from asrkit.data.records import Utterance
 from asrkit.data.sampling.mix import passes_per_epoch
 from asrkit.data.scan import begin_reading
 from asrkit.data.storage.paths import forget_stores
@@ -29,6 +30,7 @@ from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.style import Style
 from asrkit.text.tags import tags_to_learn
 from asrkit.training.config import DataConfig, TokenizerConfig, as_list
+from asrkit.training.targets.tasks import Tasks
 from asrkit.urls import is_url
 
 log = logging.getLogger(__name__)
@@ -94,30 +96,23 @@ class Corpora:
     def with_usable_rows(self) -> list[tuple[Corpus, np.ndarray]]:
         return list(zip(self.train, self.usable, strict=True))
 
-    def sample_texts(self) -> list[str]:
-        """The usable transcripts. Of very many, an even sample that has every character."""
-        texts = []
+    def sample_rows(self, most: int = MOST_SAMPLED_TEXTS) -> list[Utterance]:
+        """The usable rows. Of over `most`, an even sample that has every character."""
+        sample = []
         for corpus, rows in self.with_usable_rows():
-            if (stride := -(-len(rows) * len(self.train) // MOST_SAMPLED_TEXTS)) > 1:
+            if (stride := -(-len(rows) * len(self.train) // most)) > 1:
                 rows = np.union1d(rows[::stride], corpus.alphabet_rows)
-            texts += [corpus[row].text for row in rows.tolist()]
-        return texts
+            sample += [corpus[row] for row in rows.tolist()]
+        return sample
 
-    def new_tokenizer(self, config: TokenizerConfig) -> SentencePieceTokenizer:
-        texts = self.sample_texts()
-        if config.path is None:
-            tokenizer = SentencePieceTokenizer.train(
-                texts, kind=config.kind, size=config.size, pieces=config.pieces
-            )
-        else:
-            tokenizer = SentencePieceTokenizer.from_file(Path(config.path))
-            # Only the tags that it would spell are added: its author may have left out the others.
-            tags = [tag for tag in tags_to_learn(texts) if not tokenizer.lacks_tag(tag)]
-            tokenizer = with_tags(tokenizer.for_targets(texts), tags)
-        remedy = "Without tokenizer.path, the run trains a tokenizer that has them."
-        limit = config.max_unknown_share, "tokenizer.max_unknown_share"
-        check_coverage(tokenizer, texts, *limit, remedy)
-        return tokenizer
+    @cached_property
+    def tasks(self) -> Tasks:
+        """This reads every row, so only models with prompts or aggregate tokenizers ask for it."""
+        return Tasks.of(self.with_usable_rows())
+
+    @cached_property
+    def validation_tasks(self) -> Tasks:
+        return Tasks.of([(corpus, np.arange(len(corpus))) for corpus in self.val.values()])
 
     def target_style(self) -> Style:
         """Of an epoch's text, in which each corpus has its weight."""

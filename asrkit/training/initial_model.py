@@ -20,6 +20,7 @@ from asrkit.training.datamodule import SpeechDataModule
 from asrkit.training.finetune.adaptation import adapted_bundle, load_pretrained
 from asrkit.training.module import SpeechModule
 from asrkit.training.stored_features import check_corpora, estimate_statistics, with_format_of_data
+from asrkit.training.targets.vocabulary import check_rows, new_vocabulary
 from asrkit.training.validation.scoring import ValidationScoring
 
 log = logging.getLogger(__name__)
@@ -43,11 +44,13 @@ def initial_bundle(
     if pretrained:
         bundle = adapted_bundle(pretrained, config, corpora, ranks)
     else:
-        tokenizer = ranks.broadcast(lambda: corpora.new_tokenizer(config.tokenizer))
+        vocabulary = ranks.broadcast(lambda: new_vocabulary(config, corpora))
+        tokenizer, sections = vocabulary.tokenizer, vocabulary.applied_to(config.model)
         torch.manual_seed(config.seed)
-        model = build_model(config.model, len(tokenizer), trust_code=True)  # the user's own config
-        bundle = ModelBundle(model, tokenizer, config.model, corpora.longest)
+        model = build_model(sections, len(tokenizer), trust_code=True)  # the user's own config
+        bundle = ModelBundle(model, tokenizer, sections, corpora.longest)
     check_corpora(corpora, bundle.model)
+    check_rows(bundle, config, corpora)
     estimate_statistics(corpora, bundle.model)
     return bundle
 

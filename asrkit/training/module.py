@@ -94,6 +94,7 @@ class SpeechModule(LightningModule):
         self.in_run, self.ranks = ranks is not None, ranks or Ranks()
         self.model = model = bundle.model.train()
         self.objective = Objective(config.loss, model, loss_terms)
+        self.prompter = bundle.prompter(config.decoding.prompt_fields)
         self.loss_modules = nn.ModuleList(self.objective.modules.values())
         self.freezing = Freezing(model, config.finetune, config.seed) if config.finetune else None
         for name, saved in (adapters or {}).items():
@@ -202,6 +203,13 @@ class SpeechModule(LightningModule):
 
     def on_train_end(self) -> None:
         share_muon(self.optimizer, self.ranks, None)  # or the module would keep the group alive
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Prompts are made here, so that a user's loader need give only its rows' fields."""
+        if not (self.prompter.format and isinstance(batch, Batch)):
+            return batch
+        prompts = map(self.prompter.prompt, batch.fields or [None] * len(batch), batch.ids)
+        return self.objective.prompted(batch, [*prompts])
 
     def receive(self, batch: Batch) -> None:
         if not isinstance(batch, Batch):

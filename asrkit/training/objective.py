@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from asrkit.errors import UserError
@@ -62,7 +63,7 @@ class Objective:
             states = [*model.encoder.states(model.masked(features))]  # type: ignore[operator]
         else:
             states = [model.encoder(model.masked(features))]
-        forward = Forward(model, features, states[-1], states)
+        forward = Forward(model, features, model.conditioned(states[-1], batch.prompts), states)
         terms: dict[str, Tensor] = {}
         total: Any = 0.0
         for name, head in self.heads.items():
@@ -70,9 +71,7 @@ class Objective:
             own = self.weighted_sum(self.losses[name].terms, forward, batch, step, terms)
             total = total + self.weights[name] * own
         total = total + self.weighted_sum(self.user_terms, forward, batch, step, terms)
-        short = (
-            too_short(forward.encoded.lengths, batch.tokens)[:size] if self.skips_short else None
-        )
+        short = too_short_to_transcribe(forward.encoded, batch)[:size] if self.skips_short else None
         return Losses(total, terms, short)
 
     def weighted_sum(
@@ -110,6 +109,13 @@ class Objective:
         """The user's terms that may have parameters."""
         terms = self.user_terms.items()
         return {name: term for name, (_, term) in terms if isinstance(term, nn.Module)}
+
+
+def too_short_to_transcribe(encoded: Padded, batch: Batch) -> Tensor:
+    short = too_short(encoded.lengths, batch.tokens)
+    if any(translates := [prompt.translates for prompt in batch.prompts]):
+        return short & ~torch.tensor(translates).to(short.device, non_blocking=True)
+    return short
 
 
 def head_options(section: Any, model: SpeechModel) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from asrkit.distributed.collectives import Ranks
 from asrkit.settings import construct
 from asrkit.training.config import RunConfig, count_first
 from asrkit.training.corpora import Corpora
+from asrkit.training.targets.rows import target_tokens, task_columns
 from asrkit.types import Batch
 
 # Counting a run's steps plans whole epochs up to this many rows, and extrapolates past it.
@@ -33,10 +35,11 @@ class PlannedEpochs:
     ) -> None:
         self.config = data = config.data
         self.limits, self.ranks = config.trainer, ranks
+        prompter = bundle.prompter(config.decoding.prompt_fields)
         self.dataset = SpeechDataset(
             corpora.train,
             sample_rate=bundle.model.sample_rate,
-            tokenize=bundle.tokenizer.encode_known,
+            tokenize=partial(target_tokens, bundle.tokenizer, prompter),
         )
         # The channels and the column names are the speech's, and not the noise's.
         keys = data.read_keys() | {"channels": "average", "text_field": None, "audio_field": None}
@@ -53,6 +56,7 @@ class PlannedEpochs:
             seed=config.seed,
             longest_joined=data.max_duration,
             cache=data.cache,
+            **task_columns(corpora, bundle.tokenizer, prompter),
         )
         self.num_rows = sum(map(len, corpora.usable))
         self.ahead = PlanAhead()

@@ -54,6 +54,7 @@ from asrkit.training.reports.steps import training_metric_names
 from asrkit.training.reports.summary import log_end, log_start
 from asrkit.training.run_folder import RunFolder
 from asrkit.training.stored_features import check_corpora, with_format_of_data
+from asrkit.training.targets.vocabulary import check_rows
 from asrkit.training.trainer import build_trainer, quiet_lightning, torch_state_restored
 from asrkit.training.validation.report import validation_metric_names
 from asrkit.training.validation.scorer import Scorer
@@ -133,6 +134,7 @@ class Run:
         bundle = saved.bundle if saved else initial_bundle(config, corpora, ranks, self.pretrained)
         if saved:
             check_corpora(corpora, bundle.model)
+            check_rows(bundle, config, corpora)
         self.module = module = SpeechModule(
             bundle,
             config,

@@ -29,12 +29,16 @@ class Epochs:
     seed: int
     longest_joined: float = 0.0  # seconds
     cache: ShardCache = field(default_factory=ShardCache)  # whose size bounds the shuffle windows
+    tasks: np.ndarray | None = None  # of each row, if the model tells prompts or languages apart
+    prompt_lengths: np.ndarray | None = None  # of each row
 
     def augmented(self, epoch: int) -> SpeechDataset:
         groups = []
         if self.augmentation.join_share:
-            for rows in self.usable:  # only rows of one corpus and one shard are concatenated
+            for rows in self.usable:  # only rows of one corpus, shard and task are concatenated
                 groups += np.split(rows, np.flatnonzero(np.diff(self.sharded.of_rows[rows])) + 1)
+        if self.tasks is not None:
+            groups = [x[self.tasks[x] == n] for x in groups for n in np.unique(self.tasks[x])]
         return self.dataset.augmented(self.augmentation, epoch, groups, self.longest_joined)
 
     def request(self, epoch: int, rows: np.ndarray | None = None) -> PlanRequest:
@@ -44,6 +48,8 @@ class Epochs:
         # An utterance dense in tokens counts as longer, so that one bound holds both limits.
         augmented = self.augmented(epoch)
         tokens = augmented.with_partners(self.tokens)[rows]
+        if self.prompt_lengths is not None:
+            tokens = tokens + self.prompt_lengths[rows]
         seconds_per_token = self.batch_duration / self.batch_tokens
         costs = np.maximum(augmented.durations[rows], tokens * seconds_per_token)
         options = {"batch_duration": self.batch_duration, "buckets": self.buckets}
@@ -57,7 +63,8 @@ class Epochs:
         counts = self.dataset.column("characters").astype(np.float32)
         for rows in self.usable:
             sample = rows[:: -(-len(rows) // MAX_ROWS_TOKENIZED)]
-            exact = [len(self.dataset.tokens(self.dataset.utterance(row).text)) for row in sample]
+            utterances = map(self.dataset.utterance, sample)
+            exact = [len(self.dataset.tokens(x.text, x.fields)) for x in utterances]
             counts[rows] *= sum(exact) / max(counts[sample].sum(), 1)
             counts[sample] = exact
         return counts

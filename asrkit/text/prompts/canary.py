@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Self
 
-from asrkit.text.prompts.format import PromptError, lacks_language
+from asrkit.text.prompts.format import TRAIN_ON_IT, PromptError, lacks_language
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
 END, PADDING = "<|endoftext|>", "<pad>"
-# A code such as en, yue or pt-BR, and neither of the switches that look like one.
-LANGUAGE = re.compile(r"(?!(pnc|itn|unk)$)[a-z]{2,3}([-_][A-Za-z0-9]+)*")
+# A code such as en, yue or pt-BR, and none of the other tokens that look like one.
+LANGUAGE = re.compile(r"<\|(?!(?:pnc|itn|unk)\|)([a-z]{2,3}(?:[-_][A-Za-z0-9]+)*)\|>")
 SWITCHES = {"pnc": "yes", "itn": "no", "timestamp": "no", "diarize": "no"}  # with their defaults
 YES, NO = ("yes", "true", "1", "1.0"), ("no", "false", "0", "0.0")
 TASKS = dict.fromkeys(["asr", "transcribe"], "transcribe")
@@ -51,8 +51,7 @@ class CanaryFormat:
             if token not in self.pieces:
                 raise PromptError(
                     f"the model has no token {token}, so it was not trained with "
-                    f"{name}={slots.get(name)}. Ask for another, or fine-tune it with "
-                    "vocabulary=extend."
+                    f"{name}={slots.get(name)}. Ask for another, or {TRAIN_ON_IT}."
                 )
         first, *others = tokens.values()
         context = slots.get("decodercontext", "") if self.format == "canary2" else ""
@@ -111,13 +110,16 @@ class CanaryFormat:
 
     @cached_property
     def languages(self) -> list[str]:
-        names = (x[2:-2] for x in self.tokenizer.pieces if x[:2] == "<|" and x[-2:] == "|>")
-        return [name for name in names if LANGUAGE.fullmatch(name)]
+        return [*filter(None, map(language_of_token, self.tokenizer.pieces))]
 
     @cached_property
     def no_text(self) -> tuple[int, ...]:
         """NeMo encodes a text with its end, and a unified tokenizer starts that with a space."""
         return tuple(self.tokenizer.encode(END)[:-1])
+
+
+def language_of_token(piece: str) -> str | None:
+    return match[1] if (match := LANGUAGE.fullmatch(piece)) else None
 
 
 def switch(name: str, value: str) -> str:

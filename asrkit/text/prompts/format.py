@@ -8,6 +8,7 @@ from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
 MOST_SHOWN = 30
+TRAIN_ON_IT = "train on rows that have it (in fine-tuning, with vocabulary=extend)"
 
 
 class PromptError(UserError):
@@ -49,5 +50,5 @@ def lacks_language(name: str, language: str, known: Sequence[str]) -> PromptErro
     more = f" and {len(known) - MOST_SHOWN} more" if len(known) > MOST_SHOWN else ""
     return PromptError(
         f"the model has no {name} {language[:40]!r}. Choose from {', '.join(known[:MOST_SHOWN])}"
-        f"{more}, or add it by fine-tuning with vocabulary=extend."
+        f"{more}, or {TRAIN_ON_IT}."
     )

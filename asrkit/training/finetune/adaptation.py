@@ -28,6 +28,7 @@ from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import FinetuneConfig, RunConfig
 from asrkit.training.corpora import Corpora
 from asrkit.training.finetune.patterns import matching
+from asrkit.training.targets.vocabulary import adapted_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +51,14 @@ def adapted_bundle(
     """`source` with the run's vocabulary, heads and regularisers. The two share their memory."""
     finetune = config.finetune
     assert finetune is not None
-    tokenizer = ranks.broadcast(lambda: adapted_tokenizer(source.tokenizer, config, corpora))
+    model_config = with_overrides(with_head(source, finetune), config.model)
+    vocabulary = ranks.broadcast(lambda: adapted_vocabulary(source, model_config, config, corpora))
+    tokenizer, model_config = vocabulary.tokenizer, vocabulary.applied_to(model_config)
     if source.trained_with:
         log.warning(
             f"The model was trained with {', '.join(source.trained_with)}, which this run does "
             "not take over."
         )
-    model_config = with_overrides(with_head(source, finetune), config.model)
     torch.manual_seed(config.seed)
     # Other people's classes may hold tensors that are not stored, so they need a real model.
     if is_foreign := names_foreign_class(model_config):
@@ -85,26 +87,6 @@ def random_weights(config: dict[str, Any], size: int, names: set[str]) -> dict[s
     encoder = config["encoder"] | {"layers": max(blocks, default=0) + 1}
     state = build_model(config | {"encoder": encoder}, size, trust_code=False).state_dict()
     return {name: state[name] for name in names}
-
-
-def adapted_tokenizer(old: Tokenizer, config: RunConfig, corpora: Corpora) -> Tokenizer:
-    assert config.finetune is not None
-    limit = config.finetune.max_unknown_share, "finetune.max_unknown_share"
-    if config.vocabulary == "keep":
-        remedy = (
-            "vocabulary=extend would add them, and keeps what the model knows; for another "
-            "language, try vocabulary=replace."
-        )
-        check_coverage(old, texts := corpora.sample_texts(), *limit, remedy)
-        return old.for_targets(texts) if isinstance(old, SentencePieceTokenizer) else old
-    if config.vocabulary == "extend":
-        new = extend(old, texts := corpora.sample_texts(), config.finetune.new_pieces)
-        check_coverage(new, texts, *limit, "Use vocabulary=replace.")
-    else:
-        new = corpora.new_tokenizer(config.tokenizer)
-    kept = len(set(old.pieces) & set(new.pieces))
-    log.info(f"Vocabulary {kept:,} of {len(old):,} pieces kept, {len(new) - kept:,} new")
-    return new
 
 
 def with_head(source: ModelBundle, finetune: FinetuneConfig) -> dict[str, Any]:

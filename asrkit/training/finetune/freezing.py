@@ -68,10 +68,16 @@ def set_modes(model: SpeechModel) -> None:
 
 
 def add_lora(model: SpeechModel, config: FinetuneConfig, rank: int) -> None:
-    layers = linear_layers(model)
+    # The fused losses read the weights of a head's other layers, and would miss an adapter.
+    layers = {name: x for name, x in linear_layers(model).items() if is_adaptable(name)}
     for name in sorted(matching(config.lora_layers, layers, "finetune.lora_layers")):
+        layers[name].requires_grad_(False)
         adapted = LoraLinear(layers[name], rank, config.lora_alpha or 2 * rank)
         model.set_submodule(name, adapted.to(model.device))
+
+
+def is_adaptable(name: str) -> bool:
+    return name.startswith("encoder.") or ".blocks." in name
 
 
 def cast_frozen_weights(model: SpeechModel, dtype: torch.dtype) -> None:
@@ -79,7 +85,7 @@ def cast_frozen_weights(model: SpeechModel, dtype: torch.dtype) -> None:
     if dtype == torch.float32:
         return
     for name, layer in linear_layers(model).items():
-        if not layer.weight.requires_grad:
+        if name.startswith("encoder.") and not layer.weight.requires_grad:
             model.set_submodule(name, FrozenLinear(layer))
     for part in model.modules():
         if isinstance(part, FrozenLinear):
@@ -87,8 +93,7 @@ def cast_frozen_weights(model: SpeechModel, dtype: torch.dtype) -> None:
 
 
 def linear_layers(model: SpeechModel) -> dict[str, nn.Linear]:
-    parts = model.encoder.named_modules(prefix="encoder")
-    return {name: part for name, part in parts if is_plain_linear(part)}
+    return {name: part for name, part in model.named_modules() if is_plain_linear(part)}
 
 
 def changing_names(model: nn.Module) -> list[str]:

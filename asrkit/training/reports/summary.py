@@ -14,6 +14,7 @@ from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.module import SpeechModule
 from asrkit.training.optim.schedules import TorchSchedule
 from asrkit.training.planned_epochs import PlannedEpochs
+from asrkit.training.targets.tasks import log_tasks
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ def log_start(
     if normalizer := module.scoring.asked:
         steps = [*normalizer.names, *filter(None, [config.scoring.substitutions])]
         log.info(f"           scored after normalising both sides: {', '.join(steps)}")
+    if module.prompter.format:
+        log_tasks(corpora.tasks, module.bundle, module.prompter)
     if features := model.precomputed:
         projected = f", projected to {features.output_dim}" * (
             features.output_dim != features.width
@@ -46,6 +49,7 @@ def log_start(
         config.vocabulary in (None, "replace")
         and asked.path is None
         and asked.kind != "char"
+        and not (asked.aggregate or module.prompter.format)
         and len(tokenizer) != asked.size
     )
     nearest = (

@@ -1,0 +1,122 @@
+"""A run's tokenizer: a new one, or a pretrained model's, kept or extended."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from asrkit.checkpoint.vocabulary import piece_keys
+from asrkit.data.records import Utterance
+from asrkit.errors import UserError
+from asrkit.text.aggregate import SPECIAL, AggregateTokenizer
+from asrkit.text.coverage import check_coverage
+from asrkit.text.extension import extend, with_tags
+from asrkit.text.prompts.fields import language_field, prompt_fields
+from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tags import tags_to_learn
+from asrkit.text.tokenizer import Tokenizer, as_sentencepiece
+from asrkit.training.config import FinetuneConfig, TokenizerConfig
+
+log = logging.getLogger(__name__)
+
+Rows = Sequence[Utterance]
+LIMIT_KEY = "finetune.max_unknown_share"
+
+
+def new_tokenizer(config: TokenizerConfig, rows: Rows, given: Mapping[str, str]) -> Tokenizer:
+    if not config.aggregate:
+        return new_sentencepiece(config, [row.text for row in rows])
+    texts = texts_by_language(rows, given)
+    return AggregateTokenizer({name: new_sentencepiece(config, own) for name, own in texts.items()})
+
+
+def new_sentencepiece(config: TokenizerConfig, texts: Sequence[str]) -> SentencePieceTokenizer:
+    if config.path is None:
+        tokenizer = SentencePieceTokenizer.train(
+            texts, kind=config.kind, size=config.size, pieces=config.pieces
+        )
+    else:
+        tokenizer = SentencePieceTokenizer.from_file(Path(config.path))
+        # Only the tags that it would spell are added: its author may have left out the others.
+        tags = [tag for tag in tags_to_learn(texts) if not tokenizer.lacks_tag(tag)]
+        tokenizer = with_tags(tokenizer.for_targets(texts), tags)
+    remedy = "Without tokenizer.path, the run trains a tokenizer that has them."
+    limit = config.max_unknown_share, "tokenizer.max_unknown_share"
+    check_coverage(tokenizer, texts, *limit, remedy)
+    return tokenizer
+
+
+def kept_tokenizer(
+    old: Tokenizer, config: FinetuneConfig, rows: Rows, given: Mapping[str, str]
+) -> Tokenizer:
+    if isinstance(old, AggregateTokenizer):
+        texts = texts_by_language(rows, given, old.languages)
+        own = {name: kept_part(old.parts[name], config, texts[name]) for name in texts}
+        return AggregateTokenizer(old.parts | own)
+    return kept_part(old, config, [row.text for row in rows])
+
+
+def kept_part(old: Any, config: FinetuneConfig, texts: Sequence[str]) -> Any:
+    remedy = (
+        "vocabulary=extend would add them, and keeps what the model knows; for another "
+        "language, try vocabulary=replace."
+    )
+    check_coverage(old, texts, config.max_unknown_share, LIMIT_KEY, remedy)
+    return old.for_targets(texts) if isinstance(old, SentencePieceTokenizer) else old
+
+
+def extended_tokenizer(
+    old: Tokenizer, config: FinetuneConfig, rows: Rows, given: Mapping[str, str]
+) -> Tokenizer:
+    """An aggregate tokenizer gets a part for each new language."""
+
+    def extended(part: Tokenizer | None, texts: Sequence[str]) -> SentencePieceTokenizer:
+        if part is None:
+            size = len(set().union(*texts)) + 1 + config.new_pieces
+            return SentencePieceTokenizer.train(texts, kind="bpe", size=size)
+        new = extend(part, texts, config.new_pieces)
+        check_coverage(new, texts, config.max_unknown_share, LIMIT_KEY, "Use vocabulary=replace.")
+        return new
+
+    if not isinstance(old, AggregateTokenizer):
+        return extended(old, [row.text for row in rows])
+    texts = texts_by_language(rows, given)
+    return AggregateTokenizer(old.parts | {x: extended(old.parts.get(x), texts[x]) for x in texts})
+
+
+def with_prompt_pieces(tokenizer: Tokenizer, pieces: Sequence[str]) -> Tokenizer:
+    if set(pieces) <= set(tokenizer.pieces):
+        return tokenizer
+    if not isinstance(tokenizer, AggregateTokenizer):
+        return with_tags(as_sentencepiece(tokenizer, "Choose vocabulary=replace"), pieces)
+    if SPECIAL not in tokenizer.parts:
+        return AggregateTokenizer.with_special_tokens(pieces, tokenizer.parts)
+    special = with_tags(tokenizer.parts[SPECIAL], pieces)
+    return AggregateTokenizer(tokenizer.parts | {SPECIAL: special})
+
+
+def texts_by_language(
+    rows: Rows, given: Mapping[str, str], known: Sequence[str] | None = None
+) -> dict[str, list[str]]:
+    texts = defaultdict(list)
+    for row in rows:
+        fields = {**given, **prompt_fields(row.fields)}
+        if (language := fields.get("target_lang") or language_field(row.fields)) is None:
+            raise UserError(
+                f"{row.origin}: it names no language, and an aggregate tokenizer has a part for "
+                "each. Give the row a lang, such as en."
+            )
+        if language == SPECIAL or (known is not None and language not in known):
+            remedy = f"Choose from {', '.join(known or ())}, or add it with vocabulary=extend"
+            raise UserError(
+                f"{row.origin}: the tokenizer has no language {language[:40]!r}. "
+                f"{remedy if known else 'Give the row another'}."
+            )
+        texts[language].append(row.text)
+    return dict(texts)
+
+
+def log_changes(old: Tokenizer, new: Tokenizer) -> None:
+    kept = len(set(piece_keys(old)) & set(piece_keys(new)))
+    log.info(f"Vocabulary {kept:,} of {len(old):,} pieces kept, {len(new) - kept:,} new")
