@@ -99,7 +99,9 @@ def real_case(
 
     bundle = load_bundle(model)
     speech, encode = bundle.model.to(device), bundle.tokenizer.encode
-    dataset = SpeechDataset([open_corpus(data)], sample_rate=speech.sample_rate, tokenize=encode)
+    dataset = SpeechDataset(
+        [open_corpus(data)], sample_rate=speech.sample_rate, tokenize=lambda text, _: encode(text)
+    )
     batch = dataset[range(max(1, int((dataset.durations.cumsum() <= 200).sum())))].to(device)
     encoded, tokens, joint = speech(batch.audio), batch.tokens, speech.transducer.joint
     inputs = [*speech.transducer(encoded.values, tokens.values), *joint.output.parameters()]

@@ -23,13 +23,9 @@ from asrkit.data.storage.patterns import expand
 from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
-from asrkit.text.coverage import check_coverage
-from asrkit.text.extension import with_tags
 from asrkit.text.normalization import as_names
-from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.style import Style
-from asrkit.text.tags import tags_to_learn
-from asrkit.training.config import DataConfig, TokenizerConfig, as_list
+from asrkit.training.config import DataConfig, as_list
 from asrkit.training.targets.tasks import Tasks
 from asrkit.urls import is_url
 

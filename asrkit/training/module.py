@@ -5,6 +5,7 @@ import math
 import os
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -208,7 +209,7 @@ class SpeechModule(LightningModule):
         """Prompts are made here, so that a user's loader need give only its rows' fields."""
         if not (self.prompter.format and isinstance(batch, Batch)):
             return batch
-        prompts = map(self.prompter.prompt, batch.fields or [None] * len(batch), batch.ids)
+        prompts = map(self.prompter.prompt, batch.fields or [{}] * len(batch), batch.ids)
         return self.objective.prompted(batch, [*prompts])
 
     def receive(self, batch: Batch) -> None:
@@ -332,8 +333,9 @@ class SpeechModule(LightningModule):
             for statistic, first in zip(statistics, firsts, strict=True):
                 statistic.copy_(first)
         loss = self.objective, as_names(self.config.data.normalize)
+        scorer = partial(Scorer, self.eval_bundle, self.model.heads, given=self.prompter.given)
         self.scorers = {
-            name: Scorer(self.eval_bundle, self.model.heads, self.scoring.normalizer, *loss)
+            name: scorer(self.scoring.normalizer, *loss)
             for name in loader_names(self.trainer.val_dataloaders)
         }
 

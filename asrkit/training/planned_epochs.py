@@ -65,13 +65,13 @@ class PlannedEpochs:
         # The epoch's batches for all ranks, once they are planned, and how many are done.
         self.plan, self.position = Plan.of([]), 0
 
-    def batch_limits(self, seconds: float) -> dict[str, float]:
+    def batch_limits(self, seconds: float) -> dict[str, Any]:
         tokens = self.config.batch_tokens or TOKENS_A_SECOND * seconds
         return {"batch_duration": seconds, "batch_tokens": tokens}
 
     def resize(self, seconds: float) -> None:
         """Set the batch duration, before any epoch is planned."""
-        self.epochs = replace(self.epochs, **self.batch_limits(seconds))  # type: ignore[arg-type]
+        self.epochs = replace(self.epochs, **self.batch_limits(seconds))
 
     def drawn_as(self, epoch: int) -> int:
         """The epoch whose order and augmentation `epoch` has."""

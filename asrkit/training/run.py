@@ -307,10 +307,14 @@ class Run:
             scoring.choose(targets, self.corpora.reference_styles(), {})
             return None
         pretrained: ModelBundle = self.pretrained or load_pretrained(self.config)
-        if self.is_new and not self.config.finetune.reset:
+        prompter, given = self.module.prompter, self.module.prompter.given
+        if prompter.format and not self.corpora.validation_tasks.are_taken_by(pretrained, given):
+            log.info("MODEL lacks a prompt of data.val, so it is validated with its new tokens.")
+            pretrained = self.module.eval_bundle
+        elif self.is_new and not self.config.finetune.reset:
             # No step has changed the encoder yet, and a GPU would otherwise hold it twice.
             pretrained.model.encoder = self.module.model.encoder
-        scorers = validate_pretrained(pretrained, self.data, self.device, scoring, targets)
+        scorers = validate_pretrained(pretrained, self.data, self.device, scoring, targets, given)
         self.module.model.train()
         return scorers
 

@@ -12,7 +12,7 @@ from asrkit.data.index import open_corpus, open_input
 from tests.data.files import row, write_audio, write_rows
 
 
-def code_points(text):
+def code_points(text, fields=None):
     return [ord(character) for character in text]
 
 

@@ -28,7 +28,9 @@ def manifest(tmp_path_factory):
 )
 def test_each_usable_row_comes_once_within_both_limits(manifest, rows, buckets, epoch):
     write_rows(manifest, *(row(text="x" * letters, duration=seconds) for seconds, letters in rows))
-    dataset = SpeechDataset([open_corpus(manifest)], sample_rate=8000, tokenize=lambda text, _: [*text])
+    dataset = SpeechDataset(
+        [open_corpus(manifest)], sample_rate=8000, tokenize=lambda text, _: [*text]
+    )
     usable = np.array([n for n in range(len(rows)) if n % 5 != 3])
     epochs = Epochs(
         dataset=dataset,

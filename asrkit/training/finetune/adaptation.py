@@ -21,10 +21,6 @@ from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.heads import HEADS, token_tables
 from asrkit.settings import flatten
-from asrkit.text.coverage import check_coverage
-from asrkit.text.extension import extend
-from asrkit.text.sentencepiece import SentencePieceTokenizer
-from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import FinetuneConfig, RunConfig
 from asrkit.training.corpora import Corpora
 from asrkit.training.finetune.patterns import matching

@@ -43,11 +43,12 @@ def try_interpolations(
     log.info("Interpolating between the pretrained model (weight 0) and the last one (weight 1)")
     module.eval_bundle.model.to(device)  # Lightning has moved the model to the CPU
     tried: Tried = {}
+    normalizer = module.scoring.normalizer
     for weight in weights:
         if any(ranks.gather(bool(ranks.stop.received))):
             break
         with interpolator.at(weight) as bundle:
-            tried[weight] = validate(bundle, data, device, module.scoring.normalizer)
+            tried[weight] = validate(bundle, data, device, normalizer, module.prompter.given)
         module.log_validation(tried[weight], f"Step {step} at weight {weight:g}", None)
     with ranks.no_timeout():
         best.save_interpolations(step, tried, interpolator.at)

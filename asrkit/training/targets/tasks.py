@@ -35,7 +35,7 @@ class Tasks:
     @classmethod
     def of(cls, corpora: Sequence[tuple[Corpus, np.ndarray]]) -> Self:
         numbers: dict[Any, int] = {}
-        first_rows, of_rows = [], []
+        first_rows, of_rows = list[Utterance](), []
         for corpus, rows in corpora:
             of_rows.append(own := np.full(len(corpus), -1, np.int32))
             for row in rows.tolist():
@@ -76,6 +76,12 @@ class Tasks:
                     f"{row.origin}: its prompt is not that of {self.first_rows[0].origin}, and "
                     "this model takes none. vocabulary=extend adds the tokens of prompts."
                 )
+
+    def are_taken_by(self, bundle: ModelBundle, given: Mapping[str, str]) -> bool:
+        try:
+            return bool(bundle.prompter(given).prompts(row.fields for row in self.first_rows))
+        except UserError:
+            return False
 
     def check(self, prompter: Prompter) -> None:
         """Refuse the first row whose prompt is not whole, or is not one that the model takes."""
@@ -130,7 +136,9 @@ def log_tasks(tasks: Tasks, bundle: ModelBundle, prompter: Prompter) -> None:
     rows = Counter[str]()
     for row, count in zip(tasks.first_rows, tasks.counts, strict=True):
         rows[describe(prompter, row.fields)] += count
-    for title, (task, count) in zip(["Tasks", *[""] * MOST_SHOWN], rows.most_common(), strict=False):
+    for title, (task, count) in zip(
+        ["Tasks", *[""] * MOST_SHOWN], rows.most_common(), strict=False
+    ):
         log.info(f"{title:<10} {task}: {count:,} utterances")
     if len(rows) > MOST_SHOWN + 1:
         log.info(f"           and {len(rows) - MOST_SHOWN - 1} more")

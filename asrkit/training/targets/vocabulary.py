@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.heads import HEADS
 from asrkit.text.aggregate import AggregateTokenizer
@@ -44,7 +45,7 @@ def new_vocabulary(config: RunConfig, corpora: Corpora) -> Vocabulary:
         section = None
     if section is None:
         Prompter(None, given)  # refuses the keys
-    tokenizer = tokenizers.new_tokenizer(config.tokenizer, corpora.sample_rows(), given)
+    tokenizer = tokenizers.new_tokenizer(config.tokenizer, sample_of(corpora, config), given)
     if section is None:
         return Vocabulary(tokenizer, None)
     return taught(tokenizer, tasks.first_section(section, corpora.tasks, given), config, corpora)
@@ -63,7 +64,7 @@ def adapted_vocabulary(
             corpora.tasks.refuse_several(given)
     elif section and config.vocabulary == "replace" and "target_langs" in section:
         section = tasks.first_section({"format": section["format"]}, corpora.tasks, given)
-    prompter, rows = Prompter(prompt_format(section, old), given), corpora.sample_rows()
+    prompter, rows = Prompter(prompt_format(section, old), given), sample_of(corpora, config, old)
     if config.vocabulary == "keep":
         if section:
             corpora.tasks.check(prompter)
@@ -78,6 +79,14 @@ def adapted_vocabulary(
     vocabulary = taught(new, section, config, corpora) if section else Vocabulary(new, None)
     tokenizers.log_changes(old, vocabulary.tokenizer)
     return vocabulary
+
+
+def sample_of(corpora: Corpora, config: RunConfig, old: Tokenizer | None = None) -> list[Utterance]:
+    """For an aggregate tokenizer, with a row of each language, however rare it is."""
+    rows = corpora.sample_rows()
+    is_aggregate = config.tokenizer.aggregate or isinstance(old, AggregateTokenizer)
+    is_whole = len(rows) == sum(map(len, corpora.usable))
+    return rows + corpora.tasks.first_rows if is_aggregate and not is_whole else rows
 
 
 def taught(tokenizer: Tokenizer, section: Any, config: RunConfig, corpora: Corpora) -> Vocabulary:
