@@ -205,9 +205,9 @@ class SpeechModule(LightningModule):
     def on_train_end(self) -> None:
         share_muon(self.optimizer, self.ranks, None)  # or the module would keep the group alive
 
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+    def prompted(self, batch: Batch) -> Batch:
         """Prompts are made here, so that a user's loader need give only its rows' fields."""
-        if not (self.prompter.format and isinstance(batch, Batch)):
+        if not self.prompter.format:
             return batch
         prompts = map(self.prompter.prompt, batch.fields or [{}] * len(batch), batch.ids)
         return self.objective.prompted(batch, [*prompts])
@@ -234,7 +234,7 @@ class SpeechModule(LightningModule):
         self.started_batch, step = position, self.global_step + 1
         self.ranks.progress(f"step {step}")
         sums = self.ranks.sum(
-            batch.count,
+            self.prompted(batch).count,
             int(batch.audio.lengths.sum()),
             len(batch) + len(batch.unreadable),
             len(batch.unreadable) + len(batch.clamped),
@@ -253,7 +253,7 @@ class SpeechModule(LightningModule):
         torch.manual_seed(int(entropy.generate_state(1)[0]))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        self.is_accumulating = True
+        self.is_accumulating, batch = True, self.prompted(batch)
         losses = self.objective(batch, self.global_step + 1) if len(batch) else None
         self.step_metrics.add(batch, losses)
         self.too_short = losses.too_short if losses else None

@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from asrkit.checkpoint.vocabulary import piece_keys
 from asrkit.data.records import Utterance
@@ -27,7 +26,7 @@ LIMIT_KEY = "finetune.max_unknown_share"
 def new_tokenizer(config: TokenizerConfig, rows: Rows, given: Mapping[str, str]) -> Tokenizer:
     if not config.aggregate:
         return new_sentencepiece(config, [row.text for row in rows])
-    texts = texts_by_language(rows, given)
+    texts = texts_by_part(rows, given, None, may_add=True)
     return AggregateTokenizer({name: new_sentencepiece(config, own) for name, own in texts.items()})
 
 
@@ -50,20 +49,19 @@ def new_sentencepiece(config: TokenizerConfig, texts: Sequence[str]) -> Sentence
 def kept_tokenizer(
     old: Tokenizer, config: FinetuneConfig, rows: Rows, given: Mapping[str, str]
 ) -> Tokenizer:
-    if isinstance(old, AggregateTokenizer):
-        texts = texts_by_language(rows, given, old.languages)
-        own = {name: kept_part(old.parts[name], config, texts[name]) for name in texts}
-        return AggregateTokenizer(old.parts | own)
-    return kept_part(old, config, [row.text for row in rows])
-
-
-def kept_part(old: Any, config: FinetuneConfig, texts: Sequence[str]) -> Any:
     remedy = (
         "vocabulary=extend would add them, and keeps what the model knows; for another "
         "language, try vocabulary=replace."
     )
-    check_coverage(old, texts, config.max_unknown_share, LIMIT_KEY, remedy)
-    return old.for_targets(texts) if isinstance(old, SentencePieceTokenizer) else old
+    limit, texts = (config.max_unknown_share, LIMIT_KEY), [row.text for row in rows]
+    if isinstance(old, AggregateTokenizer):
+        for name, own in texts_by_part(rows, given, old, may_add=False).items():
+            check_coverage(old.parts[name], [*map(old.without_special, own)], *limit, remedy)
+    else:
+        check_coverage(old, texts, *limit, remedy)
+    if isinstance(old, SentencePieceTokenizer | AggregateTokenizer):
+        return old.for_targets(texts)
+    return old
 
 
 def extended_tokenizer(
@@ -81,8 +79,10 @@ def extended_tokenizer(
 
     if not isinstance(old, AggregateTokenizer):
         return extended(old, [row.text for row in rows])
-    texts = texts_by_language(rows, given)
-    return AggregateTokenizer(old.parts | {x: extended(old.parts.get(x), texts[x]) for x in texts})
+    texts = texts_by_part(rows, given, old, may_add=True)
+    parts = {x: extended(old.parts.get(x), [*map(old.without_special, texts[x])]) for x in texts}
+    attaches = old.for_targets([row.text for row in rows]).attaches_punctuation
+    return AggregateTokenizer(old.parts | parts).attaching_punctuation(attaches)
 
 
 def with_prompt_pieces(tokenizer: Tokenizer, pieces: Sequence[str]) -> Tokenizer:
@@ -96,24 +96,25 @@ def with_prompt_pieces(tokenizer: Tokenizer, pieces: Sequence[str]) -> Tokenizer
     return AggregateTokenizer(tokenizer.parts | {SPECIAL: special})
 
 
-def texts_by_language(
-    rows: Rows, given: Mapping[str, str], known: Sequence[str] | None = None
+def texts_by_part(
+    rows: Rows, given: Mapping[str, str], old: AggregateTokenizer | None, *, may_add: bool
 ) -> dict[str, list[str]]:
+    """The texts of `rows` by the part of an aggregate tokenizer that is to write them."""
     texts = defaultdict(list)
     for row in rows:
         fields = {**given, **prompt_fields(row.fields)}
-        if (language := fields.get("target_lang") or language_field(row.fields)) is None:
+        name = fields.get("target_lang") or language_field(row.fields)
+        if name is None or name == SPECIAL:
             raise UserError(
                 f"{row.origin}: it names no language, and an aggregate tokenizer has a part for "
                 "each. Give the row a lang, such as en."
             )
-        if language == SPECIAL or (known is not None and language not in known):
-            remedy = f"Choose from {', '.join(known or ())}, or add it with vocabulary=extend"
-            raise UserError(
-                f"{row.origin}: the tokenizer has no language {language[:40]!r}. "
-                f"{remedy if known else 'Give the row another'}."
-            )
-        texts[language].append(row.text)
+        try:
+            name = old.part_name(name) if old else name
+        except UserError as error:
+            if not may_add:
+                raise UserError(f"{row.origin}: {error}") from None
+        texts[name].append(row.text)
     return dict(texts)
 
 

@@ -106,4 +106,4 @@ def check_rows(bundle: ModelBundle, config: RunConfig, corpora: Corpora) -> None
     tasks.warn_if_prompts_are_ignored(corpora.sample_rows(most=2000))
     if isinstance(tokenizer := bundle.tokenizer, AggregateTokenizer):
         rows = [*corpora.tasks.first_rows, *corpora.validation_tasks.first_rows]
-        tokenizers.texts_by_language(rows, {}, tokenizer.languages)
+        tokenizers.texts_by_part(rows, {}, tokenizer, may_add=False)
