@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -45,13 +46,15 @@ def model_card(bundle: ModelBundle, library: str, usage: str) -> str:
     """An export's README.md, with Hugging Face's metadata. `usage` is Python that runs it."""
     metadata = {"library_name": library, "pipeline_tag": TASK, "tags": ["asrkit"]}
     model, base = bundle.model, bundle.base
-    heads = [head.title for head in heads_of(model).values()]
+    title = " and ".join(head.title for head in heads_of(model).values())
     size = sum(parameter.numel() for parameter in model.parameters())
     paragraphs = [
-        f"# {' and '.join(heads)} speech recogniser",
+        f"# {title[0].upper()}{title[1:]} speech recogniser",
         f"It has {size / 1e6:.1f} M parameters and {len(bundle.tokenizer):,} tokens, and takes one "
         f"channel of audio at {model.sample_rate} Hz. asrkit {__version__} exported it.",
     ]
+    if prompt := bundle.config.get("prompt"):
+        paragraphs.append(about_the_prompt(prompt))
     if base is not None:
         metadata |= {"base_model": base.name} | ({"license": base.license} if base.license else {})
         change = "fine-tuned" if bundle.step else "derived"
@@ -64,6 +67,15 @@ def model_card(bundle: ModelBundle, library: str, usage: str) -> str:
             paragraphs.append(f"That model's licence is {as_code(base.license)}.")
     paragraphs.append(f"In this folder:\n\n```python\n{usage.strip()}\n```")
     return f"---\n{yaml.safe_dump(metadata)}---\n\n" + "\n\n".join(paragraphs) + "\n"
+
+
+def about_the_prompt(prompt: dict[str, Any]) -> str:
+    """Languages are named only where the model records them."""
+    sentences = [f"It takes a prompt in the {as_code(prompt['format'])} format."]
+    for key, kind in (("source_langs", "Source"), ("target_langs", "Target")):
+        if prompt.get(key):
+            sentences.append(f"{kind} languages: {', '.join(map(as_code, prompt[key]))}.")
+    return " ".join(sentences)
 
 
 def as_code(text: str) -> str:

@@ -4,16 +4,19 @@ from typing import Any
 
 import torch
 
+from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.nn import LogMel
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import TARGET, flatten
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 
-# The parts that NeMo and Transformers have too. SpecAugment holds no weights, so any will do.
+# The parts that NeMo or Transformers have too. SpecAugment holds no weights, so any will do.
 COMMON_CLASSES = {
     "features": "asrkit.nn.LogMel",
     "encoder": "asrkit.nn.ConformerEncoder",
     "transducer.predictor": "asrkit.nn.LstmPredictor",
     "transducer.joint": "asrkit.nn.Joint",
+    "attention": "asrkit.nn.AttentionDecoder",
     "ctc": "asrkit.nn.CtcHead",
 }
 
@@ -25,6 +28,18 @@ def uncommon_classes(config: dict[str, Any]) -> list[str]:
         for part, common in COMMON_CLASSES.items()
         if (target := keys.get(f"{part}.{TARGET}", common)) != common
     ]
+
+
+def prompt_obstacles(bundle: ModelBundle) -> list[str]:
+    """For a format that has no input for a prompt."""
+    return ["it takes a prompt"] if bundle.config.get("prompt") else []
+
+
+def tokenizer_kind_obstacles(bundle: ModelBundle) -> list[str]:
+    """For a format that has room for one SentencePiece model."""
+    if isinstance(bundle.tokenizer, SentencePieceTokenizer):
+        return []
+    return [f"its tokenizer is {bundle.tokenizer.kind}, not one SentencePiece model"]
 
 
 def has_usual_filters(features: LogMel) -> bool:

@@ -12,7 +12,7 @@ from asrkit.checkpoint.transformers import export as transformers
 from asrkit.errors import UserError
 from asrkit.export import NEMO, ONNX, RUNTIMES, TRANSFORMERS
 from asrkit.export.onnx import Onnx
-from asrkit.heads import choose_head
+from asrkit.heads import HEADS, choose_head
 from asrkit.nn.model import SpeechModel
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,11 @@ def export_model(bundle: ModelBundle, path: Path, target: ExportFormat, head: st
     for other in (name for name in heads if name not in chosen.model.heads):
         hint = "" if fit(bundle, [other], target)[1] else f" For it, pass decoding.head={other}."
         log.info(f"This format has no room for the {other} head, so it is left out.{hint}")
+    if bundle.config.get("prompt") and not chosen.config.get("prompt"):
+        log.warning(
+            "The head that takes the prompt is left out, so the export only transcribes, and "
+            "cannot be told a language or whether to punctuate."
+        )
     target.save(chosen, path)
     if bundle.base and bundle.base.license is None:
         log.warning(
@@ -82,8 +87,11 @@ def with_heads(bundle: ModelBundle, heads: Sequence[str]) -> ModelBundle:
         augment=whole.augment,
         encoder=whole.encoder,
         heads={name: getattr(whole, name) if name in heads else None for name in whole.head_names},
+        conditioning=whole.conditioning,
     )
     dropped = set(whole.head_names) - set(heads)
+    if whole.conditioning is None and not any(HEADS[name].takes_prompt for name in heads):
+        dropped.add("prompt")  # only a head that is left out read it
     config = {part: section for part, section in bundle.config.items() if part not in dropped}
     return replace(bundle, model=model.eval(), config=config)
 

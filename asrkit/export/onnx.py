@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.checkpoint.obstacles import has_usual_filters, odd_durations
+from asrkit.checkpoint.obstacles import (
+    has_usual_filters,
+    odd_durations,
+    prompt_obstacles,
+    tokenizer_kind_obstacles,
+)
 from asrkit.export import ONNX_ASR, RUNTIMES
 from asrkit.nn import LogMel
 from asrkit.nn.heads import OWN_PREDICTORS
-from asrkit.text.tokenizer import as_sentencepiece
 
 BLANK = "<blk>"
 
@@ -57,8 +61,10 @@ def obstacles(bundle: ModelBundle, runtime: str) -> list[str]:
         found.append("it does not normalise its features over the utterance")
     if transducer is not None and not isinstance(transducer.predictor, OWN_PREDICTORS):
         found.append("its predictor is not asrkit's own")
-    found += odd_durations(bundle.model)
-    pieces = as_sentencepiece(bundle.tokenizer).pieces
+    found += (
+        odd_durations(bundle.model) + prompt_obstacles(bundle) + tokenizer_kind_obstacles(bundle)
+    )
+    pieces = bundle.tokenizer.pieces
     if odd := [piece for piece in pieces if piece == BLANK or piece.split() != [piece]]:
         found.append(f"a list of tokens cannot hold its piece {odd[0]!r}")
     return found

@@ -14,16 +14,17 @@ from torch import Tensor
 from asrkit.checkpoint.build import with_defaults
 from asrkit.checkpoint.card import CARD, model_card
 from asrkit.checkpoint.model_file import ModelBundle
+from asrkit.checkpoint.nemo import export_canary
 from asrkit.checkpoint.nemo.archive import CONFIG, IN_A_FOLDER, WEIGHTS
-from asrkit.checkpoint.nemo.export_config import MODELS, SCORES, TOKENIZER, VOCABULARY, nemo_config
+from asrkit.checkpoint.nemo.export_config import MODELS, nemo_config
+from asrkit.checkpoint.nemo.tokenizer import NemoTokenizer, tokenizer_members
 from asrkit.checkpoint.nemo.weights import nemo_name, stored_weights
-from asrkit.checkpoint.obstacles import uncommon_classes
+from asrkit.checkpoint.obstacles import prompt_obstacles, uncommon_classes
 from asrkit.checkpoint.tensor_file import torch_save
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder, atomic_write, make_folder
 from asrkit.nn.lora import merged_weights
 from asrkit.text.sentencepiece import CLOSING_MARKS, WORD_START
-from asrkit.text.tokenizer import as_sentencepiece
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +35,15 @@ USAGE = """
 from nemo.collections.asr.models import ASRModel
 
 model = ASRModel.restore_from({name!r})
-print(model.transcribe(["call.wav"])[0].text)
+print(model.transcribe(["call.wav"]{prompt})[0].text)
 """
 
 
 def obstacles(bundle: ModelBundle) -> list[str]:
     if found := uncommon_classes(bundle.config):
         return found
+    if not isinstance(bundle.tokenizer, NemoTokenizer):
+        return [f"its tokenizer is {bundle.tokenizer.kind}, not SentencePiece or an aggregate"]
     config = with_defaults(bundle.config)
     if config["features"]["normalize"] == "fixed":
         found.append("features.normalize is fixed, not true or false")
@@ -48,6 +51,9 @@ def obstacles(bundle: ModelBundle) -> list[str]:
         found.append(
             "encoder.global_tokens needs to be 1, with one context that sees as far each way"
         )
+    if "attention" in bundle.model.heads:
+        return found + export_canary.obstacles(bundle)
+    found += prompt_obstacles(bundle)
     # NeMo puts the pieces into its config, where OmegaConf gives these a meaning.
     if odd := [piece for piece in bundle.tokenizer.pieces if "${" in piece or piece == "???"]:
         found.append(f"a config cannot list its piece {odd[0]!r}")
@@ -62,7 +68,9 @@ def is_local_attention(own: dict[str, Any]) -> bool:
 def save(bundle: ModelBundle, path: Path) -> None:
     """Write `path` if it ends in .nemo, or else a folder with the file and its card."""
     is_file = path.suffix == ".nemo"
-    card = model_card(bundle, "nemo", USAGE.format(name=path.name if is_file else IN_A_FOLDER))
+    prompt = export_canary.transcribe_arguments(bundle) if "attention" in bundle.model.heads else ""
+    usage = USAGE.format(name=path.name if is_file else IN_A_FOLDER, prompt=prompt)
+    card = model_card(bundle, "nemo", usage)
     if not is_file:
         with atomic_folder(path) as folder, (folder / IN_A_FOLDER).open("wb") as file:
             write_archive(bundle, card, file)
@@ -82,7 +90,12 @@ def warn_of_other_text(bundle: ModelBundle) -> None:
             "This model mirrors the audio at its edges, as NeMo did before 2.5. Later versions "
             "add silence there, so their text may differ a little."
         )
-    tokenizer = as_sentencepiece(bundle.tokenizer)
+    tokenizer = bundle.tokenizer
+    assert isinstance(tokenizer, NemoTokenizer)
+    if "attention" in bundle.model.heads:
+        attaches = tokenizer.attaches_punctuation
+        export_canary.warn_of_differences(bundle, attaches_punctuation=attaches)
+        return
     marks = sorted({mark for piece in tokenizer.pieces for mark in STARTS_A_WORD.findall(piece)})
     if tokenizer.attaches_punctuation:
         marks = [mark for mark in marks if not CLOSING_MARKS.fullmatch(mark)]
@@ -95,13 +108,11 @@ def warn_of_other_text(bundle: ModelBundle) -> None:
 
 def write_archive(bundle: ModelBundle, card: str, file: BinaryIO) -> None:
     weights = stored_weights(merged_weights(bundle.model), with_defaults(bundle.config), nemo_name)
+    if "attention" in bundle.model.heads:
+        weights = export_canary.in_nemos_shape(weights, bundle)
     write_weights(weights, file)
     config = yaml.safe_dump(nemo_config(bundle), sort_keys=False, allow_unicode=True)
-    pieces = as_sentencepiece(bundle.tokenizer).proto().pieces
-    members = {CONFIG: config.encode(), CARD: card.encode(), TOKENIZER: bundle.tokenizer.serialized}
-    # NeMo takes the ids from the tokenizer, and only requires these two lists to exist.
-    members[VOCABULARY] = "".join(f"{x.piece}\n" for x in pieces).encode()
-    members[SCORES] = "".join(f"{x.piece}\t{x.score:g}\n" for x in pieces).encode()
+    members = {CONFIG: config.encode(), CARD: card.encode(), **tokenizer_members(bundle.tokenizer)}
     with tarfile.open(fileobj=file, mode="w") as tar:
         for name, content in members.items():
             tar.addfile(header(name, len(content)), io.BytesIO(content))

@@ -6,19 +6,20 @@ from typing import Any
 
 from asrkit.checkpoint.build import with_defaults
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.checkpoint.nemo.config import OWN_LOSS_OPTIONS, OWN_SECTION, Config
+from asrkit.checkpoint.nemo import export_canary
+from asrkit.checkpoint.nemo.config import CANARY, OWN_LOSS_OPTIONS, OWN_SECTION, Config
+from asrkit.checkpoint.nemo.tokenizer import NemoTokenizer, tokenizer_config
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn import LogMel
 from asrkit.settings import TARGET
-from asrkit.text.tokenizer import as_sentencepiece
 
 MODULES = "nemo.collections.asr.modules"
 MODELS: dict[tuple[str, ...], str] = {
     ("transducer", "ctc"): "hybrid_rnnt_ctc_bpe_models.EncDecHybridRNNTCTCBPEModel",
     ("transducer",): "rnnt_bpe_models.EncDecRNNTBPEModel",
+    ("attention",): f"aed_multitask_models.{CANARY}",
     ("ctc",): "ctc_bpe_models.EncDecCTCModelBPE",
 }
-TOKENIZER, VOCABULARY, SCORES = "tokenizer.model", "vocab.txt", "tokenizer.vocab"
 # A file's version is all that tells whether its model was trained on mirrored edges.
 VERSION, LAST_WITH_MIRRORED_EDGES = "3.0.0", "2.4.1"
 
@@ -26,20 +27,25 @@ VERSION, LAST_WITH_MIRRORED_EDGES = "3.0.0", "2.4.1"
 def nemo_config(bundle: ModelBundle) -> Config:
     """The content of model_config.yaml. Lists are copied, or YAML would write aliases."""
     model, own, pieces = bundle.model, with_defaults(bundle.config), bundle.tokenizer.pieces
-    files = {"model_path": TOKENIZER, "vocab_path": VOCABULARY, "spe_tokenizer_vocab": SCORES}
+    tokenizer = bundle.tokenizer
+    assert isinstance(tokenizer, NemoTokenizer)
+    is_canary = "attention" in model.heads
     config = {
         "target": f"nemo.collections.asr.models.{MODELS[tuple(model.heads)]}",
         "nemo_version": LAST_WITH_MIRRORED_EDGES if model.features.reflect else VERSION,
         OWN_SECTION: {
-            "attaches_punctuation": as_sentencepiece(bundle.tokenizer).attaches_punctuation,
+            "attaches_punctuation": tokenizer.attaches_punctuation,
             "base": bundle.base and asdict(bundle.base),
+            **(export_canary.own_keys(bundle) if is_canary else {}),
         },
         "sample_rate": model.sample_rate,
-        "tokenizer": {"dir": ".", "type": "bpe"} | {key: f"nemo:{x}" for key, x in files.items()},
+        "tokenizer": tokenizer_config(tokenizer, is_canary=is_canary),
         "preprocessor": preprocessor(model.features),
         "encoder": encoder(own["encoder"], model.features.output_dim),
         **training(bundle, own),
     }
+    if is_canary:
+        return config | export_canary.nemo_config(bundle)
     ctc = {
         "decoder": {
             TARGET: f"{MODULES}.ConvASRDecoder",
@@ -172,6 +178,8 @@ def transducer(own: Config, width: int, pieces: list[str]) -> Config:
 def training(bundle: ModelBundle, own: Config) -> Config:
     """What fine-tuning in NeMo starts from. Its `transcribe` reads `validation_ds` too."""
     data = {"manifest_filepath": None, "sample_rate": bundle.model.sample_rate, "batch_size": 16}
+    if "attention" in bundle.model.heads:  # NeMo's Canary reads its data only through lhotse
+        data |= {"use_lhotse": True, "text_field": "text", "lang_field": "target_lang"}
     config = {
         "train_ds": data | {"shuffle": True, "max_duration": bundle.longest_training_utterance},
         "validation_ds": data | {"shuffle": False},

@@ -1,17 +1,20 @@
-"""The tokenizer that NeMo's config describes: characters, SentencePiece, or an aggregate."""
+"""NeMo's tokenizers, read and written: characters, SentencePiece, or an aggregate."""
 
 import posixpath
 from collections.abc import Callable
 
-from asrkit.checkpoint.nemo.config import CANARY, Section
+from asrkit.checkpoint.nemo.config import CANARY, Config, Section
 from asrkit.text.aggregate import SPECIAL, AggregateTokenizer
 from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.text.tokenizer import Tokenizer, as_sentencepiece
 
 NemoTokenizer = SentencePieceTokenizer | AggregateTokenizer
 CANARY_TOKENIZERS = {
     kind: f"nemo.collections.common.tokenizers.canary_tokenizer.{name}"
     for kind, name in (("bpe", "CanaryBPETokenizer"), ("agg", "CanaryTokenizer"))
 }
+TOKENIZER, VOCABULARY, SCORES = "tokenizer.model", "vocab.txt", "tokenizer.vocab"
+FILES = {"model_path": TOKENIZER, "vocab_path": VOCABULARY, "spe_tokenizer_vocab": SCORES}
 
 
 def has_characters(nemo: Section) -> bool:
@@ -57,3 +60,35 @@ def alphabet(nemo: Section) -> list[str]:
     if {len(label) for label in characters} != {1} or len(set(characters)) < len(characters):
         owner.refuse(key, "different single characters")
     return characters
+
+
+def tokenizer_config(tokenizer: Tokenizer, *, is_canary: bool) -> Config:
+    """The section `tokenizer`, which names the `tokenizer_members`."""
+
+    def section(prefix: str) -> Config:
+        return {"dir": ".", "type": "bpe"} | {key: f"nemo:{prefix}{x}" for key, x in FILES.items()}
+
+    config = section("")
+    if isinstance(tokenizer, AggregateTokenizer):
+        languages = {name: section(f"{number}_") for number, name in enumerate(tokenizer.parts)}
+        config = {"dir": None, "type": "agg", "langs": languages}
+    if is_canary:
+        config["custom_tokenizer"] = {"_target_": CANARY_TOKENIZERS[config["type"]]}
+    return config
+
+
+def tokenizer_members(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """A part's files are numbered, since its name may be anything."""
+    if isinstance(tokenizer, AggregateTokenizer):
+        return {
+            f"{number}_{name}": content
+            for number, part in enumerate(tokenizer.parts.values())
+            for name, content in tokenizer_members(part).items()
+        }
+    pieces = as_sentencepiece(tokenizer).proto().pieces
+    return {
+        TOKENIZER: tokenizer.serialized,
+        # NeMo takes the ids from the tokenizer, and only requires these two lists to exist.
+        VOCABULARY: "".join(f"{x.piece}\n" for x in pieces).encode(),
+        SCORES: "".join(f"{x.piece}\t{x.score:g}\n" for x in pieces).encode(),
+    }

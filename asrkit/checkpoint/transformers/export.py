@@ -9,7 +9,13 @@ from asrkit.checkpoint.build import with_defaults
 from asrkit.checkpoint.card import CARD, model_card
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.checkpoint.nemo.weights import stored_weights
-from asrkit.checkpoint.obstacles import has_usual_filters, odd_durations, uncommon_classes
+from asrkit.checkpoint.obstacles import (
+    has_usual_filters,
+    odd_durations,
+    prompt_obstacles,
+    tokenizer_kind_obstacles,
+    uncommon_classes,
+)
 from asrkit.checkpoint.tensor_file import write_tensors
 from asrkit.checkpoint.transformers import folder as names
 from asrkit.checkpoint.transformers.config import CTC, RNNT, TDT, Config
@@ -62,8 +68,10 @@ def obstacles(bundle: ModelBundle) -> list[str]:
     predictor, joint = (keys.get(f"transducer.{part}.dim") for part in ("predictor", "joint"))
     if predictor != joint:
         found.append(f"transducer.joint.dim is {joint}, not the predictor's width, {predictor}")
-    found += tokenizer_obstacles(as_sentencepiece(bundle.tokenizer), BLANKS[model_type(bundle)])
-    return found + odd_durations(bundle.model)
+    found += tokenizer_kind_obstacles(bundle) or tokenizer_obstacles(
+        as_sentencepiece(bundle.tokenizer), BLANKS[model_type(bundle)]
+    )
+    return found + odd_durations(bundle.model) + prompt_obstacles(bundle)
 
 
 def as_typed(value: object) -> str:

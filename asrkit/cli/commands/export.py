@@ -26,8 +26,9 @@ log = logging.getLogger(__name__)
 
 NEEDS = ("onnx_ir", "onnxruntime", "onnxscript")
 KEYS_HELP = """keys:
-  decoding.head  transducer or ctc, to write only that head of a hybrid. Transformers has
-                 room for one, which is the transducer unless you choose."""
+  decoding.head  transducer, ctc or attention, to write only that head of a hybrid.
+                 Transformers has room for one, which is the transducer unless you choose.
+                 Only NeMo has room for an attention head, and then for no other."""
 
 
 def main(arguments: list[str]) -> int:
