@@ -13,9 +13,9 @@ from asrkit.types import Padded
 from benchmarks.step import VOCABULARY, head_width
 
 
-def encoder(options: dict[str, Any], *, sdpa: bool = False) -> torch.nn.Module:
+def encoder(options: dict[str, Any], *, mels: int = 80, sdpa: bool = False) -> torch.nn.Module:
     return modules.ConformerEncoder(
-        feat_in=80,
+        feat_in=mels,
         n_layers=options["layers"],
         d_model=options["dim"],
         n_heads=options["heads"],
