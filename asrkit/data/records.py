@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from asrkit.settings import CountOrZero
+from asrkit.text.prompts.fields import PROMPTING, prompt_fields
 from asrkit.urls import is_url, redacted
 
 UNKNOWN_DURATION = math.nan
@@ -56,13 +57,17 @@ class Utterance(NamedTuple):
 
     @property
     def unique_id(self) -> str:
-        """The id, or where that is only a path as written, the audio and the part of it."""
+        """The id, or where that is only a path as written, the audio, its part and its task."""
         if self.has_own_id:
             return f"{self.id}#{self.channels[0]}" if self.is_split and self.channels else self.id
         name = redacted(self.audio) if is_url(self.audio) else os.path.normpath(self.audio)
         for part in (self.member or ())[:1] + (self.cell or ())[1:3] + (self.channels or ()):
             name += f"#{part}"
-        return f"{name}@{self.offset}" if self.offset else name
+        name = f"{name}@{self.offset}" if self.offset else name
+        if self.fields and not PROMPTING.isdisjoint(self.fields):  # a clip may serve several tasks
+            task = sorted(prompt_fields(self.fields).items())
+            name += "".join(f"#{value}" for key, value in task if key != "decodercontext")
+        return name
 
     def part(self, start: float, end: float) -> "Utterance":
         """The segment from `start` to `end`, in seconds from the utterance's own start."""

@@ -29,6 +29,8 @@ class PromptKeys:
 
 
 NAMES = tuple(key.name for key in fields(PromptKeys))
+# A column called `task` or `emotion` may mean anything, so only these show that a row has a prompt.
+PROMPTING = frozenset({"source_lang", "target_lang", "pnc"})
 
 
 def prompt_fields(row: Fields | None) -> dict[str, str]:

@@ -13,15 +13,13 @@ from asrkit.data.corpus import Corpus
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.heads import heads_of
-from asrkit.text.prompts.fields import language_field, prompt_fields
+from asrkit.text.prompts.fields import PROMPTING, language_field, prompt_fields
 from asrkit.text.prompts.format import PromptError, PromptFormat
 from asrkit.text.prompts.prompter import Prompter, prompt_format, section_of
 from asrkit.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# A column called `task` or `emotion` may mean anything, so only these make a model take prompts.
-PROMPTING = {"source_lang", "target_lang", "pnc"}
 MOST_SHOWN = 12
 
 
