@@ -17,6 +17,7 @@ from asrkit.data.readers.lhotse.tracks import fields_of, speech_tracks, spoken_i
 from asrkit.data.records import RowError
 from asrkit.errors import UserError, first_line
 from asrkit.settings import check_type, has_type
+from asrkit.text.prompts.fields import language_field, prompt_fields
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Batch
 
@@ -35,7 +36,8 @@ class CutDataset(Dataset[Batch]):
     the tokenizer cannot write are left out of the tokens.
 
     Args:
-        tokenizer: The model's, as `module.tokenizer`. It gets each supervision's language.
+        tokenizer: The model's, as `module.tokenizer`. It gets each cut's `target_lang`, or
+            else each supervision's language.
         sample_rate: The model's rate in hertz. Cuts may have any rate.
         cut_transforms: Functions from a `CutSet` to a `CutSet`, applied in order to each batch
             before it is loaded, such as lhotse's `CutMix` and `PerturbSpeed`.
@@ -95,11 +97,11 @@ class CutDataset(Dataset[Batch]):
         tracks = list(speech_tracks(_outline(cut)))
         spoken = [said for track in tracks for said in spoken_in(track, cut.duration)]
         spoken.sort(key=lambda said: said.start)
-        texts, tokens = [], []
-        for language, run in groupby(spoken, lambda said: said.supervision["language"]):
+        texts, tokens, fields = [], [], fields_of(tracks, spoken)
+        for language, run in groupby(spoken, lambda said: _language(said.supervision, fields)):
             texts.append(clean_text(" ".join(said.supervision["text"] for said in run)))
             tokens += self.tokenizer.encode_known(texts[-1], language)
-        return Example(row, cut.id, samples, " ".join(texts), tokens, fields_of(tracks, spoken))
+        return Example(row, cut.id, samples, " ".join(texts), tokens, fields)
 
     def _load(self, cut: Cut) -> np.ndarray:
         parts = [track.cut for track in cut.tracks] if isinstance(cut, MixedCut) else [cut]
@@ -119,6 +121,12 @@ class CutDataset(Dataset[Batch]):
         if not samples.size:
             raise RowError("its audio is empty. Remove the cut.")
         return to_mono(samples.T, cut.sampling_rate, self.sample_rate, "its audio")
+
+
+def _language(supervision: Json, fields: Json) -> str | None:
+    """That of a supervision's text. A translation's `language` may be that of its speech."""
+    target = prompt_fields(fields).get("target_lang")
+    return target or supervision["language"] or language_field(fields)
 
 
 def _outline(cut: Cut) -> Json:

@@ -19,6 +19,7 @@ from asrkit.data.audio.loading import load_audio, native_rate
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import Problem, RowError, Utterance
 from asrkit.data.stored_features import feature_format, load_features
+from asrkit.text.prompts.fields import PROMPTING
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,10 @@ def _cut(utterance: Utterance, name: str, differing: set[str]) -> MonoCut:
     else:
         data["recording"] = stored = _recording(utterance, name, differing)
     is_whole = utterance.to_end and not (utterance.offset or utterance.channels)
-    # A Parquet row's audio may have the same name as one in another file.
-    is_unique = is_whole and (utterance.has_own_id or not utterance.cell)
+    # A Parquet row's audio may have the same name as one in another file, and a clip may serve
+    # several tasks.
+    may_share = utterance.cell or not PROMPTING.isdisjoint(utterance.fields or ())
+    is_unique = is_whole and (utterance.has_own_id or not may_share)
     own_id = utterance.id if is_unique else utterance.unique_id
     labels = {"text": utterance.text, "speaker": utterance.speaker}
     custom = json.loads(json.dumps(utterance.fields or {}, default=str))

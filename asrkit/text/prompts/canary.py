@@ -81,7 +81,13 @@ class CanaryFormat:
         return {name: f"<|{token}|>" for name, token in names.items()}
 
     def pieces_for(self, rows: Iterable[Mapping[str, str]]) -> list[str]:
-        tokens = (x for row in rows for x in self.special_tokens(self.completed(row)).values())
+        complete = [*map(self.completed, rows)]
+        for name in (row[x] for row in complete for x in ("source_lang", "target_lang")):
+            if not language_of_token(f"<|{name}|>"):
+                raise PromptError(
+                    f"{name[:40]!r} is no language's code. Write one such as en or pt-BR."
+                )
+        tokens = (x for row in complete for x in self.special_tokens(row).values())
         return [*dict.fromkeys([PADDING, END, *tokens])]
 
     def taught(self, rows: Iterable[Mapping[str, str]]) -> Self:
