@@ -109,7 +109,7 @@ def test_ctc_learns_only_from_the_rows_that_transcribe(built, tasks):
     module.eval()
     mixed, english = (module.prompted(data.planned.dataset[x]) for x in ([0, 1, 8], [0, 1]))
     both, alone = (module.objective(batch, 1).terms for batch in (mixed, english))
-    assert both["ctc"] == pytest.approx(alone["ctc"], rel=1e-4)
+    assert both["ctc"].isclose(alone["ctc"], rtol=1e-4)
     assert both["attention"] > 1.2 * alone["attention"]
 
 
@@ -143,7 +143,7 @@ def test_a_lhotse_loader_gives_prompts_from_its_supervisions(built, tasks, tmp_p
     module, _ = built("tokenizer.aggregate=true")
     recording, cuts = Recording.from_file(tasks[0]["audio_filepath"]), []
     for n, (row, fields) in enumerate([(tasks[0], ENGLISH), (tasks[-1], GERMAN)]):
-        cut = recording.to_cut().truncate(offset=row["offset"], duration=1.5).with_id(str(n))
+        cut = recording.to_cut().truncate(duration=1.5).with_id(str(n))
         said = SupervisionSegment(str(n), recording.id, 0, 1.5, text=row["text"], language="en")
         cut.supervisions, said.custom = [said], fields
         cuts.append(cut)
