@@ -19,6 +19,8 @@ decoding:
   token_bonus: 1.0  # added to each token's log-probability under the LM
   boost: null  # a file with a word or a phrase on each line
   boost_weight: 0.7  # for each token of a phrase
+  rescore: false  # rank CTC's beam again with the attention head
+  rescore_weight: 0.5  # of CTC's score, which is added to the attention head's
   cuda_graphs: false  # for greedy transducer search on a GPU
   stream: false  # chunk by chunk, with a model that was trained for it
   lookahead: null  # in frames, one of those that it was trained with; null is the first

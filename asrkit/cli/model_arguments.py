@@ -28,6 +28,7 @@ KEYS_HELP = f"""keys:
   decoding.beam        the beam size, where 1 is greedy; decoding.nbest lists more texts in jsonl
   decoding.lm          an ARPA file from `asrkit lm`, for shallow fusion; see lm_weight
   decoding.boost       a file of phrases to boost; see boost_weight
+  decoding.rescore     rank CTC's beam again with the attention head; see rescore_weight
   decoding.window      the longest chunk of long audio, in seconds (what the model trained on)
   decoding.agc         raise a quiet speaker's turns (true)
   decoding.cuda_graphs for greedy transducer search on a GPU (false)
@@ -86,8 +87,10 @@ def run_with_recognizer(command: Command, options: argparse.Namespace, *, cuts: 
 def _on_rank(command: Command, options: argparse.Namespace, cuts: bool, ranks: "Ranks") -> int:
     from asrkit.inference.config import configured_recognizer  # loads torch
 
-    trust_code = options.trust_code
-    recognizer = configured_recognizer(options.model, options.config, ranks, trust_code=trust_code)
+    timed = vars(options).get("format", "txt") != "txt"
+    recognizer = configured_recognizer(
+        options.model, options.config, ranks, trust_code=options.trust_code, timed=timed
+    )
     try:
         return command(options, recognizer)
     except (RuntimeError, MemoryError) as error:

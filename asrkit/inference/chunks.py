@@ -1,15 +1,30 @@
-"""Long audio's chunks: their joined transcript, and what lies between them."""
+"""Long audio's chunks: their joined transcript, what lies between them, and their halves."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
+from torch import Tensor
+
+from asrkit.data.audio.levels import levels_of
+from asrkit.data.audio.vad import find_chunks
 from asrkit.data.records import Utterance
+from asrkit.data.sampling.plan import plan_in_length_order
 from asrkit.errors import UserError
 from asrkit.inference.transcript import Outcome, Transcript
+from asrkit.inference.words import join_texts
+from asrkit.types import Padded, Prompt
 
 log = logging.getLogger(__name__)
 
 Join = Callable[[str, Sequence[tuple[float, Transcript]], float], Transcript]  # as Transcript.join
+Decode = Callable[[Padded, Sequence[str], Sequence[Prompt]], list[Transcript]]
+# The seconds above which `Halving` tries a faulty chunk, any chunk, and audio that was not cut.
+FAULTY_CHUNK, ANY_CHUNK, UNCUT = 2.0, 4.0, 10.0
+LONGEST_HALF = 2 / 3  # of the whole, which leaves the VAD a third in which to find a pause
+SAME_LENGTH = 1.1  # the ratio of two texts' lengths up to which neither has dropped speech
 
 
 def report_left_out(outcomes: list[Outcome], seconds: float) -> None:
@@ -31,3 +46,75 @@ def joined(
     failures = (outcome for _, outcome in own if isinstance(outcome, UserError))
     left_out = utterance.duration - sum(chunk.duration for chunk in chunks)
     return next(failures, None) or join(utterance.id, good, left_out)
+
+
+class Decoded(NamedTuple):
+    samples: Tensor
+    prompt: Prompt | None
+    transcript: Transcript
+    is_chunk: bool = True  # and not a whole utterance
+
+
+@dataclass
+class Halving:
+    """Decodes audio again in halves, for a head that fails on more than it was trained on.
+
+    Such a head may loop, which shows as a fault. More often it ends its text early, and only the
+    longer text of the halves shows that.
+    """
+
+    sample_rate: int
+    batch_duration: float
+    compares: bool  # audio that has no fault too, since the training utterances' length is unknown
+    tells: bool  # that it compares, once
+
+    def doubts(self, clip: Decoded) -> bool:
+        seconds = len(clip.samples) / self.sample_rate
+        if clip.is_chunk and clip.transcript.fault and seconds > FAULTY_CHUNK:
+            return True
+        is_compared = self.compares and seconds > (ANY_CHUNK if clip.is_chunk else UNCUT)
+        if is_compared and self.tells:
+            self.tells = False
+            log.info(
+                "This model does not say how long its training utterances were, so long audio is "
+                "also decoded in halves, to find dropped speech. Set decoding.window to skip that."
+            )
+        return is_compared
+
+    def settle(self, clips: Sequence[Decoded], decode: Decode) -> list[Transcript]:
+        """Each clip's transcript, or where that is wrong, the one that its halves settle on."""
+        found = [clip.transcript for clip in clips]
+        halves = self.halves({n: x for n, x in enumerate(clips) if self.doubts(x)}, decode)
+        halves = {n: own for n, own in halves.items() if is_refuted(found[n], [*own.values()])}
+        if not halves:
+            return found
+        settled = iter(self.settle([x for own in halves.values() for x in own.values()], decode))
+        for n, own in halves.items():
+            parts = [(start / self.sample_rate, next(settled)) for start in own]
+            left_out = len(clips[n].samples) - sum(len(x.samples) for x in own.values())
+            whole = Transcript.join(found[n].id, parts, left_out / self.sample_rate)
+            found[n] = replace(whole, fault=next((x.fault for _, x in parts if x.fault), None))
+        return found
+
+    def halves(self, clips: dict[int, Decoded], decode: Decode) -> dict[int, dict[int, Decoded]]:
+        """For each key of `clips`, its decoded parts in order, by their first samples."""
+        rate, parts = self.sample_rate, []
+        for key, clip in clips.items():
+            levels = levels_of(clip.samples.cpu().numpy(), rate)
+            for span in find_chunks(levels, LONGEST_HALF * len(clip.samples) / rate):
+                start, end = (round(seconds * rate) for seconds in span)
+                parts.append((key, start, clip.samples[start:end]))
+        durations, texts = np.array([len(x) / rate for *_, x in parts]), {}
+        for members in plan_in_length_order(durations, batch_duration=self.batch_duration):
+            prompts = [prompt for n in members if (prompt := clips[parts[n][0]].prompt)]
+            audio = Padded.stack([parts[n][2] for n in members])
+            texts.update(zip(members, decode(audio, [""] * len(audio), prompts), strict=True))
+        found: dict[int, dict[int, Decoded]] = {key: {} for key in clips}
+        for n, (key, start, samples) in enumerate(parts):
+            found[key][start] = Decoded(samples, clips[key].prompt, texts[n])
+        return found
+
+
+def is_refuted(whole: Transcript, halves: Sequence[Decoded]) -> bool:
+    lengths = len(whole.text), len(join_texts([half.transcript.text for half in halves]))
+    return bool(whole.fault) or max(lengths) > SAME_LENGTH * min(lengths)

@@ -31,7 +31,7 @@ class HardwareConfig:
 
 
 def configured_recognizer(
-    model: str, config: dict[str, Any], ranks: Ranks, *, trust_code: bool
+    model: str, config: dict[str, Any], ranks: Ranks, *, trust_code: bool, timed: bool = True
 ) -> Recognizer:
     def build(data: Any, decoding: Any, trainer: Any) -> Recognizer:
         data = construct(DataConfig, data, "data")
@@ -54,6 +54,7 @@ def configured_recognizer(
             ranks=ranks,
             weight_type=weight_type,
             tf32=hardware.tf32,
+            timed=timed,
         )
 
     return construct(build, {k: v for k, v in config.items() if k not in ("scoring", "model")}, "")

@@ -15,10 +15,11 @@ from asrkit.decoding.lm.fusion import Automaton, Fusion, phrase_automaton
 from asrkit.decoding.search import MAX_CANDIDATES, Method
 from asrkit.errors import UserError
 from asrkit.files import expand_home
-from asrkit.heads import Head, HeadName
+from asrkit.heads import Head, HeadName, choose_head, heads_of
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS as LONGEST
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import CountOrZero, NonNegative, Range, construct
+from asrkit.text.aggregate import AggregateTokenizer
 from asrkit.text.prompts.fields import PromptKeys
 from asrkit.text.tokenizer import Tokenizer
 
@@ -30,8 +31,13 @@ LONGEST_DEFAULT_WINDOW = 30.0
 # Audio a little longer than the training utterances causes fewer errors than a cut does.
 DEFAULT_WINDOW_SLACK = 1.5
 LONGEST_PHRASE = 200  # characters
-REQUIRES = {"lm_weight": "lm", "token_bonus": "lm", "boost_weight": "boost"}
-NOT_FOR_STREAMS = {"beam", "window", "agc", "lm", "boost", "cuda_graphs"}
+REQUIRES = {
+    "lm_weight": "lm",
+    "token_bonus": "lm",
+    "boost_weight": "boost",
+    "rescore_weight": "rescore",
+}
+NOT_FOR_STREAMS = {"beam", "window", "agc", "lm", "boost", "cuda_graphs", "rescore"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,9 @@ class SearchKeys:
 class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields come first
     """The `decoding` keys, which `configs/inference.yaml` explains."""
 
+    rescore: bool = False
+    rescore_weight: NonNegative = 0.5
+
     @classmethod
     def parse(cls, section: Any) -> Self:
         """Check the keys that a user gave, to a command or to `asrkit.load`."""
@@ -78,6 +87,28 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
                 )
             if self.stream and key in NOT_FOR_STREAMS:
                 raise ValueError(f"{key} is not offered beside stream. Leave one out")
+        if self.rescore and self.beam == 1:
+            raise ValueError("rescore ranks the hypotheses of a beam. Add decoding.beam=8")
+
+    def choose_head(self, model: SpeechModel) -> Head:
+        """The head that searches. With `rescore`, that is not the one which ranks its beam."""
+        head = choose_head(model, self.head)
+        if not self.rescore:
+            return head
+        heads = heads_of(model).values()
+        first_pass = [x for x in heads if not x.can_rescore]
+        if len(first_pass) in (0, len(heads)):
+            raise UserError(
+                "decoding.rescore needs a head that searches and another that ranks its beam, as "
+                f"heads=attention_ctc has. This model has only {' and '.join(model.heads)}, so "
+                "leave it out."
+            )
+        if self.head and head.can_rescore:
+            raise UserError(
+                f"With decoding.rescore, the {head.title} head ranks the beam of another. Set "
+                f"decoding.head={first_pass[0].name}, or leave either key out."
+            )
+        return head if self.head else first_pass[0]
 
     def choose_lookahead(self, model: SpeechModel) -> None:
         if self.lookahead is None:
@@ -90,13 +121,17 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
             )
         model.encoder.contexts = sorted(contexts, key=lambda pair: pair[1] != self.lookahead)  # type: ignore[assignment]
 
-    def limits(self, bundle: ModelBundle) -> tuple[float, float]:
+    def limits(self, bundle: ModelBundle, head: Head | None = None) -> tuple[float, float]:
         """In seconds: the longest audio that is not cut, and the longest chunk of longer audio."""
         if self.window is not None:
             return self.window, self.window
         trained = max(1.0, bundle.longest_training_utterance or LONGEST_DEFAULT_WINDOW)
         window = min(trained, LONGEST_DEFAULT_WINDOW)
-        return window * DEFAULT_WINDOW_SLACK, window
+        if head is None or head.gives_times:
+            return window * DEFAULT_WINDOW_SLACK, window
+        # A head that does not follow the frames already drops words near the longest it has seen.
+        longest = min(trained, LONGEST_DEFAULT_WINDOW * DEFAULT_WINDOW_SLACK)
+        return longest, max(1.0, longest / DEFAULT_WINDOW_SLACK)
 
     def method(self, bundle: ModelBundle, head: Head, device: torch.device) -> Method:
         size, parts = len(bundle.tokenizer), []
@@ -116,6 +151,8 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
         # Keep the whole beam, since several of its hypotheses may spell the same text.
         nbest = self.beam if self.nbest > 1 else 1
         method = Method(self.beam, nbest, Fusion(parts, bonus) if parts else None)
+        if self.rescore:
+            method = replace(method, rescore=self.rescore_weight)
         if not method.is_greedy:
             method = replace(method, utterances_at_once=max(1, MAX_CANDIDATES // candidates))
         graphed = head.graphed_search() if method.is_greedy and device.type == "cuda" else None
@@ -132,21 +169,39 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
         return method
 
 
+def refuse_offline_head(model: SpeechModel, head: Head) -> None:
+    """A head's own refusal suggests another head, which this model may lack."""
+    try:
+        head.stream()
+    except UserError as error:
+        if len(model.heads) > 1:
+            raise
+        raise UserError(
+            f"This model cannot stream: its only head, {head.title}, needs the whole utterance. "
+            "Transcribe whole utterances with it, or train one with encoder=streaming and a "
+            "transducer or CTC head."
+        ) from error
+
+
 def read_phrases(path: str, tokenizer: Tokenizer) -> Automaton:
+    """An aggregate tokenizer spells a phrase in each of its languages that can write it."""
     phrases = []
+    languages = tokenizer.languages if isinstance(tokenizer, AggregateTokenizer) else [None]
     for line, text in text_lines(path):
         if len(text) > LONGEST_PHRASE:
             raise UserError(
                 f"{path}:{line}: over {LONGEST_PHRASE} characters. Write one phrase a line."
             )
-        tokens = tokenizer.encode(text := clean_text(text))
-        if tokenizer.unknown_id in tokens:
+        text = clean_text(text)
+        spellings = (tokenizer.encode(text, language) for language in languages)
+        known = [tokens for tokens in spellings if set(tokens).isdisjoint(tokenizer.unknown_ids)]
+        if not known:
             lacking = ", ".join(map(repr, tokenizer.unknown_characters(text)))
             raise UserError(
                 f"{path}:{line}: the model cannot write {lacking}. Spell the phrase as the model "
                 "would, or remove it."
             )
-        phrases.append(tokens)
+        phrases += known
     if not phrases:
         raise UserError(f"{path}: the file is empty. Write a word or a phrase on each line.")
     return phrase_automaton(phrases, len(tokenizer))

@@ -9,8 +9,10 @@ from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.heads import Head
 from asrkit.settings import construct
+from asrkit.text.aggregate import AggregateTokenizer
 from asrkit.text.prompts.fields import Fields, PromptKeys, prompt_fields
 from asrkit.text.prompts.prompter import Prompter
+from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,10 @@ class PromptCheck:
             )
         return prompt
 
+    def for_arrays(self, count: int) -> list[Prompt]:
+        """The prompts of `count` clips that have no rows."""
+        return [prompt] * count if count and (prompt := self.prompt()) else []
+
     def check(self, rows: Iterable[Utterance], *, has_arrays: bool = False) -> None:
         used = set(self.prompter.given) if has_arrays and self.prompt() else set()
         overruled = set[str]()
@@ -80,6 +86,23 @@ class PromptCheck:
         if self.warns and topic not in self.warned:
             self.warned.add(topic)
             log.warning("%s", message)
+
+
+def text_language(prompter: Prompter, tokenizer: Tokenizer, row: Utterance) -> str | None:
+    """The language in which to encode the row's text. One that the model lacks is refused."""
+    if prompter.format:
+        prompter.prompt(row.fields, row.origin)
+    return part_for(tokenizer, row, prompter.language(row.fields))
+
+
+def part_for(tokenizer: Tokenizer, row: Utterance, language: str | None) -> str | None:
+    """For an aggregate tokenizer, its part for `language`, or else one for the row's whole text."""
+    if not isinstance(tokenizer, AggregateTokenizer):
+        return language
+    try:
+        return tokenizer.language_for(row.text, language)
+    except UserError as error:
+        raise UserError(f"{row.origin}: {error}") from None
 
 
 def asks_to_translate(own: Mapping[str, str]) -> bool:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -32,11 +32,10 @@ from asrkit.data.validation.formats import refuse_other_formats
 from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
-from asrkit.heads import choose_head
 from asrkit.heads.search import search
-from asrkit.inference.chunks import joined, report_left_out
+from asrkit.inference.chunks import Decoded, Halving, joined, report_left_out
 from asrkit.inference.inputs import Audio, clips_of, read_inputs
-from asrkit.inference.options import Decoding
+from asrkit.inference.options import Decoding, refuse_offline_head
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
 from asrkit.inference.prompts import PromptCheck
 from asrkit.inference.stored_features import (
@@ -109,22 +108,32 @@ class Recognizer:
     ranks: Ranks = field(default_factory=Ranks)  # the batches are sharded across them
     weight_type: torch.dtype = torch.float32  # to which the bundle's encoder is converted
     tf32: bool = True
+    timed: bool = True  # if not, words get times only where the search itself finds them
 
     def __post_init__(self) -> None:
         self.model = self.bundle.model
-        head = choose_head(self.model, self.decoding.head)
-        self.head, self.method = head.name, self.decoding.method(self.bundle, head, self.device)
+        head = self.decoding.choose_head(self.model)
         prompter = self.bundle.prompter(self.decoding.prompt_fields)
-        self.prompts = PromptCheck(prompter, head, warns=self.ranks.is_rank_zero)
-        self.longest_uncut, self.window = self.decoding.limits(self.bundle)
+        self.prompts = PromptCheck(prompter, head, self.decoding.rescore, self.ranks.is_rank_zero)
+        self.head, self.method = head.name, self.decoding.method(self.bundle, head, self.device)
+        if self.timed or self.model.precomputed:  # whose overlapping chunks are joined by time
+            self.method = replace(self.method, timed=True)
+        self.longest_uncut, self.window = self.decoding.limits(self.bundle, head)
         self.decoding.choose_lookahead(self.model)
         features = self.model.precomputed
         self.feature_format = format_of_model(features) if features else None
         if features and not self.decoding.agc:
             raise UserError("decoding.agc has no effect on stored features. Leave it out.")
         self.agc = self.decoding.agc and not features
+        self.halving = None
+        if not (head.gives_times or features):
+            compares = not (self.decoding.window or self.bundle.longest_training_utterance)
+            rate, tells = self.model.sample_rate, self.ranks.is_rank_zero
+            self.halving = Halving(rate, self.batch_duration, compares, tells)
         if self.decoding.stream:
-            Stream(self.bundle, self.head, self.model.sample_rate)  # refuses an offline model now
+            refuse_offline_head(self.model, head)
+            prompts = [Prompt((), "", "")]  # never read: rows bring their own
+            Stream(self.bundle, self.head, self.model.sample_rate, prompts)  # or an offline model
             is_changed = {
                 "trainer.precision": {self.precision, self.weight_type} != {torch.float32},
                 "data.num_workers": self.num_workers != 0,
@@ -150,19 +159,22 @@ class Recognizer:
         """Refuse the first row whose prompt the model lacks, or the head cannot follow."""
         self.prompts.check(chain(*corpora))
 
-    def stream(self, *, sample_rate: int | None = None) -> Stream:
+    def stream(self, *, sample_rate: int | None = None, **prompt: Any) -> Stream:
         """Start streaming recognition of one utterance of any length, with greedy search.
 
         Args:
             sample_rate: Of the audio that will be fed, in Hz. The default is the model's own.
+            **prompt: Keys of the prompt, such as `source_lang`, as for `transcribe`.
         """
+        refuse_offline_head(self.model, self.prompts.head)
         if not self.method.is_greedy:
             raise UserError("A stream's search is greedy. Leave beam, lm and boost out.")
         if self.weight_type != torch.float32:
             raise UserError("A stream runs in float32. Leave precision out.")
         if sample_rate is not None:
             check_sample_rate(sample_rate)
-        return Stream(self.bundle, self.head, sample_rate or self.model.sample_rate)
+        prompts = self.prompts.with_keys(prompt).for_arrays(1)
+        return Stream(self.bundle, self.head, sample_rate or self.model.sample_rate, prompts)
 
     def transcribe(
         self,
@@ -225,7 +237,7 @@ class Recognizer:
         """As `transcribe_corpora`, for rows whose prompts have been checked."""
         differing: set[str] = set()
         if self.decoding.stream:
-            work = partial(transcribe_in_blocks, self.bundle, self.head, differing=differing)
+            work = partial(self.stream_row, differing=differing)
             outcomes = self.for_each(whole, [*range(len(whole))], work, "Streaming")
         else:
             outcomes = self.transcribe_in_batches(whole, differing)
@@ -234,6 +246,10 @@ class Recognizer:
         if self.ranks.is_rank_zero:
             report_left_out(in_order, whole.durations.sum())
         return in_order
+
+    def stream_row(self, row: Utterance, differing: set[str]) -> Transcript:
+        prompts = self.prompter.prompts([row.fields])
+        return transcribe_in_blocks(self.bundle, self.head, row, differing, prompts)
 
     def dataset_of(self, corpora: Sequence[Corpus]) -> SpeechDataset:
         """Refuses rows that are not of the stored features which the model takes, if it does."""
@@ -261,7 +277,9 @@ class Recognizer:
         chunk_rows = np.arange(len(whole), len(dataset))
         outcomes: dict[int, Outcome] = {}
         for batch in self.batches(dataset, np.concatenate([np.flatnonzero(~is_long), chunk_rows])):
-            found = self.decode(batch.audio, batch.ids, self.prompter.prompts(batch.fields))
+            prompts = self.prompter.prompts(batch.fields)
+            are_chunks = [row >= len(whole) for row in batch.rows]
+            found = self.decode_and_halve(batch.audio, batch.ids, prompts, are_chunks)
             outcomes.update(zip(batch.rows, found, strict=True))
             outcomes.update({row: UserError(why) for row, why in batch.unreadable.items()})
             differing |= batch.differing_channels
@@ -343,12 +361,23 @@ class Recognizer:
         for members in plan_in_length_order(durations, batch_duration=self.batch_duration):
             keys, starts, samples = zip(*(chunks[member] for member in members), strict=True)
             audio = Padded.stack([*map(torch.from_numpy, samples)]).to(self.device)
-            transcripts = self.decode(audio, [*map(str, keys)])
+            prompts, are_chunks = self.prompts.for_arrays(len(keys)), [x in long for x in keys]
+            transcripts = self.decode_and_halve(audio, [*map(str, keys)], prompts, are_chunks)
             for key, start, transcript in zip(keys, starts, transcripts, strict=True):
                 found[key][start] = transcript
         for key in clips:
             own = sorted(found[key].items())
             yield key, self.join(str(key), own, left_out[key]) if key in long else own[0][1]
+
+    def decode_and_halve(
+        self, audio: Padded, ids: Sequence[str], prompts: Sequence[Prompt], are_chunks: list[bool]
+    ) -> list[Transcript]:
+        """As `decode`, and then with `Halving` where the head needs it."""
+        found = self.decode(audio, ids, prompts)
+        if self.halving is None:
+            return found
+        clips = map(Decoded, audio.unbind(), prompts or repeat(None), found, are_chunks)
+        return self.halving.settle([*clips], self.decode)
 
     def decode(
         self, audio: Padded, ids: Sequence[str], prompts: Sequence[Prompt] = ()
@@ -357,8 +386,7 @@ class Recognizer:
 
         Without `prompts`, a model that takes one gets that of the `decoding` keys.
         """
-        if not prompts and ids and (prompt := self.prompts.prompt()):
-            prompts = [prompt] * len(ids)
+        prompts = prompts or self.prompts.for_arrays(len(ids))
         with allow_tf32(self.tf32):
             by_head = search(self.model, audio, [self.head], self.precision, self.method, prompts)
         spell = partial(Transcript.from_hypothesis, bundle=self.bundle, nbest=self.decoding.nbest)

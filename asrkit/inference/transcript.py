@@ -115,6 +115,7 @@ class Transcript:
         faults = [f"{x.fault} in the chunk at {start:.1f} s" for start, x in chunks if x.fault]
         more = f", and {len(faults) - 1:,} later chunks are faulty too" if len(faults) > 1 else ""
         fault = faults[0] + more if faults else None
+        left_out += sum(chunk.left_out for _, chunk in chunks)
         return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)), fault)
 
 

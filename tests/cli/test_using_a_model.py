@@ -121,7 +121,7 @@ def test_evaluate_names_what_it_could_not_score(cli, model, speech, tmp_path):
     [
         ("decoding.haed=ctc", "Did you mean decoding.head?"),
         ("+decoding.haed=ctc", "Did you mean decoding.head?"),
-        ("decoding.head=rnnt", "transducer, ctc"),
+        ("decoding.head=rnnt", "transducer, attention, ctc"),
         ("absent.jsonl", "absent.jsonl"),
         ("-oout.srt", "one recording"),
         ("-obest.safetensors", "names audio or a model"),

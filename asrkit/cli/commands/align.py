@@ -1,6 +1,7 @@
 """Forced alignment: find the times of each word of a corpus's own transcripts.
 
-It uses the CTC head where the model has one, unless decoding.head says otherwise.
+It uses the CTC head where the model has one, unless decoding.head says otherwise. An attention
+head cannot align, and no head aligns a translation.
 
 example:
   asrkit align runs/digits data/dev.jsonl -o dev.ctm
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from asrkit.inference.transcript import Outcome
 
 FORMATS = ("jsonl", "ctm")
+KEYS = ("head", "source_lang", "target_lang")  # of `decoding`, those that have an effect
 
 
 def main(arguments: list[str]) -> int:
@@ -26,7 +28,7 @@ def main(arguments: list[str]) -> int:
     options = model_arguments.parse(parser, arguments, "DATA", "a corpus with transcripts")
     keys = options.config["decoding"]
     for key, default in defaults("inference")["decoding"].items():
-        if key != "head" and keys.get(key) != default:
+        if key not in KEYS and keys.get(key) != default:
             parser.error(f"decoding.{key} has no effect here, since nothing is searched for")
     output.check_arguments(parser, options, FORMATS)
     return model_arguments.run_with_recognizer(align, options, cuts=False)
@@ -35,10 +37,11 @@ def main(arguments: list[str]) -> int:
 def align(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     # These imports are deferred, so that --help answers at once.
     from asrkit.data.index import open_corpus
-    from asrkit.inference.aligning import align_corpus
+    from asrkit.inference.aligning import align_corpus, refuse_unalignable
 
     keys = model_arguments.reader_keys(options, recognizer)
     corpora = [open_corpus(path, **keys) for path in options.inputs]
+    refuse_unalignable(recognizer, corpora)
 
     def work() -> list["Outcome"]:
         return [outcome for corpus in corpora for outcome in align_corpus(recognizer, corpus)]

@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> int:
     parser.epilog = KEYS_HELP
     parser.add_argument("data", metavar="DATA", nargs="+", help="a corpus in any format")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each DATA")
-    parser.add_argument("--model", help="also check the text against this model's tokenizer")
+    parser.add_argument("--model", help="also check each row's text and prompt against this model")
     parser.add_trust_code()
     parser.add_argument(
         "--write-good",
@@ -67,7 +67,7 @@ def main(arguments: list[str]) -> int:
     from asrkit.data.validation.report import check_corpus
     from asrkit.data.workers import usable_cores
 
-    tokenizer = frame_seconds = model_format = None
+    tokenizer = frame_seconds = model_format = prompter = None
     front_end = chosen_front_end(config)
     if options.model is not None:
         from asrkit.checkpoint.load import load_bundle  # loads torch
@@ -76,6 +76,7 @@ def main(arguments: list[str]) -> int:
 
         bundle = load_bundle(options.model, trust_code=options.trust_code)
         tokenizer, frame_seconds = bundle.tokenizer, shortest_token_seconds(bundle.model)
+        prompter = bundle.prompter()
         refuse_other_front_end(front_end, bundle.config)
         if bundle.model.precomputed:
             model_format = format_of_model(bundle.model.precomputed)
@@ -90,6 +91,7 @@ def main(arguments: list[str]) -> int:
         data.keep_empty_text,
         features,
         model_format,
+        prompter,
     )
     workers = usable_cores() if data.num_workers is None else data.num_workers
     faulty = False

@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("lm", __doc__, "MODEL TEXT... -o FILE [--order N] [KEY=VALUE...]")
+    parser = Parser(
+        "lm", __doc__, "MODEL TEXT... -o FILE [--order N] [--language L] [KEY=VALUE...]"
+    )
     parser.epilog = "keys: data.text_field, audio_field, allow_commands and allow_urls, as in check"
     parser.add_argument("model", metavar="MODEL", help="the model whose tokenizer to use")
     meaning = "DATA, or a .txt or .txt.gz file with a sentence on each line"
@@ -33,6 +35,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--order", metavar="N", type=int, choices=range(1, 11), default=6, help="default: 6"
     )
+    parser.add_argument(
+        "--language",
+        metavar="L",
+        help="for a tokenizer with a part for each language: that of text which names none",
+    )
     parser.add_trust_code()
     rest, config = split_overrides(arguments, "lm")
     options = parser.parse_intermixed_args(rest)
@@ -45,6 +52,6 @@ def main(arguments: list[str]) -> int:
     from asrkit.inference.lm import write_lm
 
     bundle = load_bundle(options.model, trust_code=options.trust_code)
-    write_lm(output, options.texts, bundle.tokenizer, options.order, **keys)
+    write_lm(output, options.texts, bundle.tokenizer, options.order, options.language, **keys)
     log.info("Wrote %s. Use it with decoding.beam=4 decoding.lm=%s", output, output)
     return 0

@@ -1,13 +1,16 @@
 """Turn audio of any length into text, in input order.
 
 txt is a line an utterance; jsonl and ctm add timed words; srt and vtt are subtitles.
+Translations have no word times, and neither has a model whose only head is attention.
 
-example:
+examples:
   asrkit transcribe runs/digits call.wav recordings/ -o out.jsonl
+  asrkit transcribe canary.nemo talk.wav decoding.source_lang=en decoding.target_lang=de
 """
 
 import argparse
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from asrkit.cli import model_arguments, output
@@ -35,6 +38,8 @@ def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     from asrkit.data.readers.audio_files import has_audio_suffix
     from asrkit.data.records import Utterance
     from asrkit.data.storage.paths import RemotePath
+    from asrkit.inference.aligning import refuse_untimed
+    from asrkit.inference.formats import TIMED
 
     def opened(path: str) -> Corpus:
         is_one_file = has_audio_suffix(redacted(path)) and not {*"{*"} & {*redacted(path)}
@@ -44,5 +49,7 @@ def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
         return open_input(path, **model_arguments.reader_keys(options, recognizer))
 
     corpora = [*map(opened, options.inputs)]
+    if options.format in TIMED:
+        refuse_untimed(recognizer, chain(*corpora), options.format)
     work = partial(recognizer.transcribe_corpora, corpora)
     return output.write(options, corpora, work, is_rank_zero=recognizer.ranks.is_rank_zero)

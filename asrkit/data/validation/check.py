@@ -18,7 +18,10 @@ from asrkit.data.storage.shards import fetch_audio_files
 from asrkit.data.stored_features import FeatureFormat, feature_format, load_features
 from asrkit.data.validation.formats import mismatch, refuse_audio
 from asrkit.data.workers import map_on_cores
+from asrkit.errors import UserError
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
+from asrkit.text.prompts.fields import language_field
+from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.tags import TAG
 from asrkit.text.tokenizer import Tokenizer
 
@@ -50,6 +53,7 @@ class Checker:
     keep_empty_text: bool = False
     features: bool = False  # the rows are of stored features
     model_format: FeatureFormat | None = None  # without it, rows must be like the first one
+    prompter: Prompter | None = None  # the model's, as `tokenizer` is
 
     def __post_init__(self) -> None:
         self.min_duration = max(self.min_duration, SHORTEST_SPEECH_SECONDS)
@@ -80,16 +84,20 @@ class Checker:
         return [RowResult(None, [x]) if isinstance(x, Problem) else self._check(x) for x in rows]
 
     def _check(self, utterance: Utterance) -> RowResult:
-        lacking = self.tokenizer.unknown_characters(utterance.text) if self.tokenizer else Counter()
+        reasons, lacking, tokens = [], Counter[str](), None
+        try:
+            lacking, tokens = self._spelling(utterance)
+        except UserError as error:
+            reasons.append(str(error))
         # Training leaves out a tag that the model cannot write, and says so.
         unknown = Counter({text: n for text, n in lacking.items() if not TAG.match(text)})
-        reasons, clamped, differing, form = [], False, set[str](), None
+        clamped, differing, form = False, set[str](), None
         try:
             if utterance.features:
                 form = self._check_features(utterance)
             else:
                 utterance, clamped = self._check_audio(utterance, differing)
-            self._check_density(utterance)
+            self._check_density(utterance, tokens)
         except RowError as error:
             reasons.append(str(error))
         if not (utterance.text or self.keep_empty_text):
@@ -104,6 +112,24 @@ class Checker:
             )
         problems = [*map(utterance.problem, reasons)]
         return RowResult(utterance, problems, unknown, clamped, differing, form)
+
+    def _spelling(self, utterance: Utterance) -> tuple[Counter[str], list[int] | None]:
+        """What the model cannot write in the row's language, and the tokens that CTC must fit.
+
+        A prompt or a language that the model lacks raises `UserError`.
+        """
+        if self.tokenizer is None:
+            return Counter(), None
+        prompter, row = self.prompter or Prompter(), utterance.fields
+        is_ctc = bool(self.ctc_frame_seconds)
+        if prompter.format:
+            prompt = prompter.format.prompt(prompter.asked(row), language_field(row))
+            language: str | None = prompt.target_lang
+            is_ctc = is_ctc and not prompt.translates
+        else:
+            language = prompter.language(row)
+        tokens = self.tokenizer.encode_known(utterance.text, language) if is_ctc else None
+        return self.tokenizer.unknown_characters(utterance.text, language), tokens
 
     def _check_features(self, utterance: Utterance) -> FeatureFormat:
         self._check_duration(utterance)
@@ -134,10 +160,9 @@ class Checker:
                 f"data.min_duration={self.min_duration:g}. Remove the row."
             )
 
-    def _check_density(self, utterance: Utterance) -> None:
+    def _check_density(self, utterance: Utterance, tokens: list[int] | None) -> None:
         text = utterance.text
-        if self.tokenizer and self.ctc_frame_seconds:
-            tokens = self.tokenizer.encode_known(text)
+        if tokens is not None:
             # CTC needs a blank between two equal tokens.
             needed = len(tokens) + sum(a == b for a, b in pairwise(tokens))
         else:  # a lower bound for any tokenizer
