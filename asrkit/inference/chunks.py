@@ -77,7 +77,8 @@ class Halving:
             self.tells = False
             log.info(
                 "This model does not say how long its training utterances were, so long audio is "
-                "also decoded in halves, to find dropped speech. Set decoding.window to skip that."
+                "also decoded in halves, to find dropped speech. If you know their longest, a "
+                "decoding.window of two thirds of it is faster."
             )
         return is_compared
 
@@ -104,7 +105,7 @@ class Halving:
             for span in find_chunks(levels, LONGEST_HALF * len(clip.samples) / rate):
                 start, end = (round(seconds * rate) for seconds in span)
                 parts.append((key, start, clip.samples[start:end]))
-        durations, texts = np.array([len(x) / rate for *_, x in parts]), {}
+        durations, texts = np.array([len(x) / rate for *_, x in parts]), dict[int, Transcript]()
         for members in plan_in_length_order(durations, batch_duration=self.batch_duration):
             prompts = [prompt for n in members if (prompt := clips[parts[n][0]].prompt)]
             audio = Padded.stack([parts[n][2] for n in members])
