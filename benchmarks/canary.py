@@ -1,23 +1,23 @@
 """A model of canary-180m-flash's size on the CPU, beside NeMo in an environment of its own.
 
-    python -m benchmarks.canary [step] [beam] [--type float32 bfloat16] [--threads N] [--rounds N]
+    python -m benchmarks.canary [step] [beam] [--type float32 bfloat16] [--optim muon] [--threads N]
 
-step  forward, backward and fused AdamW, from the waveform, with SpecAugment and dropout. A second
-      row has asrkit's default optimiser, Muon, beside the same step of NeMo's
+step  forward, backward and fused AdamW, from the waveform, with SpecAugment and dropout. With
+      `--optim muon`, asrkit has its default optimiser, which NeMo's side lacks
 beam  beam search of width 4, from the waveform. The end token is ruled out, so that both sides
       write 28 tokens an utterance
 
 Both sides have random weights of the same sizes, and the same torch, threads, batches and type.
 bfloat16 is autocast, under which asrkit's search stays in float32. A batch is 8 utterances of about
-8 s that differ by up to a fifth, as in a bucket. After a round to warm up, each round has a batch of
-a new shape, on which the sides take turns. NeMo has its better time of two: with and without SDPA.
-The figures are medians over the rounds.
+8 s that differ by up to a fifth, as in a bucket. After a round to warm up, each round has a batch
+of a new shape, on which the sides take turns. NeMo has the better of its times with and without
+SDPA. The figures are medians over the rounds.
 """
 
 import argparse
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -52,7 +52,7 @@ DECODER: dict[str, Any] = {
 PROMPT = Prompt((7, 4, 16, 64, 64, 5, 9, 11, 13), "en", "en")
 UTTERANCES, SECONDS, WIDTH, OUTPUT_TOKENS = 8, 8, 4, 28
 
-Jobs = Callable[[Batch, torch.dtype], list[Callable[[], object]]]
+Job = Callable[[Batch, torch.dtype], None]
 
 
 def canary() -> SpeechModel:
@@ -74,8 +74,8 @@ def new_batch(seed: int) -> Batch:
     counts = durations * TOKENS_A_SECOND * (0.75 + 0.5 * torch.rand(UTTERANCES))
     audio = Padded.stack([0.1 * torch.randn(int(x * RATE)) for x in durations])
     tokens = Padded.stack([torch.randint(END + 1, VOCABULARY, (int(n),)) for n in counts])
-    names, targets = [""] * UTTERANCES, UTTERANCES * (len(PROMPT.tokens) - 1)
-    prompts = [PROMPT] * UTTERANCES
+    names, prompts = [""] * UTTERANCES, [PROMPT] * UTTERANCES
+    targets = UTTERANCES * (len(PROMPT.tokens) - 1)
     return Batch(audio, tokens, names, names, [], prompts=prompts, prompt_targets=targets)
 
 
@@ -83,32 +83,30 @@ def autocast(dtype: torch.dtype) -> torch.autocast:
     return torch.autocast("cpu", dtype, enabled=dtype != torch.float32)
 
 
-def step(optimizer: torch.optim.Optimizer, dtype: torch.dtype, loss: Callable[[], Any]) -> None:
-    with autocast(dtype):
-        value = loss()
-    value.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def steps(ours: SpeechModel, theirs: Any) -> tuple[list[str], Jobs]:
+def steps(ours: SpeechModel, theirs: Any, optimizer: str) -> tuple[Job, Job]:
     objective, head = Objective({}, ours.train()), heads_of(ours)["attention"]
-    optimizers = [build_optimizer(OPTIM | {"name": x}, ours, fused=True) for x in ("adamw", "muon")]
+
+    def step(
+        loss: Callable[[Batch], Any], optimizer: Any, batch: Batch, dtype: torch.dtype
+    ) -> None:
+        with autocast(dtype):
+            value = loss(batch)
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def own_loss(batch: Batch) -> torch.Tensor:
+        return objective(batch, 1).total / batch.count
+
+    def nemos_loss(batch: Batch) -> torch.Tensor:
+        return theirs.cross_entropy(batch.audio, head.sequences(batch.tokens, batch.prompts))
+
+    own = build_optimizer(OPTIM | {"name": optimizer}, ours, fused=True)
     nemos = torch.optim.AdamW(theirs.train().parameters(), OPTIM["lr"], fused=True)
-
-    def jobs(batch: Batch, dtype: torch.dtype) -> list[Callable[[], object]]:
-        def own_loss() -> torch.Tensor:
-            return objective(batch, 1).total / batch.count
-
-        sequences = head.sequences(batch.tokens, batch.prompts)
-        nemos_loss = partial(theirs.cross_entropy, batch.audio, sequences)
-        owns = [partial(step, optimizer, dtype, own_loss) for optimizer in optimizers]
-        return [*owns, partial(step, nemos, dtype, nemos_loss)]
-
-    return ["training step", "training step with Muon"], jobs
+    return partial(step, own_loss, own), partial(step, nemos_loss, nemos)
 
 
-def searches(ours: SpeechModel, theirs: Any) -> tuple[list[str], Jobs]:
+def searches(ours: SpeechModel, theirs: Any) -> tuple[Job, Job]:
     for bias in (ours.eval().attention.output_bias, theirs.eval().output.mlp.layer0.bias):
         bias.data[[END, PADDING]] = -1e4
 
@@ -124,33 +122,27 @@ def searches(ours: SpeechModel, theirs: Any) -> tuple[list[str], Jobs]:
             found = theirs.search(batch.audio, prompts, WIDTH, OUTPUT_TOKENS)
         assert found.shape == (len(batch), OUTPUT_TOKENS)
 
-    return [f"beam {WIDTH}"], lambda *given: [partial(own, *given), partial(nemos, *given)]
+    return own, nemos
 
 
-PARTS = {"step": steps, "beam": searches}
-
-
-def compare(
-    part: str, ours: SpeechModel, theirs: Any, types: list[str], rounds: int
-) -> Iterator[list[str]]:
-    def nemos_with(job: Callable[[], object], *, sdpa: bool) -> None:
+def compare(own: Job, nemos: Job, theirs: Any, dtype: torch.dtype, rounds: int) -> list[str]:
+    def nemos_with(batch: Batch, *, sdpa: bool) -> None:
         theirs.use_sdpa(enabled=sdpa)
-        job()
+        nemos(batch, dtype)
 
-    names, jobs = PARTS[part](ours, theirs)
-    for type_name in types:
-        times = []
-        for seed in range(rounds + 1):
-            *owns, nemos = jobs(new_batch(seed), getattr(torch, type_name))
-            variants = [partial(nemos_with, nemos, sdpa=x) for x in (False, True)]
-            *own, plain, fused = seconds(CPU, 1, *owns, *variants)
-            times.append([*own, min(plain, fused)])
-        *own_times, nemo_times = zip(*times[1:], strict=True)
-        for name, own in zip(names, own_times, strict=True):
-            ratios = [nemos / x for x, nemos in zip(own, nemo_times, strict=True)]
-            medians = [f"{1e3 * statistics.median(x):.0f}" for x in (own, nemo_times)]
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            yield [name, type_name, *medians, f"{statistics.median(ratios):.2f}x", spread]
+    def times(batch: Batch) -> tuple[float, float]:
+        variants = [partial(nemos_with, batch, sdpa=x) for x in (False, True)]
+        ours, *others = seconds(CPU, 1, partial(own, batch, dtype), *variants)
+        return ours, min(others)
+
+    _, *pairs = (times(new_batch(seed)) for seed in range(rounds + 1))
+    ratios = [other / ours for ours, other in pairs]
+    medians = [f"{1e3 * statistics.median(side):.0f}" for side in zip(*pairs, strict=True)]
+    return [
+        *medians,
+        f"{statistics.median(ratios):.2f}x",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+    ]
 
 
 def main() -> None:
@@ -158,12 +150,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     types = ["float32", "bfloat16"]
-    parser.add_argument("parts", nargs="*", default=list(PARTS))
+    parser.add_argument("parts", nargs="*", default=["step", "beam"])
+    parser.add_argument("--optim", choices=["adamw", "muon"], default="adamw")
     parser.add_argument("--type", nargs="+", choices=types, help="default: those that are native")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.parts) - PARTS.keys():
+    if unknown := set(options.parts) - {"step", "beam"}:
         parser.error(f"there is no part {unknown.pop()}")
     if min(options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be 1 or more")
@@ -179,9 +172,10 @@ def main() -> None:
     types = options.type or (types if has_bfloat16() else types[:1])
     rows = [["", "type", "ms", "NeMo ms", "faster", "range"]]
     for part in options.parts:
-        for row in compare(part, ours, theirs, types, options.rounds):
-            rows.append(row)
-            print(*row, file=sys.stderr, flush=True)
+        jobs = steps(ours, theirs, options.optim) if part == "step" else searches(ours, theirs)
+        for name in types:
+            rows.append([part, name, *compare(*jobs, theirs, getattr(torch, name), options.rounds)])
+            print(*rows[-1], file=sys.stderr, flush=True)
     print(table(rows))
 
 
