@@ -33,7 +33,7 @@ class LanguageConditioning(nn.Module):
         self.output = Linear(2 * dim, dim)
 
     def forward(self, encoded: Padded, prompts: Sequence[Prompt] = ()) -> Padded:
-        """Map `encoded` (B, T, dim) to the same shape. With no prompts, each is `auto`, or 0."""
+        """Map `encoded` (B, T, dim) to the same shape. Empty `prompts` mean `auto`, or index 0."""
         check_padded("encoded", encoded)
         x, indices = encoded.values, [prompt.tokens[0] for prompt in prompts]
         chosen = torch.tensor(indices or [self.auto] * len(x), dtype=torch.long, device="cpu")

@@ -53,7 +53,7 @@ def test_an_old_gzipped_file_gets_the_older_features(nemo, original, tmp_path):
         ("encoder.subsampling", "vggnet"),
         ("encoder.conv_norm_type", "group_norm4"),
         ("encoder.reduction", "pooling"),
-        ("encoder.att_context_style", "chunked_limited_with_rc"),
+        ("encoder.att_context_style", "not_yet_invented"),
         ("encoder.not_yet_invented", 1),
         ("preprocessor.normalize", "all_features"),
         ("preprocessor.n_fft", 1024),

@@ -21,7 +21,7 @@ from asrkit.checkpoint.build import model_with_weights
 from asrkit.checkpoint.foreign_config import FETCH_AGAIN, damaged
 from asrkit.checkpoint.hub import TESTED_MODELS, Repository
 from asrkit.checkpoint.model_file import BaseModel, ModelBundle, refuse_expanded_tensors
-from asrkit.checkpoint.nemo import canary
+from asrkit.checkpoint.nemo import canary, conditioning
 from asrkit.checkpoint.nemo.config import CANARY, OWN_SECTION, Section, translate
 from asrkit.checkpoint.nemo.tokenizer import has_characters, read_tokenizer
 from asrkit.checkpoint.nemo.weights import add_unknown_token, nemo_name, translate_weights
@@ -96,6 +96,9 @@ def _read(archive: "_Archive", path: Path) -> ModelBundle:
         config |= canary.translate(nemo, own, tokenizer)
         if canary.TIMESTAMPS_WEIGHTS in archive.members:
             dropped.append(canary.TIMESTAMPS_MODEL)
+    if prompted := conditioning.translate(nemo, own):
+        config |= prompted
+        tokenizer = conditioning.with_language_tags(tokenizer, written=False)
     refuse_expanded_tensors(weights := archive.weights())
     not_finite = [name for name, x in weights.items() if not _is_finite(x)]
     if is_canary:

@@ -9,14 +9,17 @@ import reprlib
 from typing import Any, Self
 
 from asrkit.checkpoint import foreign_config
+from asrkit.nn.conformer import OFFLINE_SHARE, ChunkContexts
 from asrkit.nn.features import Rate, Seconds
-from asrkit.settings import Count, fits, flatten
+from asrkit.settings import Count, NonNegative, fits, flatten
 
-CANARY = "EncDecMultiTaskModel"
+CANARY, PROMPTED = "EncDecMultiTaskModel", "WithPrompt"
 MODELS = (
     *("EncDecCTCModel", "EncDecCTCModelBPE", "EncDecRNNTModel", "EncDecRNNTBPEModel"),
     *("EncDecHybridRNNTCTCModel", "EncDecHybridRNNTCTCBPEModel", CANARY),
+    *(f"EncDecRNNTBPEModel{PROMPTED}", f"EncDecHybridRNNTCTCBPEModel{PROMPTED}"),
 )
+WITH_RIGHT_CONTEXT = "chunked_limited_with_rc"
 FIRST_WITH_SILENT_EDGES = (2, 5)
 OWN_SECTION = "asrkit"  # in an export: what NeMo has no key for. It keeps the section on saving.
 OWN_LOSS_OPTIONS = {
@@ -56,6 +59,8 @@ def translate(nemo: Section) -> tuple[Config, list[str]]:
         "features": features(preprocessor, str(nemo.get("nemo_version", "", str | float))),
         "encoder": encoder(nemo.section("encoder", "ConformerEncoder")),
     }
+    if "chunk_contexts" in config["encoder"]:
+        config["encoder"]["offline_share"] = offline_share(nemo)
     if nemo.get("spec_augment"):
         config["augment"] = augment(nemo.section("spec_augment", "SpectrogramAugmentation"))
     if nemo.get("target").endswith(CANARY):  # canary.py adds the decoder, given the tokenizer
@@ -129,7 +134,10 @@ def augment(nemo: Section) -> Config:
 
 def encoder(nemo: Section) -> Config:
     dim, kernel = nemo.get("d_model", kind=Count), nemo.get("conv_kernel_size", 31, Count)
-    nemo.only(feat_out=(-1, dim), reduction=(None,), conv_context_style=("regular",))
+    nemo.only(feat_out=(-1, dim), reduction=(None,))
+    # NeMo 3.0 stores this key and never reads it: its convolution is the usual one either way.
+    if nemo.one_of("conv_context_style", "regular", "dcc") == "dcc":
+        nemo.dropped.append("encoder.conv_context_style=dcc")
     nemo.training_only(stochastic_depth_drop_prob=0.0, dropout_emb=0.0)
     channels = nemo.get("subsampling_conv_channels", -1)
     sides = nemo.get("conv_context_size")
@@ -169,7 +177,13 @@ def encoder(nemo: Section) -> Config:
 
 def attention(nemo: Section) -> Config:
     is_local = nemo.one_of("self_attention_model", "rel_pos", "rel_pos_local_attn") != "rel_pos"
-    chunked = nemo.one_of("att_context_style", "regular", "chunked_limited") != "regular"
+    style = nemo.one_of("att_context_style", "regular", "chunked_limited", WITH_RIGHT_CONTEXT)
+    nemo.seen |= {"global_tokens", "global_tokens_spacing", "global_attn_separate"}
+    if style == WITH_RIGHT_CONTEXT:
+        nemo.one_of("self_attention_model", "rel_pos")
+        nemo.seen |= {"att_context_size", "att_context_probs"}  # NeMo starts with full attention
+        choices = nemo.get("att_chunk_context_size", kind=ChunkContexts | None)
+        return {"chunk_contexts": choices} if choices else {}
     contexts = nemo.get("att_context_size", kind=list[int] | list[list[int]] | None) or [-1, -1]
     contexts = [contexts] if isinstance(contexts[0], int) else contexts
     if is_local and (len(contexts) > 1 or len(set(contexts[0])) > 1 or min(contexts[0]) < 1):
@@ -179,14 +193,21 @@ def attention(nemo: Section) -> Config:
     global_tokens = nemo.one_of("global_tokens", 0, 1) if is_local else 0
     if global_tokens:
         nemo.one_of("global_attn_separate", False)
-    nemo.seen |= {"global_tokens", "global_tokens_spacing", "global_attn_separate"}
     if contexts == [[-1, -1]]:
         return {}
     return {
         "contexts": contexts,
-        "chunked": chunked and not is_local,
+        "chunked": style != "regular" and not is_local,
         "global_tokens": global_tokens,
     }
+
+
+def offline_share(model: Section) -> float:
+    """Unified training weighs an offline and a streaming loss. Here a batch has one of them."""
+    nemo = model.section("loss") if model.get("loss") else Section({}, "loss.")
+    offline = nemo.get("offline_loss_weight", OFFLINE_SHARE, NonNegative)
+    total = offline + nemo.get("streaming_loss_weight", 1 - OFFLINE_SHARE, NonNegative)
+    return offline / total if total else OFFLINE_SHARE
 
 
 def predictor(model: Section) -> Config:

@@ -14,7 +14,7 @@ from torch import Tensor
 from asrkit.checkpoint.build import with_defaults
 from asrkit.checkpoint.card import CARD, model_card
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.checkpoint.nemo import export_canary
+from asrkit.checkpoint.nemo import conditioning, export_canary
 from asrkit.checkpoint.nemo.archive import CONFIG, IN_A_FOLDER, WEIGHTS
 from asrkit.checkpoint.nemo.export_config import MODELS, nemo_config
 from asrkit.checkpoint.nemo.tokenizer import NemoTokenizer, tokenizer_members
@@ -53,7 +53,12 @@ def obstacles(bundle: ModelBundle) -> list[str]:
         )
     if "attention" in bundle.model.heads:
         return found + export_canary.obstacles(bundle)
-    found += prompt_obstacles(bundle)
+    if bundle.model.conditioning is None:
+        found += prompt_obstacles(bundle)
+    elif bundle.model.transducer is None:
+        found.append("it takes a language prompt, which NeMo gives only to a transducer")
+    elif odd := [name for name in config["prompt"]["languages"] if "${" in name or name == "???"]:
+        found.append(f"a config cannot list its language {odd[0]!r}")
     # NeMo puts the pieces into its config, where OmegaConf gives these a meaning.
     if odd := [piece for piece in bundle.tokenizer.pieces if "${" in piece or piece == "???"]:
         found.append(f"a config cannot list its piece {odd[0]!r}")
@@ -69,6 +74,8 @@ def save(bundle: ModelBundle, path: Path) -> None:
     """Write `path` if it ends in .nemo, or else a folder with the file and its card."""
     is_file = path.suffix == ".nemo"
     prompt = export_canary.transcribe_arguments(bundle) if "attention" in bundle.model.heads else ""
+    if bundle.model.conditioning is not None:
+        prompt = conditioning.transcribe_arguments(bundle.config["prompt"])
     usage = USAGE.format(name=path.name if is_file else IN_A_FOLDER, prompt=prompt)
     card = model_card(bundle, "nemo", usage)
     if not is_file:
@@ -112,7 +119,10 @@ def write_archive(bundle: ModelBundle, card: str, file: BinaryIO) -> None:
         weights = export_canary.in_nemos_shape(weights, bundle)
     write_weights(weights, file)
     config = yaml.safe_dump(nemo_config(bundle), sort_keys=False, allow_unicode=True)
-    members = {CONFIG: config.encode(), CARD: card.encode(), **tokenizer_members(bundle.tokenizer)}
+    tokenizer = bundle.tokenizer
+    if bundle.model.conditioning is not None and isinstance(tokenizer, NemoTokenizer):
+        tokenizer = conditioning.with_language_tags(tokenizer, written=True)
+    members = {CONFIG: config.encode(), CARD: card.encode(), **tokenizer_members(tokenizer)}
     with tarfile.open(fileobj=file, mode="w") as tar:
         for name, content in members.items():
             tar.addfile(header(name, len(content)), io.BytesIO(content))

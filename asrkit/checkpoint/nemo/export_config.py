@@ -6,8 +6,14 @@ from typing import Any
 
 from asrkit.checkpoint.build import with_defaults
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.checkpoint.nemo import export_canary
-from asrkit.checkpoint.nemo.config import CANARY, OWN_LOSS_OPTIONS, OWN_SECTION, Config
+from asrkit.checkpoint.nemo import conditioning, export_canary
+from asrkit.checkpoint.nemo.config import (
+    CANARY,
+    OWN_LOSS_OPTIONS,
+    OWN_SECTION,
+    WITH_RIGHT_CONTEXT,
+    Config,
+)
 from asrkit.checkpoint.nemo.tokenizer import NemoTokenizer, tokenizer_config
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn import LogMel
@@ -60,6 +66,10 @@ def nemo_config(bundle: ModelBundle) -> Config:
     config |= transducer(own["transducer"], model.width, pieces)
     if model.ctc is not None:
         config["aux_ctc"] = {"ctc_loss_weight": OWN_LOSS_OPTIONS["ctc_loss_weight"], **ctc}
+    if (share := own["encoder"].get("offline_share")) is not None:
+        config["loss"] |= {"offline_loss_weight": share, "streaming_loss_weight": 1 - share}
+    if model.conditioning is not None:
+        conditioning.add_to_config(config, own)
     return config
 
 
@@ -113,6 +123,11 @@ def encoder(own: Config, mels: int) -> Config:
 
 
 def attention(own: Config) -> Config:
+    if choices := own.get("chunk_contexts"):
+        return {
+            "att_context_style": WITH_RIGHT_CONTEXT,
+            "att_chunk_context_size": [[*sizes] for sizes in choices],
+        }
     contexts = own["contexts"] or [[-1, -1]]
     chunked = own["chunked"] and any(right >= 0 for _, right in contexts)
     if chunked:  # a frame sees whole chunks, and NeMo wants the context to say so

@@ -52,6 +52,8 @@ ELSEWHERE = {
     "features.window": "preprocessor.featurizer.window",
     "features.filters": "preprocessor.featurizer.fb",
     "encoder.subsample.project": "encoder.pre_encode.out",
+    "conditioning.expand": "prompt_kernel.0",
+    "conditioning.output": "prompt_kernel.2",
     "transducer.predictor.embedding": "decoder.prediction.embed",
     "transducer.predictor.lstm": "decoder.prediction.dec_rnn.lstm",
     "transducer.joint.project_encoder": "joint.enc",
