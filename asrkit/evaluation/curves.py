@@ -25,7 +25,7 @@ def metrics_beside(model: str) -> Path | None:
 
 
 def run_charts(metrics: Path) -> dict[str, str]:
-    """The loss and WER curves of a metrics.csv, as HTML by title."""
+    """The curves of losses and scores of a metrics.csv, as HTML by title."""
     curves: Curves = {}
     with metrics.open(encoding="utf-8", errors="replace", newline="") as file:
         for row in csv.DictReader(file):
@@ -36,8 +36,18 @@ def run_charts(metrics: Path) -> dict[str, str]:
     losses = {name: x for name, x in curves.items() if name.endswith("loss")}
     # Not val/wer: with one validation set, it would lie on that set's own curve.
     rates = {name: x for name, x in curves.items() if name.endswith("wer") and name != "val/wer"}
-    groups = {"Loss by step": losses, "WER in percent by step": rates}
+    groups = {"Loss by step": losses, "WER in percent by step": by_pair(rates)}
+    chrf = {name: x for name, x in curves.items() if name.endswith("_chrf")}
+    bleu = {name: x for name, x in curves.items() if name.endswith("_bleu")}
+    groups["BLEU and chrF by step"] = by_pair(bleu | chrf)
     return {title: chart(group) for title, group in groups.items() if group}
+
+
+def by_pair(curves: Curves) -> Curves:
+    """Without each val/SET/NAME that has its parts as val/SET/PAIR/NAME."""
+    paths = [name.split("/") for name in curves]
+    wholes = {"/".join([*path[:2], path[3]]) for path in paths if len(path) == 4}
+    return {name: x for name, x in curves.items() if name not in wholes}
 
 
 def chart(curves: Curves) -> str:

@@ -14,7 +14,8 @@ import soundfile
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.records import RowError, Utterance
 from asrkit.evaluation.curves import metrics_beside, run_charts
-from asrkit.evaluation.evaluate import Evaluation, figures
+from asrkit.evaluation.evaluate import Evaluation, Scored, figures
+from asrkit.evaluation.prompts import prompt_lines
 from asrkit.metrics.analysis import Comparison, Edit
 from asrkit.metrics.error_counts import Score
 
@@ -44,17 +45,33 @@ def report_page(model: str, evaluations: Sequence[Evaluation]) -> str:
 
 def corpus_section(evaluation: Evaluation) -> Iterator[str]:
     normalized = evaluation.normalized
-    shown = normalized.comparison if normalized else evaluation.raw
-    utterances = [evaluation.corpus[row] for row in (normalized or evaluation).rows]
+    shown = normalized or evaluation.raw
+    pairs = shown.tasks.pairs
     yield f"<h2>{escape(evaluation.corpus.path)}</h2>"
+    if len(evaluation.raw.main.rows) < len(evaluation.raw.rows):
+        yield f"<h3>The {len(evaluation.raw.main.rows):,} utterances that transcribe</h3>"
     yield overview(evaluation)
+    if len(pairs) > 1 or evaluation.raw.tasks.quality:
+        yield from by_pair(evaluation)
+    yield from (f'<p class="note">{escape(x)}</p>' for x in prompt_lines(evaluation.prompts))
     yield from (f"<p>{escape(note)}</p>" for note in evaluation.notes())
     text = f"normalised text ({', '.join(normalized.steps)})" if normalized else "raw text"
     unread = f" {len(evaluation.unreadable):,} could not be read." if evaluation.unreadable else ""
     yield (
-        f'<p class="note">{len(evaluation.rows):,} utterances, with the {evaluation.head} head.'
+        f'<p class="note">{len(evaluation.raw.rows):,} utterances, with the {evaluation.head} head.'
         f"{unread} What follows is of the {text}.</p>"
     )
+    if len(pairs) < 2:
+        yield from errors_of(evaluation, shown)
+        return
+    for pair in pairs:
+        yield f"<h2>{escape(f'{evaluation.corpus.path}: {pair.task} {pair}')}</h2>"
+        yield from errors_of(evaluation, shown.of_pair(pair), len(pairs))
+
+
+def errors_of(evaluation: Evaluation, scored: Scored, sections: int = 1) -> Iterator[str]:
+    """One of a corpus's `sections`, which share the limits on utterances and on audio."""
+    utterances, shown = [evaluation.corpus[row] for row in scored.rows], scored.comparison
     confusions = [
         (f"{reference or '(inserted)'} → {hypothesis or '(deleted)'}", f"{count:,}")
         for (reference, hypothesis), count in shown.confusions().most_common(MAX_ROWS)
@@ -64,13 +81,32 @@ def corpus_section(evaluation: Evaluation) -> Iterator[str]:
     if any(utterance.speaker for utterance in utterances):
         tables["WER by speaker, worst first"] = by_speaker(utterances, shown)
     yield columns(tables)
-    yield from worst_utterances(utterances, shown)
+    faults = [(evaluation.faults or {}).get(row) for row in scored.rows]
+    yield from worst_utterances(utterances, shown, faults, sections)
+
+
+def by_pair(evaluation: Evaluation) -> Iterator[str]:
+    rows = []
+    for name, scored in {"raw": evaluation.raw, "normalised": evaluation.normalized}.items():
+        for task in scored.figures()["tasks"] if scored else ():
+            pair = "{task} {source_lang}-{target_lang}".format(**task)
+            rates = [f"{task[key]:.2%}" for key in ("wer", "cer")]
+            scores = ["-" if task[key] is None else f"{task[key]:.2f}" for key in ("bleu", "chrf")]
+            rows.append([pair, name, f"{task['utterances']:,}", *rates, *scores])
+    yield "<h3>By task and language pair</h3>"
+    yield table(["task", "text", "utterances", "WER", "CER", "BLEU", "chrF"], rows)
+    if quality := evaluation.raw.tasks.quality:
+        yield (
+            f'<p class="note">sacrebleu: BLEU {escape(quality.bleu_signature)}; chrF '
+            f"{escape(quality.chrf_signature)}. A translation can be right in other words than "
+            "its reference's, which WER counts as errors.</p>"
+        )
 
 
 def overview(evaluation: Evaluation) -> str:
-    sides = {"raw": figures(evaluation.raw)}
+    sides = {"raw": figures(evaluation.raw.main.comparison)}
     if evaluation.normalized:
-        sides["normalised"] = figures(evaluation.normalized.comparison)
+        sides["normalised"] = figures(evaluation.normalized.main.comparison)
     rows = []
     for name, found in sides.items():
         ends = [f"{end:.2%}" for end in found["wer_interval"] or ()]
@@ -107,23 +143,26 @@ def score_table(name: str, groups: list[tuple[str, Score]]) -> str:
     return table([name, "words", "WER"], rows)
 
 
-def worst_utterances(utterances: list[Utterance], comparison: Comparison) -> Iterator[str]:
+def worst_utterances(
+    utterances: list[Utterance], comparison: Comparison, faults: list[str | None], sections: int
+) -> Iterator[str]:
+    most, playable = (-(-limit // sections) for limit in (MAX_UTTERANCES, MAX_PLAYABLE))
     counts = [score.words for score in comparison.scores]
     wrong = [number for number, own in enumerate(counts) if own.errors]
     wrong.sort(key=lambda number: (-counts[number].errors, -counts[number].rate))
     yield (
         f'<h3>Utterances with the most errors</h3><p class="note">{len(wrong):,} have errors, of '
-        f"which {min(len(wrong), MAX_UTTERANCES):,} are shown: <del>deleted</del>, "
+        f"which {min(len(wrong), most):,} are shown: <del>deleted</del>, "
         f"<ins>inserted</ins>, {marked(('reference', 'hypothesis'))}.</p>"
     )
-    for place, number in enumerate(wrong[:MAX_UTTERANCES]):
+    for place, number in enumerate(wrong[:most]):
         utterance, own = utterances[number], counts[number]
         about = [utterance.id, utterance.speaker, f"{utterance.duration:.1f} s"]
-        about.append(f"{own.errors} of {own.reference_length} words")
+        about += [f"{own.errors} of {own.reference_length} words", faults[number]]
         yield (
             f'<article><div><p class="note">{escape(", ".join(filter(None, about)))}</p>'
             f'<p dir="auto">{" ".join(map(marked, comparison.edits(number)))}</p></div>'
-            f"{player(utterance) if place < MAX_PLAYABLE else ''}</article>"
+            f"{player(utterance) if place < playable else ''}</article>"
         )
 
 

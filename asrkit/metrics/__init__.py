@@ -1,1 +1,1 @@
-"""WER and CER of hypotheses against references."""
+"""WER, CER, BLEU and chrF of hypotheses against references."""

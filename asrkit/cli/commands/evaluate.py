@@ -1,6 +1,7 @@
 """Score a model on data that has transcripts. Case and punctuation count in the raw figures.
 
 Where hypotheses and references plainly differ in those, normalised figures are given too.
+Rows that translate also get BLEU and chrF, by language pair.
 
 example:
   asrkit evaluate runs/digits data/test.jsonl decoding.beam=4 --report errors.html
@@ -56,6 +57,7 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     # These imports are deferred, so that --help answers at once.
     from asrkit.data.index import open_corpus
     from asrkit.evaluation.evaluate import evaluate
+    from asrkit.evaluation.prompts import rows_for_head
     from asrkit.evaluation.report import report_page
     from asrkit.evaluation.scoring import ScoringConfig
     from asrkit.inference.formats import as_json
@@ -65,6 +67,7 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     keys = model_arguments.reader_keys(options, recognizer)
     is_rank_zero = recognizer.ranks.is_rank_zero
     corpora = [open_corpus(path, **keys) for path in options.inputs]
+    recognizer.check_prompts(rows_for_head(recognizer, corpus) for corpus in corpora)
     if options.report:
         refuse_to_overwrite_audio(options.report, chain(*corpora))
     evaluations = []
@@ -86,9 +89,22 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
 
 
 def describe(evaluation: "Evaluation") -> str:
+    from asrkit.evaluation.prompts import prompt_lines
+
     def rates(figures: dict[str, Any]) -> str:
         mixed = f", mixed {figures['mer']:.2%}" if "mer" in figures else ""
         return f"WER {figures['wer']:.2%}, CER {figures['cer']:.2%}{mixed}"
+
+    def quality(figures: dict[str, Any]) -> str:
+        return f"BLEU {figures['bleu']:.2f}, chrF {figures['chrf']:.2f}"
+
+    def pair_line(task: dict[str, Any]) -> str:
+        name = "{task} {source_lang}-{target_lang}, {utterances:,} utterances".format(**task)
+        return f"{name}: {rates(task)}" + ("" if task["bleu"] is None else f", {quality(task)}")
+
+    def pair_lines(figures: dict[str, Any]) -> list[str]:
+        tasks = figures.get("tasks", [])
+        return [*map(pair_line, tasks)] if len(tasks) > 1 or "bleu" in figures else []
 
     def interval(figures: dict[str, Any]) -> str:
         if figures["wer_interval"] is None:
@@ -98,16 +114,31 @@ def describe(evaluation: "Evaluation") -> str:
     result = evaluation.summary()
     normalized = result.get("normalized")
     beside = f"; normalised WER {normalized['wer']:.2%}" if normalized else ""
+    headline = f"{rates(result)} with the {result['head']} head{beside}"
+    if "bleu" in result:
+        translated = evaluation.raw.tasks.of_task(translates=True).utterances
+        scores = f"{quality(result)} on the {translated:,} utterances that translate"
+        if translated < len(evaluation.raw.rows):
+            headline += f", on the {result['utterances']:,} that transcribe"
+        headline = f"{scores}; {headline}"
     lines = [
-        f"{printable(result['data'])}: {rates(result)} with the {result['head']} head{beside}",
+        f"{printable(result['data'])}: {headline}",
         "{substitutions:,} substituted, {deletions:,} deleted and {insertions:,} inserted, of "
         "{words:,} words in {utterances:,} utterances; RTFx {rtfx:,.0f}".format(**result),
         interval(result),
+        *pair_lines(result),
     ]
     if normalized:
         steps = ", ".join(normalized["normalizers"])
         lines.append(f"normalised: {rates(normalized)} ({steps}); {interval(normalized)}")
+        lines += [f"normalised, {line}" for line in pair_lines(normalized)]
     if result["unreadable"]:
         lines.append(f"{result['unreadable']:,} more could not be read")
-    lines += [f"model: {printable(evaluation.describe_model())}", *evaluation.notes()]
+    lines += prompt_lines(evaluation.prompts)
+    if "bleu" in result:
+        lines.append(f"sacrebleu: BLEU {result['bleu_signature']}; chrF {result['chrf_signature']}")
+    lines += [
+        f"model: {printable(evaluation.describe_model())}",
+        *map(printable, evaluation.notes()),
+    ]
     return "\n  ".join(lines)

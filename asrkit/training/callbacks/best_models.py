@@ -13,8 +13,8 @@ from asrkit.checkpoint.run_models import top_file, top_files
 from asrkit.data.dataset import SpeechDataset
 from asrkit.distributed.collectives import Ranks
 from asrkit.files import link_file, make_folder, write_text
-from asrkit.metrics.error_counts import Score
 from asrkit.training.run_folder import RunFolder, keep_copy, read_json
+from asrkit.training.validation.report import pooled
 from asrkit.training.validation.scorer import Scorer
 from asrkit.training.validation.scoring import ValidationScoring
 
@@ -72,13 +72,13 @@ class BestModels:
         """Each head's error rate over all sets, with the unreadable utterances wholly wrong.
 
         So a validation gains nothing by losing some, and those that lose the same stay in order.
+        Translations count as transcripts do, and the head that writes them comes first.
         """
-        totals: dict[str, Score] = {}
+        totals = {head: scores.total for head, scores in pooled(scorers).items()}
         for name, scorer in scorers.items():
-            lost = [self.sets[name].utterance(row).text for row, _ in scorer.unreadable]
-            deleted = scorer.score(lost, [""] * len(lost))
-            for head, score in scorer.result().items():
-                totals[head] = totals.get(head, Score()) + score + deleted
+            lost = [self.sets[name].utterance(row) for row, _ in scorer.unreadable]
+            for head in totals:
+                totals[head] += scorer.as_deleted(head, lost).total
         rate = self.scoring.ranks_by
         errors = {head: x.characters if rate == "cer" else x.words for head, x in totals.items()}
         scores: dict[str, Any] = {rate: {head: x.rate for head, x in errors.items()}}

@@ -137,7 +137,7 @@ class Trackers:
 def log_transcripts(logger: object, scorers: dict[str, Scorer], step: int) -> None:
     """Each set's first references and hypotheses, for the loggers that take text."""
     for name, scorer in scorers.items():
-        if not (examples := scorer.examples):
+        if not (examples := scorer.examples.first()):
             continue
         key = f"val/{name}/transcripts"
         text = "\n".join(
@@ -147,7 +147,9 @@ def log_transcripts(logger: object, scorers: dict[str, Scorer], step: int) -> No
         if isinstance(logger, RunFolderLogger):
             logger.log_text(key, text, step)
         elif isinstance(logger, WandbLogger):
-            logger.log_text(key, [*examples[0]], [[*x.values()] for x in examples], step=step)
+            columns = [*examples[0]]  # a translation has no text from a head that only transcribes
+            rows = [[example.get(name, "") for name in columns] for example in examples]
+            logger.log_text(key, columns, rows, step=step)
         elif isinstance(logger, MLFlowLogger):
             logger.experiment.log_text(logger.run_id, text, f"{key}/step-{step:08d}.txt")
         elif isinstance(logger, TensorBoardLogger):

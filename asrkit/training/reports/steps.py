@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from asrkit.errors import UserError
-from asrkit.metrics.error_counts import Score
 from asrkit.training.objective import Losses, Objective
 from asrkit.training.validation.scorer import Scorer
 from asrkit.types import Batch
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SPEED, DATA_WAIT = "train/audio_seconds_per_second", "train/data_wait_share"
+WERS = {"train/wer": False, "train/translation_wer": True}  # whether its rows translate
+NO_ERRORS = (0, 0) * len(WERS)
 SLOW_LOADER_FRACTION, SECONDS_TO_JUDGE = 0.2, 30
 BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 SECONDS_BETWEEN_LINES = 30  # a file keeps every redraw, so it gets the bar as a line now and then
@@ -78,20 +80,21 @@ class StepMetrics:
         if not (decodes or is_first_or_last or is_due(step, module.log_interval)):
             return {}
         # Only rank 0 decodes. The others wait no longer for that than they would at the next step.
-        errors = self.word_errors(batch) if decodes and module.ranks.is_rank_zero else (0, 0)
-        metrics = self.reduced(*errors)
+        counts = self.word_errors(batch) if decodes and module.ranks.is_rank_zero else NO_ERRORS
+        metrics = self.reduced(counts)
         self.reset()
         if metrics:
             log.debug("step %d, %s, lr %.2e", step, describe(metrics), metrics["lr"])
         return metrics
 
-    def reduced(self, errors: float, words: float) -> dict[str, float]:
+    def reduced(self, counts: Sequence[int]) -> dict[str, float]:
         module, size = self.module, len(self.module.ranks)
         memory = [0.0] * size  # a slot for each rank, so that one sum also gives the maximum
         memory[module.ranks.world.rank] = memory_in_use(module.device)
         losses, taken = self.losses.tolist(), time.perf_counter() - self.started
-        sums = module.ranks.sum(*memory, errors, words, self.waited / size, taken / size, *losses)
-        memory, (errors, words, waited, taken, count, *totals) = sums[:size], sums[size:]
+        sums = module.ranks.sum(*memory, *counts, self.waited / size, taken / size, *losses)
+        end = size + len(counts)
+        memory, errors, (waited, taken, count, *totals) = sums[:size], sums[size:end], sums[end:]
         self.warn_if_loader_is_slow(waited, taken)
         if not count:
             return {}
@@ -107,12 +110,13 @@ class StepMetrics:
         steps, norms = self.norms.tolist()
         if steps:
             metrics["train/grad_norm"] = norms / steps
-        if words:
-            metrics["train/wer"] = errors / words
+        for name, wrong, words in zip(WERS, errors[::2], errors[1::2], strict=True):
+            if words:
+                metrics[name] = wrong / words
         return metrics
 
-    def word_errors(self, batch: Batch) -> tuple[int, int]:
-        """The default head's errors on a training batch, and the number of words in it."""
+    def word_errors(self, batch: Batch) -> list[int]:
+        """For each of `WERS`, the default head's errors on a training batch, and the words."""
         model = self.module.model
         modes = {part: part.training for part in model.modules()}
         scorer = Scorer(self.module.bundle, model.heads[:1], self.module.scoring.normalizer)
@@ -121,8 +125,9 @@ class StepMetrics:
             scorer.add(batch)
         for part, mode in modes.items():
             part.training = mode
-        words = sum(scorer.scores.values(), Score()).words
-        return words.errors, words.reference_length
+        [scores] = scorer.scores.values()
+        tasks = (scores.of_task(translates=translates).words for translates in WERS.values())
+        return [count for words in tasks for count in (words.errors, words.reference_length)]
 
     def warn_if_loader_is_slow(self, waited: float, taken: float) -> None:
         self.all_waited, self.all_taken = self.all_waited + waited, self.all_taken + taken

@@ -1,8 +1,12 @@
-"""Reports on validation: WER and CER by set and head, examples, and a run that stays blank."""
+"""Reports on validation: scores by set, head and pair, examples, and a run that does not learn."""
 
 import logging
+from collections.abc import Iterator
 
+from asrkit.heads import HEADS
 from asrkit.metrics.error_counts import Score
+from asrkit.metrics.tasks import Pair, TaskScores
+from asrkit.metrics.translation import Quality
 from asrkit.training.optim.schedules import Schedule
 from asrkit.training.validation.scorer import Scorer
 
@@ -19,17 +23,39 @@ def validation_metric_names(sets: list[str], heads: list[str], normalized: bool)
     return [f"val/{name}/{head}_{rate}" for name in sets for head in heads for rate in rates]
 
 
+def pooled(scorers: dict[str, Scorer]) -> dict[str, TaskScores]:
+    """Each head's scores over all the sets. A head that has translated comes first."""
+    results = [scorer.result() for scorer in scorers.values()]
+    [first, *_] = scorers.values()
+    heads = {h: TaskScores.joined(x[h] for x in results if h in x) for h in first.heads}
+    ordered = sorted(heads, key=lambda head: not heads[head].translations)
+    return {head: heads[head] for head in ordered if heads[head].errors}
+
+
 def validation_metrics(scorers: dict[str, Scorer]) -> dict[str, float]:
-    """`val/wer` is the default head's. It and `val/loss` are pooled over all the sets."""
+    """`val/wer` is the default head's. The names without a set are pooled over all the sets."""
     metrics = {}
     for name, scorer in scorers.items():
-        for head, score in scorer.result().items():
-            metrics[f"val/{name}/{head}_wer"] = score.words.rate
-            metrics[f"val/{name}/{head}_cer"] = score.characters.rate
-            if scorer.normalizer:
-                metrics[f"val/{name}/{head}_wer_raw"] = scorer.raw[head].words.rate
-    defaults = (scorer.result()[scorer.heads[0]] for scorer in scorers.values())
-    metrics["val/wer"] = sum(defaults, Score()).words.rate
+        for head, scores in scorer.result().items():
+            raw = scorer.raw[head]
+            parts = {f"val/{name}/{head}": (scores.main, raw.main, raw.quality)}
+            for pair in scores.pairs:
+                own = scores.errors[pair], raw.errors[pair], raw.qualities.get(pair)
+                parts[f"val/{name}/{pair}/{head}"] = own
+            for prefix, (score, raw_score, quality) in parts.items():
+                metrics[f"{prefix}_wer"] = score.words.rate
+                metrics[f"{prefix}_cer"] = score.characters.rate
+                if scorer.normalizer:
+                    metrics[f"{prefix}_wer_raw"] = raw_score.words.rate
+                if quality:
+                    metrics |= {f"{prefix}_bleu": quality.bleu, f"{prefix}_chrf": quality.chrf}
+    heads, [first, *_] = pooled(scorers), scorers.values()
+    [leader, *_] = heads
+    metrics["val/wer"] = heads.get(first.heads[0], heads[leader]).main.words.rate
+    raws = [scorer.raw[leader] for scorer in scorers.values()]
+    if quality := (TaskScores.joined(raws) if len(raws) > 1 else raws[0]).quality:
+        metrics |= {"val/bleu": quality.bleu, "val/chrf": quality.chrf}
+        metrics["val/wer_all"] = heads[leader].total.words.rate
     if count := sum(scorer.loss_count for scorer in scorers.values()):
         metrics["val/loss"] = sum(scorer.loss_sum for scorer in scorers.values()) / count
     return metrics
@@ -41,21 +67,23 @@ class ValidationReport:
 
     def log(self, scorers: dict[str, Scorer], title: str, *, with_examples: bool) -> None:
         for name, scorer in scorers.items():
-            rates = []
-            for head, score in scorer.result().items():
-                text = f"{head} WER {score.words.rate:.2%}, CER {score.characters.rate:.2%}"
-                if scorer.normalizer:
-                    text += f" normalised (raw WER {scorer.raw[head].words.rate:.2%})"
-                rates.append(text)
-            if scorer.unreadable:
-                rates.append(f"unreadable utterances left out: {len(scorer.unreadable):,}")
-            lines = [f"{title}, {name}: {'; '.join(rates)}"]
-            for example in scorer.examples[: EXAMPLES_SHOWN if with_examples else 0]:
+            lines = [f"{title}, {name}: {'; '.join(overview(scorer))}", *lines_by_pair(scorer)]
+            for example in scorer.examples.first(EXAMPLES_SHOWN if with_examples else 0):
                 for who, text in example.items():
                     lines.append(f"  {who:<10}  {' '.join(text.split())[:EXAMPLE_WIDTH]}")
             log.info("\n".join(lines))
             for _, reason in scorer.unreadable:
                 self.warn_once(reason, f"Not scored: {reason}")
+        if any(x.translations for scorer in scorers.values() for x in scorer.raw.values()):
+            self.log_ranking_rule(next(iter(pooled(scorers))))
+
+    def log_ranking_rule(self, head: str) -> None:
+        if "ranking" not in self.warned:
+            self.warned.add("ranking")
+            log.info(
+                f"Some rows translate, so the best model is picked by the {head} head's error "
+                "rate over all rows, translations included. val/wer_all is that WER."
+            )
 
     def warn_if_blank(self, scorers: dict[str, Scorer], step: int, schedule: Schedule) -> None:
         warmup = schedule.warmup_steps
@@ -63,7 +91,17 @@ class ValidationReport:
         if not overdue or step <= warmup or step < TRIAL_RUN_STEPS:
             return
         [first, *_] = scorers.values()
-        if blank := [head for head in first.heads if is_blank(scorers, head)]:
+        decoders = [head for head in first.heads if HEADS[head].takes_prompt]
+        for head in decoders:
+            if symptom := symptom_of(scorers, head):
+                self.warn_once(
+                    head,
+                    f"The model's {head} head {symptom} at step {step}, and warm-up ended at step "
+                    f"{warmup}, so it may not attend to the audio yet. Check that the texts belong "
+                    "to the audio. Then try more steps, an optim.lr 3 times lower, or a CTC head "
+                    "beside it, which teaches the encoder sooner.",
+                )
+        if blank := [x for x in first.heads if x not in decoders and is_blank(scorers, x)]:
             self.warn_once(
                 "blank",
                 f"The model's {' and '.join(blank)} output is still all blank at step {step}, and "
@@ -79,6 +117,63 @@ class ValidationReport:
             log.warning(message)
 
 
+def overview(scorer: Scorer) -> Iterator[str]:
+    for head, scores in scorer.result().items():
+        raw = scorer.raw[head]
+        text = f"{head} {rates(scores.main, raw.main if scorer.normalizer else None)}"
+        if raw.quality:
+            joint = " on transcripts, and" if scores.of_task(translates=False).utterances else ","
+            text += f"{joint} {describe(raw.quality)} on translations"
+        if faults := scorer.faults[head]:
+            text += f", hypotheses that loop or hit the length limit: {faults:,}"
+        yield text
+    if scorer.lacking:
+        yield f"rows whose prompt the model lacks, counted as wrong: {scorer.lacking:,}"
+    if scorer.unreadable:
+        yield f"unreadable utterances left out: {len(scorer.unreadable):,}"
+
+
+def lines_by_pair(scorer: Scorer) -> list[str]:
+    """None for a set of one pair, which the overview has covered."""
+    by_pair: dict[Pair, list[str]] = {}
+    for head, scores in scorer.result().items():
+        raw = scorer.raw[head]
+        for pair in scores.pairs:
+            text = rates(scores.errors[pair], raw.errors[pair] if scorer.normalizer else None)
+            if quality := raw.qualities.get(pair):
+                text += f", {describe(quality)}"
+            by_pair.setdefault(pair, []).append(f"{head} {text}")
+    if len(by_pair) < 2:
+        return []
+    return [f"  {pair.task} {pair}: {'; '.join(texts)}" for pair, texts in by_pair.items()]
+
+
+def rates(score: Score, raw: Score | None) -> str:
+    text = f"WER {score.words.rate:.2%}, CER {score.characters.rate:.2%}"
+    return f"{text} normalised (raw WER {raw.words.rate:.2%})" if raw else text
+
+
+def describe(quality: Quality) -> str:
+    return f"BLEU {quality.bleu:.2f}, chrF {quality.chrf:.2f}"
+
+
+def total(scorers: dict[str, Scorer], head: str) -> Score:
+    return sum((scorer.raw[head].total for scorer in scorers.values()), Score())
+
+
 def is_blank(scorers: dict[str, Scorer], head: str) -> bool:
-    characters = sum((scorer.raw[head] for scorer in scorers.values()), Score()).characters
+    characters = total(scorers, head).characters
     return characters.deletions > 0.98 * characters.reference_length  # allowing a stray letter
+
+
+def symptom_of(scorers: dict[str, Scorer], head: str) -> str | None:
+    """How a decoder shows that it has not learnt to attend. It has no blank to fall back on."""
+    if is_blank(scorers, head):
+        return "still writes nothing"
+    if 2 * sum(x.faults[head] for x in scorers.values()) > total(scorers, head).utterances:
+        return "still loops or hits the length limit on most utterances"
+    groups = [own for scorer in scorers.values() for own in scorer.examples.by_pair.values()]
+    references, hypotheses = (
+        sum(len({example[who] for example in own}) for own in groups) for who in ("reference", head)
+    )
+    return "still writes one text for most audio" if 0 < 4 * hypotheses <= references else None

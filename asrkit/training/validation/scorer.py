@@ -1,7 +1,8 @@
-"""Scoring a model during training, with the search and the error counts that `evaluate` uses."""
+"""Scoring a model during training, with the search and the scores that `evaluate` uses."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,26 +10,33 @@ import torch
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.dataset import SpeechDataset
+from asrkit.data.records import Utterance
 from asrkit.decoding.search import encode
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.evaluation.evaluate import nothing_left_to_score, nothing_to_score
-from asrkit.heads import heads_of
+from asrkit.heads import HEADS
 from asrkit.heads.search import decode
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
-from asrkit.metrics.error_counts import Score
+from asrkit.metrics.tasks import NO_PAIR, Pair, Row, TaskScores
 from asrkit.text.normalization import Name, Normalizer, normalize_target
+from asrkit.text.prompts.fields import Fields
+from asrkit.text.prompts.format import PromptError
 from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.style import Style
 from asrkit.training.objective import Objective
-from asrkit.types import Batch, Padded, Prompt
+from asrkit.training.validation.examples import Examples
+from asrkit.types import Batch, Padded
 
-EXAMPLES = 8  # of each validation set, for the loggers
+Parts = defaultdict[str, list[TaskScores]]  # by head
 
 
 @dataclass
 class Scorer:
-    """Decodes the batches of one corpus, and sums each head's errors against the corpus's text."""
+    """Decodes the batches of one corpus, and sums each head's errors against the corpus's text.
+
+    A head that takes no prompt is scored only on the rows that transcribe.
+    """
 
     bundle: ModelBundle
     heads: Sequence[str]
@@ -36,11 +44,14 @@ class Scorer:
     objective: Objective | None = None  # for the validation loss
     target_normalizers: Sequence[Name] = ()  # data.normalize
     given: Mapping[str, str] = field(default_factory=dict)  # prompt keys that `bundle` lacks
+    may_lack_prompts: bool = False  # as a pretrained model does, which is yet to learn a language
     loss_sum: float = 0.0
     loss_count: int = 0
-    examples: list[dict[str, str]] = field(default_factory=list)  # reference, then each head
-    raw: dict[str, Score] = field(default_factory=dict)  # by head
-    normalized: dict[str, Score] = field(default_factory=dict)
+    examples: Examples = field(default_factory=Examples)
+    raw_parts: Parts = field(default_factory=lambda: defaultdict(list))
+    normalized_parts: Parts = field(default_factory=lambda: defaultdict(list))
+    faults: Counter[str] = field(default_factory=Counter)  # by head
+    lacking: int = 0  # rows whose prompt the model lacks, which count as wholly wrong
     reference_style: Style = field(default_factory=Style)
     hypothesis_style: Style = field(default_factory=Style)  # of the first head
     unreadable: list[tuple[int, str]] = field(default_factory=list)  # the row and the reason
@@ -52,87 +63,146 @@ class Scorer:
         return self.bundle.prompter(self.given) if plain.format else plain
 
     @property
-    def scores(self) -> dict[str, Score]:
-        return self.normalized if self.normalizer else self.raw
+    def raw(self) -> dict[str, TaskScores]:
+        return {head: settled(self.raw_parts[head]) for head in self.heads}
+
+    @property
+    def scores(self) -> dict[str, TaskScores]:
+        """By head, normalised if there is a normaliser."""
+        parts = self.normalized_parts if self.normalizer else self.raw_parts
+        return {head: settled(parts[head]) for head in self.heads}
 
     @torch.no_grad()
     def add(self, batch: Batch) -> dict[str, list[str]]:
         """Count the errors in `batch`, and return each head's transcripts of it."""
         self.unreadable += batch.unreadable.items()
+        if self.may_lack_prompts:
+            batch = self.without_lacking(batch)
         if not len(batch):
             return {head: [] for head in self.heads}
         model, tokenizer = self.bundle.model, self.bundle.tokenizer
-        prompts = self.prompter.prompts(batch.fields)
+        prompts = self.prompter.prompts(fields_of(batch))
+        pairs = [*map(Pair.of, prompts)] or [NO_PAIR] * len(batch)
         encoded = encode(model, batch.audio, torch.float32, prompts)
-        transcripts = {
-            head: [tokenizer.decode(hypothesis.tokens) for hypothesis in hypotheses]
-            for head, hypotheses in decode(model, encoded, self.heads, prompts=prompts).items()
-        }
+        found = decode(model, encoded, self.heads, prompts=prompts)
+        transcripts = {head: [tokenizer.decode(x.tokens) for x in found[head]] for head in found}
         for head, texts in transcripts.items():
-            rows = [*range(len(batch))]
-            if prompts and not heads_of(model)[head].takes_prompt:
-                rows = [row for row in rows if not prompts[row].translates]
-            sides = [batch.texts[row] for row in rows], [texts[row] for row in rows]
-            self.raw[head] = self.raw.get(head, Score()) + Score.between(*sides)
-            if self.normalizer:
-                score = self.score(*sides)
-                self.normalized[head] = self.normalized.get(head, Score()) + score
-        self.reference_style += Style.of(batch.texts)
-        self.hypothesis_style += Style.of(transcripts[self.heads[0]])
-        columns = {"reference": batch.texts, **transcripts}
-        for row in range(min(len(batch), EXAMPLES - len(self.examples))):
-            self.examples.append({source: texts[row] for source, texts in columns.items()})
+            self.count(head, zip(pairs, batch.texts, texts, strict=True))
+            self.faults[head] += sum(bool(x.fault) for x in found[head])
+        first = self.heads[0]
+        # One long loop would outweigh the style of all the other hypotheses.
+        sound = [n for n, x in enumerate(found[first]) if follows(first, pairs[n]) and not x.fault]
+        self.reference_style += Style.of(batch.texts[row] for row in sound)
+        self.hypothesis_style += Style.of(transcripts[first][row] for row in sound)
+        for row, pair in enumerate(pairs):
+            own = {head: texts[row] for head, texts in transcripts.items() if follows(head, pair)}
+            self.examples.add(pair, {"reference": batch.texts[row], **own})
         if self.objective and encoded.lengths.any():
-            self.add_loss(self.objective, batch, encoded, prompts)
+            self.add_loss(self.objective, batch, encoded)
         return transcripts
 
-    def score(self, references: Sequence[str], hypotheses: Sequence[str]) -> Score:
-        if not self.normalizer:
-            return Score.between(references, hypotheses)
-        pairs = [*filter(None, map(self.normalizer.pair, references, hypotheses))]
-        return Score.between([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    def count(self, head: str, rows: Iterable[Row]) -> None:
+        rows = [row for row in rows if follows(head, row[0])]
+        self.raw_parts[head].append(TaskScores.of(rows))
+        if self.normalizer:
+            self.normalized_parts[head].append(TaskScores.of(self.normalized(rows)))
 
-    def add_loss(
-        self, objective: Objective, batch: Batch, encoded: Padded, prompts: list[Prompt]
-    ) -> None:
+    def normalized(self, rows: Iterable[Row]) -> list[Row]:
+        if not self.normalizer:
+            return [*rows]
+        sides = ((pair, self.normalizer.pair(*texts)) for pair, *texts in rows)
+        return [(pair, *texts) for pair, texts in sides if texts]
+
+    def pair_of(self, fields: Fields | None) -> tuple[Pair, bool]:
+        """A row's pair, and whether the model can be given its prompt."""
+        if not (layout := self.prompter.format):
+            return NO_PAIR, True
+        try:
+            return Pair.of(self.prompter.prompt(fields)), True
+        except PromptError:
+            asked = layout.defaults | self.prompter.asked(fields)
+            source = asked.get("source_lang", "unknown")
+            return Pair(source, asked.get("target_lang", source)), False
+
+    def without_lacking(self, batch: Batch) -> Batch:
+        """Score as empty the rows whose prompt the model lacks, and return the others."""
+        pairs = [*map(self.pair_of, fields_of(batch))]
+        lacking = [(x, batch.texts[n], "") for n, (x, is_known) in enumerate(pairs) if not is_known]
+        if not lacking:
+            return batch
+        self.lacking += len(lacking)
+        for head in self.heads:
+            self.count(head, lacking)
+        return rows_of(batch, [row for row, (_, is_known) in enumerate(pairs) if is_known])
+
+    def as_deleted(self, head: str, utterances: Iterable[Utterance]) -> TaskScores:
+        """The scores that `head` would get if it wrote nothing for `utterances`."""
+        rows = [(self.pair_of(x.fields)[0], x.text, "") for x in utterances]
+        return TaskScores.of(self.normalized(row for row in rows if follows(head, row[0])))
+
+    def add_loss(self, objective: Objective, batch: Batch, encoded: Padded) -> None:
         """The references are prepared as training targets are. A clip with no frames has none."""
         rows = encoded.lengths.nonzero().flatten().tolist()
-        targets = [normalize_target(batch.texts[row], self.target_normalizers) for row in rows]
-        fields = [batch.fields[row] if batch.fields else {} for row in rows]
-        languages = map(self.prompter.language, fields)
+        batch, encoded = rows_of(batch, rows), Padded(encoded.values[rows], encoded.lengths[rows])
+        targets = [normalize_target(text, self.target_normalizers) for text in batch.texts]
+        languages = map(self.prompter.language, batch.fields)
         ids = map(self.bundle.tokenizer.encode_known, targets, languages)
         tokens = Padded.stack([torch.tensor(x, dtype=torch.int64) for x in ids])
-        audio, encoded = (Padded(x.values[rows], x.lengths[rows]) for x in (batch.audio, encoded))
-        names = [batch.ids[row] for row in rows]
-        batch = Batch(audio, tokens.to(audio.values.device), targets, names, rows, fields=fields)
-        if prompts:
-            batch = objective.prompted(batch, [prompts[row] for row in rows])
+        batch = replace(batch, tokens=tokens.to(encoded.values.device), texts=targets)
+        batch = objective.prompted(batch, self.prompter.prompts(batch.fields))
         self.loss_sum += float(objective.validation_loss(self.bundle.model, batch, encoded))
         self.loss_count += batch.count
 
     def all_reduce(self, ranks: Ranks) -> None:
         """Take in what the other ranks have scored."""
-        own = self.raw, self.normalized, self.reference_style, self.hypothesis_style
-        gathered = ranks.gather((*own, self.unreadable, self.loss_sum, self.loss_count))
-        raw, normalized, references, hypotheses, unreadable, *loss = zip(*gathered, strict=True)
-        self.loss_sum, self.loss_count = map(sum, loss)
-        self.raw, self.normalized = self.summed(raw), self.summed(normalized)
+        scores = [
+            {head: settled(parts[head]) for head in self.heads}
+            for parts in (self.raw_parts, self.normalized_parts)
+        ]
+        sums = self.loss_sum, self.loss_count, self.lacking, self.faults, self.unreadable
+        gathered = ranks.gather((*scores, self.reference_style, self.hypothesis_style, *sums))
+        raw, normalized, references, hypotheses, *counts, faults, unreadable = zip(
+            *gathered, strict=True
+        )
+        for head in self.heads:
+            self.raw_parts[head] = [own[head] for own in raw]
+            self.normalized_parts[head] = [own[head] for own in normalized]
         self.reference_style = sum(references, Style())
         self.hypothesis_style = sum(hypotheses, Style())
+        self.loss_sum, self.loss_count, self.lacking = map(sum, counts)
+        self.faults = sum(faults, Counter())
         self.unreadable = [row for rows in unreadable for row in rows]
 
-    def summed(self, by_rank: Sequence[dict[str, Score]]) -> dict[str, Score]:
-        return {
-            head: sum((own.get(head, Score()) for own in by_rank), Score()) for head in self.heads
-        }
-
-    def result(self) -> dict[str, Score]:
-        """By head, normalised if there is a normaliser. Nothing scored is no perfect score."""
-        if not self.raw[self.heads[0]].utterances:
+    def result(self) -> dict[str, TaskScores]:
+        """As `scores`, of the heads that had rows. Nothing scored is no perfect score."""
+        if not any(x.errors for x in self.raw.values()):
             raise nothing_to_score([reason for _, reason in self.unreadable])
-        if not self.scores[self.heads[0]].utterances:
+        if not (scores := {head: x for head, x in self.scores.items() if x.errors}):
             raise nothing_left_to_score("data.val")
-        return self.scores
+        return scores
+
+
+def follows(head: str, pair: Pair) -> bool:
+    return HEADS[head].takes_prompt or not pair.translates
+
+
+def settled(parts: list[TaskScores]) -> TaskScores:
+    """Join `parts` in place, so that BLEU and chrF are computed once."""
+    if len(parts) != 1:
+        parts[:] = [TaskScores.joined(parts)]
+    return parts[0]
+
+
+def fields_of(batch: Batch) -> list[dict]:
+    """A loader of the user's own may give none."""
+    return batch.fields or [{} for _ in batch.ids]
+
+
+def rows_of(batch: Batch, rows: list[int]) -> Batch:
+    audio, tokens = (Padded(x.values[rows], x.lengths[rows]) for x in (batch.audio, batch.tokens))
+    texts, ids = ([names[row] for row in rows] for names in (batch.texts, batch.ids))
+    fields = fields_of(batch)
+    return Batch(audio, tokens, texts, ids, rows, fields=[fields[row] for row in rows])
 
 
 def refuse_long_utterances(dataset: SpeechDataset) -> None:

@@ -22,15 +22,14 @@ def validate(
 ) -> dict[str, Scorer]:
     """Score `bundle` on each validation set. Every rank must call it.
 
-    `given` are prompt keys that the model's defaults lack.
+    `given` is for the pretrained model: the run's prompt keys, which its defaults lack.
     The model is left on `device`, in evaluation mode.
     """
     bundle.model.to(device).eval()
     ranks, scorers = data.planned.ranks, {}
     for loader in data.val_dataloader():
-        scorer = scorers[loader.name] = Scorer(
-            bundle, bundle.model.heads, normalizer, given=given or {}
-        )
+        scorer = Scorer(bundle, bundle.model.heads, normalizer, given=given or {})
+        scorer.may_lack_prompts, scorers[loader.name] = given is not None, scorer
         for batch in loader:
             ranks.progress("a validation batch")
             scorer.add(batch.to(device))
@@ -47,7 +46,7 @@ def validate_pretrained(
     given: Mapping[str, str] | None = None,
 ) -> dict[str, Scorer]:
     """As `validate`. Its hypotheses also decide whether `scoring` normalises."""
-    scorers = validate(bundle, data, device, scoring.asked or AUTOMATIC, given)
+    scorers = validate(bundle, data, device, scoring.asked or AUTOMATIC, given or {})
     hypotheses = {name: scorer.hypothesis_style for name, scorer in scorers.items()}
     references = {name: scorer.reference_style for name, scorer in scorers.items()}
     scoring.choose(targets, references, hypotheses)
