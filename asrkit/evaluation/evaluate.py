@@ -16,7 +16,7 @@ from asrkit.heads import HEADS
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Transcript
 from asrkit.metrics.analysis import Comparison
-from asrkit.metrics.tasks import NO_PAIR, Pair, TaskScores, main_rows
+from asrkit.metrics.tasks import NO_PAIR, Pair, TaskScores, main_rows, pairs_of
 from asrkit.text.normalization import Normalizer
 from asrkit.text.style import Style, mismatch
 
@@ -236,7 +236,7 @@ def evaluate(
         raise nothing_to_score(unreadable)
     prompter, utterances = recognizer.prompter, [corpus[row] for row in found]
     fields = [x.fields for x in utterances]
-    pairs = [*map(Pair.of, prompter.prompts(fields))] or [NO_PAIR] * len(found)
+    pairs = pairs_of(prompter.prompts(fields), len(found))
     texts = Comparison([x.text for x in utterances], [x.text for x in found.values()])
     raw, faults = Scored([*found], pairs, texts), {n: x.fault for n, x in found.items() if x.fault}
     reason, normalized = raw.mismatch(faults), None

@@ -15,10 +15,6 @@ class Pair(NamedTuple):
     source_lang: str
     target_lang: str
 
-    @classmethod
-    def of(cls, prompt: Prompt) -> Self:
-        return cls(prompt.source_lang, prompt.target_lang)
-
     def __str__(self) -> str:
         return f"{self.source_lang}-{self.target_lang}"
 
@@ -92,6 +88,11 @@ class TaskScores:
         if len(self.translations) > 1:
             return Quality.of([x for own in self.translations.values() for x in own])
         return next(iter(self.qualities.values()), None)
+
+
+def pairs_of(prompts: Sequence[Prompt], rows: int) -> list[Pair]:
+    """One for each row. `prompts` is empty for a model that takes none."""
+    return [Pair(prompt.source_lang, prompt.target_lang) for prompt in prompts] or [NO_PAIR] * rows
 
 
 def main_rows(pairs: Sequence[Pair]) -> list[int]:

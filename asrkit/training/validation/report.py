@@ -127,8 +127,6 @@ def overview(scorer: Scorer) -> Iterator[str]:
         if faults := scorer.faults[head]:
             text += f", hypotheses that loop or hit the length limit: {faults:,}"
         yield text
-    if scorer.lacking:
-        yield f"rows whose prompt the model lacks, counted as wrong: {scorer.lacking:,}"
     if scorer.unreadable:
         yield f"unreadable utterances left out: {len(scorer.unreadable):,}"
 

@@ -18,10 +18,8 @@ from asrkit.evaluation.evaluate import nothing_left_to_score, nothing_to_score
 from asrkit.heads import HEADS
 from asrkit.heads.search import decode
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
-from asrkit.metrics.tasks import NO_PAIR, Pair, Row, TaskScores
+from asrkit.metrics.tasks import Pair, Row, TaskScores, pairs_of
 from asrkit.text.normalization import Name, Normalizer, normalize_target
-from asrkit.text.prompts.fields import Fields
-from asrkit.text.prompts.format import PromptError
 from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.style import Style
 from asrkit.training.objective import Objective
@@ -44,14 +42,12 @@ class Scorer:
     objective: Objective | None = None  # for the validation loss
     target_normalizers: Sequence[Name] = ()  # data.normalize
     given: Mapping[str, str] = field(default_factory=dict)  # prompt keys that `bundle` lacks
-    may_lack_prompts: bool = False  # as a pretrained model does, which is yet to learn a language
     loss_sum: float = 0.0
     loss_count: int = 0
     examples: Examples = field(default_factory=Examples)
     raw_parts: Parts = field(default_factory=lambda: defaultdict(list))
     normalized_parts: Parts = field(default_factory=lambda: defaultdict(list))
     faults: Counter[str] = field(default_factory=Counter)  # by head
-    lacking: int = 0  # rows whose prompt the model lacks, which count as wholly wrong
     reference_style: Style = field(default_factory=Style)
     hypothesis_style: Style = field(default_factory=Style)  # of the first head
     unreadable: list[tuple[int, str]] = field(default_factory=list)  # the row and the reason
@@ -76,13 +72,11 @@ class Scorer:
     def add(self, batch: Batch) -> dict[str, list[str]]:
         """Count the errors in `batch`, and return each head's transcripts of it."""
         self.unreadable += batch.unreadable.items()
-        if self.may_lack_prompts:
-            batch = self.without_lacking(batch)
         if not len(batch):
             return {head: [] for head in self.heads}
         model, tokenizer = self.bundle.model, self.bundle.tokenizer
-        prompts = self.prompter.prompts(fields_of(batch))
-        pairs = [*map(Pair.of, prompts)] or [NO_PAIR] * len(batch)
+        prompts = batch.prompts or self.prompter.prompts(fields_of(batch))
+        pairs = pairs_of(prompts, len(batch))
         encoded = encode(model, batch.audio, torch.float32, prompts)
         found = decode(model, encoded, self.heads, prompts=prompts)
         transcripts = {head: [tokenizer.decode(x.tokens) for x in found[head]] for head in found}
@@ -113,31 +107,10 @@ class Scorer:
         sides = ((pair, self.normalizer.pair(*texts)) for pair, *texts in rows)
         return [(pair, *texts) for pair, texts in sides if texts]
 
-    def pair_of(self, fields: Fields | None) -> tuple[Pair, bool]:
-        """A row's pair, and whether the model can be given its prompt."""
-        if not (layout := self.prompter.format):
-            return NO_PAIR, True
-        try:
-            return Pair.of(self.prompter.prompt(fields)), True
-        except PromptError:
-            asked = layout.defaults | self.prompter.asked(fields)
-            source = asked.get("source_lang", "unknown")
-            return Pair(source, asked.get("target_lang", source)), False
-
-    def without_lacking(self, batch: Batch) -> Batch:
-        """Score as empty the rows whose prompt the model lacks, and return the others."""
-        pairs = [*map(self.pair_of, fields_of(batch))]
-        lacking = [(x, batch.texts[n], "") for n, (x, is_known) in enumerate(pairs) if not is_known]
-        if not lacking:
-            return batch
-        self.lacking += len(lacking)
-        for head in self.heads:
-            self.count(head, lacking)
-        return rows_of(batch, [row for row, (_, is_known) in enumerate(pairs) if is_known])
-
-    def as_deleted(self, head: str, utterances: Iterable[Utterance]) -> TaskScores:
+    def as_deleted(self, head: str, utterances: Sequence[Utterance]) -> TaskScores:
         """The scores that `head` would get if it wrote nothing for `utterances`."""
-        rows = [(self.pair_of(x.fields)[0], x.text, "") for x in utterances]
+        pairs = pairs_of(self.prompter.prompts(x.fields for x in utterances), len(utterances))
+        rows = [(pair, x.text, "") for pair, x in zip(pairs, utterances, strict=True)]
         return TaskScores.of(self.normalized(row for row in rows if follows(head, row[0])))
 
     def add_loss(self, objective: Objective, batch: Batch, encoded: Padded) -> None:
@@ -159,7 +132,7 @@ class Scorer:
             {head: settled(parts[head]) for head in self.heads}
             for parts in (self.raw_parts, self.normalized_parts)
         ]
-        sums = self.loss_sum, self.loss_count, self.lacking, self.faults, self.unreadable
+        sums = self.loss_sum, self.loss_count, self.faults, self.unreadable
         gathered = ranks.gather((*scores, self.reference_style, self.hypothesis_style, *sums))
         raw, normalized, references, hypotheses, *counts, faults, unreadable = zip(
             *gathered, strict=True
@@ -169,7 +142,7 @@ class Scorer:
             self.normalized_parts[head] = [own[head] for own in normalized]
         self.reference_style = sum(references, Style())
         self.hypothesis_style = sum(hypotheses, Style())
-        self.loss_sum, self.loss_count, self.lacking = map(sum, counts)
+        self.loss_sum, self.loss_count = map(sum, counts)
         self.faults = sum(faults, Counter())
         self.unreadable = [row for rows in unreadable for row in rows]
 

@@ -2,14 +2,21 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import cycle
 from typing import Literal
+
+import numpy as np
 
 from asrkit.cjk import UNSPACED
 from asrkit.data.corpus import Corpus
+from asrkit.data.records import Utterance
 from asrkit.evaluation.scoring import AUTOMATIC, ENGLISH_HINT, ScoringConfig
 from asrkit.text.normalization import Normalizer
+from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.style import Style, mismatch
+from asrkit.types import Prompt
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +30,7 @@ class ValidationScoring:
         self.config = config
         self.asked = config.normalizer()
         self.ranks_pretrained = True
+        self.matched_targets: dict[str, Style] = {}  # by validation set, from `match_targets`
         # A checkpoint stores these two.
         self.normalizes_unasked = False
         self.ranks_by: Literal["wer", "cer"] = "wer"
@@ -54,6 +62,30 @@ class ValidationScoring:
                 "phrase. So the best model is picked by CER."
             )
 
+    def match_targets(
+        self, prompter: Prompter, targets: Iterable[Utterance], sets: Mapping[str, Corpus]
+    ) -> None:
+        """Have `choose` compare each reference with a training target that has the same prompt.
+
+        A prompt says whether to punctuate, so the mix of prompts in training says nothing of how
+        the model will write under one. A reference whose prompt no target has stands for itself.
+        """
+
+        def prompt_of(row: Utterance) -> Prompt:
+            return prompter.prompt({**(row.fields or {}), "decodercontext": None})
+
+        texts = defaultdict(list)
+        for row in targets:
+            texts[prompt_of(row)].append(row.text)
+        turns = {prompt: cycle(own) for prompt, own in texts.items()}
+        for name, corpus in sets.items():
+            places = np.linspace(0, len(corpus), SAMPLED_REFERENCES, endpoint=False).astype(int)
+            rows = ((corpus[row].text, turns.get(prompt_of(corpus[row]))) for row in places)
+            self.matched_targets[name] = Style.of(next(own) if own else x for x, own in rows)
+
+    def pooled_targets(self, targets: Style) -> Style:
+        return sum(self.matched_targets.values(), Style()) if self.matched_targets else targets
+
     def choose(
         self, targets: Style, references: dict[str, Style], hypotheses: dict[str, Style]
     ) -> None:
@@ -65,7 +97,7 @@ class ValidationScoring:
             f"In {name}, {reason}"
             for side, styles in (
                 ("model's hypotheses", hypotheses),
-                ("training targets", dict.fromkeys(references, targets)),
+                ("training targets", self.matched_targets or dict.fromkeys(references, targets)),
             )
             for name, style in styles.items()
             if (reason := mismatch(references[name], style, side))
@@ -79,6 +111,7 @@ class ValidationScoring:
             )
         # A normalised WER would let the pretrained model win without what the run is to teach.
         written, wanted = sum(hypotheses.values(), Style()), sum(references.values(), Style())
+        targets = self.pooled_targets(targets)
         taught = [name for name in targets.beyond(written) if name in wanted.beyond(written)]
         self.ranks_pretrained = not (self.normalizes_unasked and taught)
         if not self.ranks_pretrained:

@@ -29,7 +29,7 @@ def validate(
     ranks, scorers = data.planned.ranks, {}
     for loader in data.val_dataloader():
         scorer = Scorer(bundle, bundle.model.heads, normalizer, given=given or {})
-        scorer.may_lack_prompts, scorers[loader.name] = given is not None, scorer
+        scorers[loader.name] = scorer
         for batch in loader:
             ranks.progress("a validation batch")
             scorer.add(batch.to(device))
@@ -46,11 +46,11 @@ def validate_pretrained(
     given: Mapping[str, str] | None = None,
 ) -> dict[str, Scorer]:
     """As `validate`. Its hypotheses also decide whether `scoring` normalises."""
-    scorers = validate(bundle, data, device, scoring.asked or AUTOMATIC, given or {})
+    scorers = validate(bundle, data, device, scoring.asked or AUTOMATIC, given)
     hypotheses = {name: scorer.hypothesis_style for name, scorer in scorers.items()}
     references = {name: scorer.reference_style for name, scorer in scorers.items()}
     scoring.choose(targets, references, hypotheses)
-    warn_of_lost_style(targets, sum(hypotheses.values(), Style()))
+    warn_of_lost_style(scoring.pooled_targets(targets), sum(hypotheses.values(), Style()))
     for scorer in scorers.values():
         scorer.normalizer = scoring.normalizer  # the same, or None for the raw counts
     return scorers
