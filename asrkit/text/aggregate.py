@@ -55,10 +55,11 @@ class AggregateTokenizer:
 
     @classmethod
     def from_serialized(cls, serialized: bytes) -> Self:
-        stored = json.loads(serialized)
-        if not isinstance(stored, dict) or not all(isinstance(x, str) for x in stored.values()):
-            raise ValueError("not an aggregate tokenizer")
-        return cls({key: SentencePieceTokenizer(base64.b64decode(x)) for key, x in stored.items()})
+        try:
+            stored = json.loads(serialized).items()
+            return cls({key: SentencePieceTokenizer(base64.b64decode(x)) for key, x in stored})
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError("not an aggregate tokenizer") from error
 
     @property
     def serialized(self) -> bytes:

@@ -19,6 +19,7 @@ from asrkit.settings import BelowOne, Count, NonNegative, flatten
 from asrkit.text.aggregate import AggregateTokenizer
 from asrkit.text.prompts.canary import END, PADDING, CanaryFormat
 from asrkit.text.prompts.fields import prompt_fields
+from asrkit.text.prompts.format import PromptError
 from asrkit.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -128,6 +129,10 @@ def defaults(model: Section, layout: CanaryFormat) -> dict[str, str]:
     found = prompt_fields({name: nemo.get(name, kind=str | int | None) for name in layout.slots})
     nemo.finish("taskname")
     found.pop("task", None)  # the two languages imply it
+    try:
+        layout.special_tokens(layout.completed(found))
+    except PromptError as error:
+        raise ValueError(f"in prompt_defaults, {str(error).partition('. ')[0]}") from error
     return found
 
 

@@ -24,6 +24,7 @@ from asrkit.checkpoint.tensor_file import torch_save
 from asrkit.errors import UserError
 from asrkit.files import atomic_folder, atomic_write, make_folder
 from asrkit.nn.lora import merged_weights
+from asrkit.text.aggregate import AggregateTokenizer
 from asrkit.text.sentencepiece import CLOSING_MARKS, WORD_START
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,11 @@ def warn_of_other_text(bundle: ModelBundle) -> None:
         attaches = tokenizer.attaches_punctuation
         export_canary.warn_of_differences(bundle, attaches_punctuation=attaches)
         return
+    if isinstance(tokenizer, AggregateTokenizer) and bundle.model.ctc is not None:
+        log.warning(
+            "With an aggregate tokenizer, NeMo 3.0 cannot turn a CTC head's tokens into text. Its "
+            "`transcribe` fails for that head, as it does for its own files."
+        )
     marks = sorted({mark for piece in tokenizer.pieces for mark in STARTS_A_WORD.findall(piece)})
     if tokenizer.attaches_punctuation:
         marks = [mark for mark in marks if not CLOSING_MARKS.fullmatch(mark)]

@@ -17,6 +17,7 @@ from asrkit.text.prompts.canary import END, PADDING, CanaryFormat
 log = logging.getLogger(__name__)
 
 BIAS = ELSEWHERE["attention.output_bias"]
+LANGUAGES = ("source_lang", "target_lang")
 START = "<|startoftranscript|>"
 
 
@@ -40,11 +41,14 @@ def obstacles(bundle: ModelBundle) -> list[str]:
 
 
 def default_slots(bundle: ModelBundle) -> dict[str, str]:
-    """The default prompt in NeMo's form, in which every slot but the context is a token."""
+    """The default prompt in NeMo's form, in which a slot other than the context is a token.
+
+    The languages stay bare: given only tokens, NeMo cannot choose an aggregate tokenizer's part.
+    """
     layout = bundle.prompter().format
     assert isinstance(layout, CanaryFormat)
     slots = layout.completed({})
-    tokens = layout.special_tokens(slots)
+    tokens = layout.special_tokens(slots) | {name: slots[name] for name in LANGUAGES}
     return {name: tokens.get(name) or slots.get(name, "") for name in layout.slots}
 
 
@@ -116,7 +120,7 @@ def in_nemos_shape(weights: dict[str, Tensor], bundle: ModelBundle) -> dict[str,
 def transcribe_arguments(bundle: ModelBundle) -> str:
     """For files, NeMo's `transcribe` ignores `prompt_defaults` and asks for English."""
     slots = default_slots(bundle)
-    words = {name: slots[name][2:-2] for name in ("source_lang", "target_lang")}
+    words = {name: slots[name] for name in LANGUAGES}
     words["pnc"] = "yes" if slots["pnc"] == "<|pnc|>" else "no"
     if "task" in slots:
         words["taskname"] = "asr" if slots["task"] == "<|transcribe|>" else "ast"
