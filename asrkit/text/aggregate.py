@@ -152,12 +152,7 @@ class AggregateTokenizer:
 
     @cached_property
     def spellings(self) -> list[bytes]:
-        """Each token's UTF-8. A byte-fallback piece, such as <0xC3>, is a part of a character."""
-        return [
-            bytes.fromhex(piece[3:5]) if part.processor.is_byte(number) else piece.encode()
-            for part in self.parts.values()
-            for number, piece in enumerate(part.pieces)
-        ]
+        return [_spelling(part, n) for part in self.parts.values() for n in range(len(part))]
 
     def attaching_punctuation(self, attaches: bool = True) -> Self:
         """As `SentencePieceTokenizer.attaching_punctuation`."""
@@ -167,3 +162,11 @@ class AggregateTokenizer:
         """As `SentencePieceTokenizer.for_targets`."""
         first = self.parts[self.languages[0]]
         return self if first.for_targets(texts) is first else self.attaching_punctuation(False)
+
+
+def _spelling(part: SentencePieceTokenizer, token: int) -> bytes:
+    """A token's UTF-8. A byte-fallback piece, such as <0xC3>, is a part of a character."""
+    piece = part.processor.id_to_piece(token)
+    if part.processor.is_byte(token):
+        return bytes.fromhex(piece[3:5])
+    return b"" if part.processor.is_control(token) else piece.encode()

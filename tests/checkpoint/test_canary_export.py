@@ -107,6 +107,7 @@ def test_a_hybrid_with_an_aggregate_tokenizer_goes_to_nemo_and_back(cli, aggrega
     result = cli("export", stored(aggregate, tmp_path), target := tmp_path / "m.nemo")
     assert result.returncode == 0
     assert "cannot turn a CTC head's tokens into text" in result.stderr
+    assert b"transcribe([samples])" in NemoFile(target).members["./README.md"]
     again = load_bundle(target)
     assert is_same_model(aggregate, again, TEXTS)
     assert again.tokenizer.offsets == aggregate.tokenizer.offsets

@@ -36,7 +36,12 @@ USAGE = """
 from nemo.collections.asr.models import ASRModel
 
 model = ASRModel.restore_from({name!r})
-print(model.transcribe(["call.wav"]{prompt})[0].text)
+print(model.transcribe([{audio}]{prompt})[0].text)
+"""
+READ_AUDIO = """import soundfile
+
+# With an aggregate tokenizer, NeMo 3.0 transcribes only arrays, and not with a CTC head.
+samples, _ = soundfile.read("call.wav", dtype="float32")  # at the model's sample rate
 """
 
 
@@ -74,11 +79,7 @@ def is_local_attention(own: dict[str, Any]) -> bool:
 def save(bundle: ModelBundle, path: Path) -> None:
     """Write `path` if it ends in .nemo, or else a folder with the file and its card."""
     is_file = path.suffix == ".nemo"
-    prompt = export_canary.transcribe_arguments(bundle) if "attention" in bundle.model.heads else ""
-    if bundle.model.conditioning is not None:
-        prompt = conditioning.transcribe_arguments(bundle.config["prompt"])
-    usage = USAGE.format(name=path.name if is_file else IN_A_FOLDER, prompt=prompt)
-    card = model_card(bundle, "nemo", usage)
+    card = model_card(bundle, "nemo", usage(bundle, path.name if is_file else IN_A_FOLDER))
     if not is_file:
         with atomic_folder(path) as folder, (folder / IN_A_FOLDER).open("wb") as file:
             write_archive(bundle, card, file)
@@ -90,6 +91,19 @@ def save(bundle: ModelBundle, path: Path) -> None:
         with atomic_write(path) as target:
             write_archive(bundle, card, target)
     warn_of_other_text(bundle)
+
+
+def usage(bundle: ModelBundle, name: str) -> str:
+    """Python that has NeMo transcribe a file with the export called `name`."""
+    if "attention" in bundle.model.heads:
+        prompt = export_canary.transcribe_arguments(bundle)
+    elif bundle.model.conditioning is not None:
+        prompt = conditioning.transcribe_arguments(bundle.config["prompt"])
+    elif isinstance(bundle.tokenizer, AggregateTokenizer):
+        return READ_AUDIO + USAGE.format(name=name, audio="samples", prompt="")
+    else:
+        prompt = ""
+    return USAGE.format(name=name, audio='"call.wav"', prompt=prompt)
 
 
 def warn_of_other_text(bundle: ModelBundle) -> None:

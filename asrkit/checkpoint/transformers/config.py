@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from asrkit.checkpoint.foreign_config import Section
+from asrkit.errors import UserError
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn.features import Rate
 from asrkit.settings import Count
@@ -21,7 +22,12 @@ Config = dict[str, Any]
 
 
 def model_type(model: Section) -> str:
-    if (kind := model.get("model_type")) not in MODEL_TYPES:
+    if (kind := model.get("model_type")) == "canary":
+        raise UserError(
+            "it is a Canary in Transformers' format, and asrkit reads a Canary only in NeMo's. "
+            "Give the model's .nemo file."
+        )
+    if kind not in MODEL_TYPES:
         model.refuse("model_type", ", ".join(MODEL_TYPES))
     return kind
 
