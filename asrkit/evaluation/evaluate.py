@@ -134,7 +134,7 @@ class Evaluation:
             result["translations_left_out"] = self.untranslated
         if self.faults is not None:
             result["faulty"] = len(self.faults)
-            result["faults"] = [{"id": name, "fault": x} for name, x in self.first_faults()]
+            result["faults"] = self.first_faults()
         if normalized := self.normalized:
             result["normalized"] = {
                 "normalizers": normalized.steps,
@@ -143,10 +143,13 @@ class Evaluation:
             }
         return result
 
-    def first_faults(self) -> list[tuple[str, str]]:
-        """Each with its utterance's name."""
+    def first_faults(self) -> list[dict[str, str]]:
+        """The rows of one clip's several tasks may share an id, so each has its place too."""
         first = [*(self.faults or {}).items()][:FAULTS_NAMED]
-        return [(self.corpus[row].id, fault) for row, fault in first]
+        return [
+            {"id": self.corpus[row].id, "origin": self.corpus[row].origin, "fault": fault}
+            for row, fault in first
+        ]
 
     def notes(self) -> list[str]:
         """Caveats to print beside the error rates."""
@@ -157,13 +160,19 @@ class Evaluation:
                 f"{self.untranslated:,}."
             )
         if self.faults:
-            names = ", ".join(f"{name} ({fault})" for name, fault in self.first_faults())
+            names = ", ".join("{id} ({origin}: {fault})".format(**x) for x in self.first_faults())
             more = ", and more" if len(self.faults) > FAULTS_NAMED else ""
             notes.append(
                 f"Faulty hypotheses, which are scored as they are: {len(self.faults):,}, of "
                 f"{names}{more}. A wider decoding.beam may help."
             )
-        return notes + self.notes_on_style()
+        notes += self.notes_on_style()
+        if self.mismatch and any("pnc=" in prompt for prompt in self.prompts):
+            notes.append(
+                "The prompt's pnc says whether to write capitals and punctuation. Set it as the "
+                "references are written, in the rows or with decoding.pnc."
+            )
+        return notes
 
     def notes_on_style(self) -> list[str]:
         notes, normalized = [], self.normalized

@@ -28,7 +28,7 @@ def describe_prompt(recognizer: Recognizer, row: Fields | None) -> str:
     prompter = recognizer.prompter
     prompt, slots = prompter.prompt(row), prompter.format.slots if prompter.format else ()
     shown = {"source_lang": prompt.source_lang, "target_lang": prompt.target_lang}
-    if HEADS[recognizer.head].takes_prompt:
+    if HEADS[recognizer.head].takes_prompt or recognizer.prompts.is_rescored:
         if "pnc" in slots:
             shown["pnc"] = "no"
             with suppress(PromptError):  # a model that never learnt pnc has no token for it

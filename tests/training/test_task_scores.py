@@ -15,7 +15,7 @@ from asrkit.data.index import open_corpus
 from asrkit.evaluation.scoring import ScoringConfig
 from asrkit.text.style import Style
 from asrkit.training.validation.scoring import ValidationScoring
-from tests.helpers import assert_refused, metrics, read_rows, saved_state, write_rows
+from tests.helpers import MICRO, assert_refused, metrics, read_rows, saved_state, write_rows
 
 LOOPS = "lucas-dev-009"  # under en_pnc, the aggregate model's greedy search runs to the limit
 QUICK = "data.num_workers=0", "trainer.accelerator=cpu"
@@ -196,6 +196,17 @@ def test_auto_compares_targets_under_the_same_prompt(
     with caplog.at_level(logging.WARNING):
         scoring.choose(Style.of(row.text for row in train), styles, {})
     assert scoring.normalizes_unasked == is_mislabelled == ("In en_pnc" in caplog.text)
+
+
+@pytest.mark.slow
+def test_a_decoder_that_has_not_learnt_is_not_called_blank(cli, mixed, tmp_path):
+    keys = f"data.train={mixed}", f"data.val={mixed}", f"run_dir={tmp_path / 'run'}"
+    micro = [key for key in MICRO if "tokenizer" not in key]
+    steps = "trainer.max_steps=50", "optim.lr=1e-9", "tokenizer.kind=char"
+    result = cli("train", "heads=attention", *micro, *keys, *steps)
+    assert result.returncode == 0, result.stderr
+    assert "may not attend to the audio" in result.stderr
+    assert "blank" not in result.stderr
 
 
 @pytest.mark.slow
