@@ -4,9 +4,9 @@ import re
 
 from asrkit.checkpoint.nemo.config import OWN_SECTION, PROMPTED, Config, Section
 from asrkit.checkpoint.nemo.tokenizer import NemoTokenizer
-from asrkit.settings import TARGET, Count, CountOrZero, Fraction, construct
+from asrkit.settings import TARGET, Count, Fraction, construct
 from asrkit.text.aggregate import AggregateTokenizer
-from asrkit.text.prompts.language import AUTO, LanguageFormat, asked_language
+from asrkit.text.prompts.language import AUTO, Defaults, LanguageFormat, Languages, asked_language
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 
 LANGUAGE_TAG = re.compile("<[a-z]{2,3}-[A-Z]{2}>")  # such a model writes one after each sentence
@@ -20,7 +20,7 @@ def translate(nemo: Section, own: Section) -> Config:
     if not defaults.get("initialize_prompt_feature", False, bool):
         return {}
     size = defaults.get("num_prompts", 128, Count)
-    languages = defaults.get("prompt_dictionary", kind=dict[str, CountOrZero])
+    languages = defaults.get("prompt_dictionary", kind=Languages)
     if not languages or max(languages.values()) >= size:
         defaults.refuse("prompt_dictionary", f"languages with indices below num_prompts, {size}")
     data = nemo.section("train_ds") if nemo.get("train_ds") else Section({}, "train_ds.")
@@ -36,7 +36,7 @@ def translate(nemo: Section, own: Section) -> Config:
             "format": "language",
             "size": size,
             "languages": languages,
-            "defaults": own.get("prompt_defaults", {}, dict[str, str]),
+            "defaults": own.get("prompt_defaults", {}, Defaults),
         },
     }
 

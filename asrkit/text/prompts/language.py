@@ -2,15 +2,32 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from asrkit.settings import Count, CountOrZero
+from asrkit.settings import Count, CountOrZero, Range, fits
 from asrkit.text.prompts.fields import language_field
 from asrkit.text.prompts.format import PromptError, lacks_language
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
 AUTO = "auto"  # the model works out the language itself
+
+
+def is_table(table: Any, kind: Any) -> bool:
+    return (
+        isinstance(table, dict)
+        and fits([*table], list[str])
+        and fits([*table.values()], list[kind])
+    )
+
+
+Languages = Annotated[
+    dict[str, int],
+    Range("languages by name, each with an index", lambda x: is_table(x, CountOrZero)),
+]
+Defaults = Annotated[
+    dict[str, str], Range("fields with text for values", lambda x: is_table(x, str))
+]
 
 
 @dataclass(frozen=True)
@@ -20,8 +37,8 @@ class LanguageFormat:
     tokenizer: Tokenizer
     format: Literal["language"]
     size: Count  # of the one-hot vector, which has room for more languages
-    languages: dict[str, CountOrZero]  # several names may share an index
-    defaults: dict[str, str] = field(default_factory=dict)
+    languages: Languages  # several names may share an index
+    defaults: Defaults = field(default_factory=dict)
 
     slots = ("source_lang", "target_lang")
     required = ()  # `auto` is right for any row, and without it `prompt` asks for a language
