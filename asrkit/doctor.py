@@ -19,6 +19,7 @@ PACKAGES = {  # by pip's name, the module to try
     "hydra-core": "hydra",
     "sentencepiece": "sentencepiece",
     "jiwer": "jiwer",
+    "sacrebleu": "sacrebleu",
     "safetensors": "safetensors",
     "soundfile": "soundfile",
     "av": "av",

@@ -23,8 +23,8 @@ KEYS_HELP = f"""keys:
   decoding.head        transducer, attention or ctc (the first of those that the model has)
   decoding.source_lang the speech's language, for a model that takes a prompt, such as a Canary
   decoding.target_lang the text's language; another than source_lang asks for a translation
-  decoding.pnc         punctuation and capitals, yes or no. A row's own fields beat these keys,
-                       and task, itn, timestamp, diarize, emotion and decodercontext
+  decoding.pnc         punctuation and capitals, yes or no. The prompt's other keys are task, itn,
+                       timestamp, diarize, emotion and decodercontext. A row's own fields come first
   decoding.beam        the beam size, where 1 is greedy; decoding.nbest lists more texts in jsonl
   decoding.lm          an ARPA file from `asrkit lm`, for shallow fusion; see lm_weight
   decoding.boost       a file of phrases to boost; see boost_weight

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from asrkit.data.records import Utterance
-from asrkit.errors import UserError
+from asrkit.errors import UserError, did_you_mean
 from asrkit.heads import Head
 from asrkit.settings import construct
 from asrkit.text.aggregate import AggregateTokenizer
-from asrkit.text.prompts.fields import Fields, PromptKeys, prompt_fields
+from asrkit.text.prompts.fields import NAMES, Fields, PromptKeys, prompt_fields
 from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
@@ -44,6 +44,11 @@ class PromptCheck:
 
     def with_keys(self, keys: Mapping[str, Any]) -> Self:
         """A copy in which `keys`, from a call in Python, replace those that were given."""
+        if unknown := [key for key in keys if key not in NAMES]:
+            raise UserError(
+                f"This call takes no {unknown[0]}=.{did_you_mean(unknown[0], NAMES)} Beside its "
+                f"own arguments it takes {', '.join(NAMES)}. Give other keys to `asrkit.load`."
+            )
         given = {**self.prompter.given, **construct(PromptKeys, keys, "decoding").prompt_fields}
         return replace(self, prompter=replace(self.prompter, given=given))
 

@@ -94,7 +94,7 @@ def test_a_row_beats_a_call_which_beats_load(canary, clip, dev, manifest):
     found = recognizer.transcribe(inputs, sample_rate=RATE)
     assert texts(found) == [GERMAN, GERMAN, GERMAN, PLAIN, GERMAN]
     assert all(x.start is x.end is None and x.confidence > 0.5 for x in found[0].words)
-    with pytest.raises(asrkit.UserError, match=r"Did you mean decoding\.target_lang"):
+    with pytest.raises(asrkit.UserError, match="Did you mean target_lang"):
         recognizer.transcribe(clip, target_language="de")
 
 
