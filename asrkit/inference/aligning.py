@@ -48,7 +48,7 @@ def refuse_untimed(recognizer: Recognizer, rows: Iterable[Utterance], kind: str)
 def choose_aligner(recognizer: Recognizer) -> Head:
     heads, chosen = heads_of(recognizer.model), recognizer.decoding.head
     if not (able := [head for head in heads.values() if head.gives_times]):
-        raise UserError(f"`asrkit align` needs word times, and {NO_ALIGNER}, or give another MODEL.")
+        raise UserError(f"`align` needs word times, and {NO_ALIGNER}, or give another MODEL.")
     default = max(able, key=lambda head: head.alignment_priority)
     if chosen and heads[chosen] not in able:
         raise UserError(

@@ -14,15 +14,16 @@ import torch
 import asrkit
 from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.load import load_bundle
-from asrkit.checkpoint.model_file import write_model_file
+from asrkit.checkpoint.model_file import ModelBundle, write_model_file
 from asrkit.data.records import Utterance
 from asrkit.heads import heads_of
 from asrkit.inference.formats import complaints, render
 from asrkit.inference.options import Decoding, read_phrases
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Transcript, Word
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Padded
-from tests.helpers import assert_refused, model_config, read_rows, write_rows
+from tests.helpers import MICRO, assert_refused, model_config, read_rows, write_rows
 
 RATE = 16000
 ENGLISH, PLAIN, GERMAN = "Zero three nine one.", "zero three nine one", "Null drei neun eins."
@@ -257,3 +258,24 @@ def test_only_a_chunk_that_is_faulty_is_decoded_again_in_halves(canary, dev):
     whole, chunk = asrkit.load(canary, window=7).decode_and_halve(audio, "ab", [], [False, True])
     assert (bool(whole.fault), chunk.fault, chunk.id) == (True, None, "b")
     assert len(chunk.words) < 10 < len(whole.words)
+
+
+def test_streams_and_alignment_take_the_rows_language(cli, dev, manifest, tmp_path):
+    torch.manual_seed(0)
+    tokenizer = SentencePieceTokenizer.train([PLAIN], kind="char", size=12)
+    config = model_config(*MICRO, "heads=ctc", "encoder=streaming") | {
+        "prompt": {"format": "language", "size": 2, "languages": {"en": 0, "de": 1}},
+        "conditioning": {"_target_": "asrkit.nn.LanguageConditioning"},
+    }
+    model = build_model(config, len(tokenizer), trust_code=False).requires_grad_(False)
+    model.conditioning.expand.weight.mul_(10), model.conditioning.output.weight.mul_(10)
+    write_model_file(ModelBundle(model, tokenizer, config), path := tmp_path / "m.safetensors")
+    rows = manifest({"target_lang": "en"}, {"target_lang": "de"})
+    english, german = texts(asrkit.load(path).transcribe(rows))
+    assert english != german
+    assert texts(asrkit.load(path, stream=True).transcribe(rows)) == [english, german]
+    stream = asrkit.load(path, target_lang="en").stream(target_lang="de")
+    stream.feed(dev("george-dev-000"))
+    assert stream.finish().text == german
+    first, second = map(json.loads, cli("align", path, rows).stdout.splitlines())
+    assert first["words"] != second["words"]
