@@ -14,7 +14,8 @@ def has_loop(tokens: list[int]) -> bool:
         return False
     values = np.array(tokens)
     for period in range(1, len(tokens) // FEW_REPEATS + 1):
-        breaks = np.flatnonzero(np.r_[True, values[period:] != values[:-period], True])
+        differs = np.concatenate([[True], values[period:] != values[:-period], [True]])
+        breaks = np.flatnonzero(differs)
         span = np.diff(breaks).max() - 1 + period
         if span >= min(MANY_REPEATS * period, max(FEW_REPEATS * period, MANY_TOKENS)):
             return True

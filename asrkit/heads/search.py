@@ -51,7 +51,8 @@ def decode_with(
     heads: dict[str, Head], name: str, encoded: Padded, method: Method, prompts: Sequence[Prompt]
 ) -> list[Hypothesis]:
     """The search of one of a model's `heads`, and then what `method` asks of the others."""
-    head, utterances = heads[name], (encoded.unbind(), prompts or [None] * len(encoded))
+    asked: Sequence[Prompt | None] = prompts if prompts else [None] * len(encoded)
+    head, utterances = heads[name], (encoded.unbind(), asked)
     if method.rescore is None:
         found = head.search(encoded, method, prompts)
     else:

@@ -1,6 +1,7 @@
 """The attention head: a Transformer decoder with cross-attention, as in NeMo's Canary."""
 
 import math
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +9,10 @@ from torch.nn import functional
 
 from asrkit.nn.arguments import check_padded
 from asrkit.nn.dispatch import Dropout, Linear, product
-from asrkit.settings import BelowOne, Count, CountOrZero, Layers, NonNegative, checks_types
+from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range, checks_types
 from asrkit.types import Padded
+
+ClipSeconds = Annotated[float, Range("seconds from 0 to 30", lambda s: 0 <= s <= 30)]
 
 
 class AttentionDecoder(nn.Module):
@@ -47,7 +50,7 @@ class AttentionDecoder(nn.Module):
         spare_rows: CountOrZero = 1,
         end_token: CountOrZero | None = None,
         padding_token: CountOrZero | None = None,
-        shortest_audio: NonNegative = 0.0,
+        shortest_audio: ClipSeconds = 0.0,
     ) -> None:
         super().__init__()
         classes = vocabulary_size + spare_rows
