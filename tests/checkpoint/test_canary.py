@@ -81,7 +81,7 @@ def test_the_default_prompt_is_the_configs(canary, nemo, tmp_path):
     nemo.config["prompt_defaults"][0]["slots"] |= {"target_lang": "<|de|>", "pnc": "no"}
     prompter = load_bundle(nemo.write(tmp_path / "m.nemo")).prompter()
     assert prompter.prompt({}) == prompter.prompt(prompts["de_pnc"]["keys"] | {"pnc": "no"})
-    with pytest.raises(UserError, match="no target_lang 'fr'. Choose from en, de"):
+    with pytest.raises(UserError, match=r"no target_lang 'fr'\. Choose from en, de"):
         prompter.prompt({"target_lang": "fr"})  # it has the token, but no tokenizer
 
 
