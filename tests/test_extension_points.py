@@ -142,7 +142,7 @@ def test_an_export_says_that_it_leaves_a_third_head_out(cli, three_heads, tmp_pa
 class Letters:
     """A `Tokenizer` with a token for each character, and nothing of SentencePiece."""
 
-    kind, unknown_id = "letters", 0
+    kind, unknown_id, unknown_ids = "letters", 0, (0,)
 
     def __init__(self, serialized):
         self.serialized, self.pieces = serialized, ["?", " ", *serialized.decode()]
@@ -156,7 +156,7 @@ class Letters:
     def encode_known(self, text, language=None):
         return [token for token in self.encode(text) if token]
 
-    def encode_word(self, word, *, is_first):
+    def encode_word(self, word, *, is_first, language=None):
         return self.encode_known(word if is_first else f" {word}") or [1]
 
     def is_space(self, token):
@@ -171,10 +171,10 @@ class Letters:
         spans = [slice(places[0], places[-1] + 1) for places in words]
         return [("".join(self.pieces[token] for token in tokens[span]), span) for span in spans]
 
-    def unknown_characters(self, text):
+    def unknown_characters(self, text, language=None):
         return Counter(filter(self.lacks, text))
 
-    def lacks(self, character):
+    def lacks(self, character, language=None):
         return character not in self.pieces[1:]
 
 
