@@ -9,6 +9,7 @@ from asrkit.nn.lora import FrozenLinear, LoraLinear, lora_layers
 from asrkit.nn.model import SpeechModel
 from asrkit.training.config import FinetuneConfig
 from asrkit.training.finetune.patterns import matching
+from asrkit.training.optim.optimizers import is_hidden_layer
 
 
 class Freezing:
@@ -69,15 +70,11 @@ def set_modes(model: SpeechModel) -> None:
 
 def add_lora(model: SpeechModel, config: FinetuneConfig, rank: int) -> None:
     # The fused losses read the weights of a head's other layers, and would miss an adapter.
-    layers = {name: x for name, x in linear_layers(model).items() if is_adaptable(name)}
+    layers = {name: x for name, x in linear_layers(model).items() if is_hidden_layer(name)}
     for name in sorted(matching(config.lora_layers, layers, "finetune.lora_layers")):
         layers[name].requires_grad_(False)
         adapted = LoraLinear(layers[name], rank, config.lora_alpha or 2 * rank)
         model.set_submodule(name, adapted.to(model.device))
-
-
-def is_adaptable(name: str) -> bool:
-    return name.startswith("encoder.") or ".blocks." in name
 
 
 def cast_frozen_weights(model: SpeechModel, dtype: torch.dtype) -> None:

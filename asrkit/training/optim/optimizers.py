@@ -29,7 +29,7 @@ Betas = Annotated[list[BelowOne], Range("two numbers below 1, as [a,b]", lambda 
 def adamw(
     *,
     groups: list[dict[str, Any]],
-    encoder: nn.Module,
+    model: nn.Module,
     fused: bool,
     lr: Positive,
     betas: Betas,
@@ -44,7 +44,7 @@ def adamw(
 def muon(
     *,
     groups: list[dict[str, Any]],
-    encoder: nn.Module,
+    model: nn.Module,
     fused: bool,
     lr: Positive,
     betas: Betas,
@@ -52,14 +52,15 @@ def muon(
     weight_decay: NonNegative,
 ) -> Optimizer:
     defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": fused}
-    matrices = [x for name, x in encoder.named_parameters() if x.ndim == 2 and is_weight(name, x)]
+    hidden = ((name, x) for name, x in model.named_parameters() if is_hidden_layer(name))
+    matrices = [x for name, x in hidden if x.ndim == 2 and is_weight(name, x)]
     return Muon(groups, defaults, matrices)
 
 
 def novograd(
     *,
     groups: list[dict[str, Any]],
-    encoder: nn.Module,
+    model: nn.Module,
     fused: bool,
     lr: Positive,
     betas: Betas,
@@ -102,7 +103,7 @@ def build_optimizer(
     if isinstance(section, dict) and TARGET in section:
         return users_optimizer(section, groups, may_fuse=fused)
     return construct_named(
-        OPTIMIZERS, section, "optim", groups=groups, encoder=model.encoder, fused=fused
+        OPTIMIZERS, section, "optim", groups=groups, model=model, fused=fused
     )
 
 
@@ -131,6 +132,11 @@ def parameter_groups(model: nn.Module, encoder_lr_factor: float) -> list[dict[st
         groups.append({"params": decayed, "lr_factor": factor})
         groups.append({"params": exempt, "lr_factor": factor, "weight_decay": 0})
     return groups
+
+
+def is_hidden_layer(name: str) -> bool:
+    """Whether it is part of the encoder or of a decoder's blocks, and so no table of tokens."""
+    return name.startswith("encoder.") or ".blocks." in name
 
 
 def is_weight(name: str, parameter: torch.Tensor) -> bool:
