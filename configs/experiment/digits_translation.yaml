@@ -10,10 +10,6 @@ data:
   augment:
     speeds: [0.88, 0.94, 1.0, 1.06, 1.12, 1.18, 1.24, 1.3]
     gain_db: [-8, 8]
-    join_share: 0.3
-
-tokenizer:
-  kind: word
 
 model:
   features:
@@ -43,9 +39,9 @@ ema:
 
 optim:
   lr: 0.006
-  weight_decay: 0.2
+  weight_decay: 0.05
 
 trainer:
   max_epochs: null
-  max_steps: 4000
+  max_steps: 3000
   val_check_interval: 1000
