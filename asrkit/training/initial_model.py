@@ -76,9 +76,11 @@ def build_for_users_trainer(
     )
     raw = with_format_of_data(raw, corpora, given)
     config = replace(config, model=raw["model"])
-    scoring.choose(corpora.target_style(), corpora.reference_styles(), {})
     with torch.random.fork_rng(devices=[]):
         bundle = initial_bundle(config, corpora, Ranks(), pretrained)
         module = SpeechModule(bundle, config, scoring, loss_terms)
+    if module.prompter.format:
+        scoring.match_targets(module.prompter, corpora.sample_rows(), corpora.val)
+    scoring.choose(corpora.target_style(), corpora.reference_styles(), {})
     module.save_hyperparameters({key: x for key, x in raw.items() if key not in ONLY_FOR_RUNS})
     return module, SpeechDataModule(config, corpora, bundle)

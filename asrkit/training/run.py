@@ -303,6 +303,9 @@ class Run:
             return None
         targets, scoring = self.corpora.target_style(), self.module.scoring
         scoring.choose_rate(self.corpora.val.values())
+        if self.module.prompter.format:
+            rows = self.corpora.sample_rows()
+            scoring.match_targets(self.module.prompter, rows, self.corpora.val)
         if not self.config.finetune:
             scoring.choose(targets, self.corpora.reference_styles(), {})
             return None
