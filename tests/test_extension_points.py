@@ -28,6 +28,7 @@ MAY_NAME_A_HEAD = (
     *("heads/", "export/"),
     *("checkpoint/nemo/", "checkpoint/transformers/", "checkpoint/obstacles.py"),
 )
+OWNERS = ("self", "block")  # a conformer block's `attention` is no head
 
 
 def lines_that_name_a_head(source):
@@ -38,7 +39,7 @@ def lines_that_name_a_head(source):
         match node:
             case ast.Constant(str(text)) if " " not in text and HEADS.keys() & text.split("."):
                 lines.add(node.lineno)
-            case ast.Attribute(owner, name) if name in HEADS and ast.unparse(owner) != "self":
+            case ast.Attribute(owner, name) if name in HEADS and ast.unparse(owner) not in OWNERS:
                 lines.add(node.lineno)
             case ast.ImportFrom(module, names) if modules & {
                 module,

@@ -256,6 +256,7 @@ def evaluate(
     elif automatic and reason:
         normalized = Normalized.of(raw, AUTOMATIC, automatic=True)
     head = recognizer.head
+    is_read = HEADS[head].takes_prompt or recognizer.prompts.is_rescored
     return Evaluation(
         recognizer.bundle,
         corpus,
@@ -265,7 +266,9 @@ def evaluate(
         reason,
         unreadable,
         taken,
-        prompts=Counter(describe_prompt(recognizer, row) for row in fields if prompter.format),
+        prompts=Counter(
+            describe_prompt(prompter, x, whole=is_read) for x in fields if prompter.format
+        ),
         untranslated=given - len(corpus),
         faults=faults if faults or prompter.format or HEADS[head].takes_prompt else None,
     )

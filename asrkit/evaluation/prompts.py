@@ -10,6 +10,7 @@ from asrkit.inference.recognizer import Recognizer
 from asrkit.logs import printable
 from asrkit.text.prompts.fields import Fields
 from asrkit.text.prompts.format import PromptError
+from asrkit.text.prompts.prompter import Prompter
 
 PROMPTS_SHOWN = 12
 
@@ -23,12 +24,11 @@ def rows_for_head(recognizer: Recognizer, corpus: Corpus) -> Corpus:
     return replace(Corpus.of(kept), path=corpus.path) if 0 < len(kept) < len(corpus) else corpus
 
 
-def describe_prompt(recognizer: Recognizer, row: Fields | None) -> str:
-    """The languages and `pnc`, wherever they came from, and any other field that was asked for."""
-    prompter = recognizer.prompter
+def describe_prompt(prompter: Prompter, row: Fields | None, *, whole: bool = True) -> str:
+    """The languages, and if `whole`, `pnc` and any other field that was asked for."""
     prompt, slots = prompter.prompt(row), prompter.format.slots if prompter.format else ()
     shown = {"source_lang": prompt.source_lang, "target_lang": prompt.target_lang}
-    if HEADS[recognizer.head].takes_prompt or recognizer.prompts.is_rescored:
+    if whole:
         if "pnc" in slots:
             shown["pnc"] = "no"
             with suppress(PromptError):  # a model that never learnt pnc has no token for it

@@ -74,8 +74,8 @@ def spelt(bundle, fields):
 def test_a_new_model_gets_the_tokens_that_its_rows_need(cli, keys, tmp_path):
     result = cli("train", *SMALL, "heads=attention_ctc", *keys("tokenizer.aggregate=true"))
     assert result.returncode == 0, result.stderr
-    assert "transcribe en, pnc=no: 8 utterances" in result.stderr
-    assert "translate en to de, pnc=yes: 5 utterances" in result.stderr
+    assert "8 utterances with source_lang=en target_lang=en pnc=no" in result.stderr
+    assert "5 utterances with source_lang=en target_lang=de pnc=yes" in result.stderr
     assert "duplicate id" not in result.stderr
     bundle = load_bundle(tmp_path / "run")
     assert [*bundle.tokenizer.parts] == ["spl_tokens", "en", "de"]

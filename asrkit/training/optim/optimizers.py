@@ -102,9 +102,7 @@ def build_optimizer(
         groups += [group for group in parameter_groups(loss_modules, 1.0) if group["params"]]
     if isinstance(section, dict) and TARGET in section:
         return users_optimizer(section, groups, may_fuse=fused)
-    return construct_named(
-        OPTIMIZERS, section, "optim", groups=groups, model=model, fused=fused
-    )
+    return construct_named(OPTIMIZERS, section, "optim", groups=groups, model=model, fused=fused)
 
 
 def users_optimizer(section: dict[str, Any], groups: list[Any], *, may_fuse: bool) -> Optimizer:

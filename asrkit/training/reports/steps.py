@@ -119,7 +119,8 @@ class StepMetrics:
         """For each of `WERS`, the default head's errors on a training batch, and the words."""
         model = self.module.model
         modes = {part: part.training for part in model.modules()}
-        scorer = Scorer(self.module.bundle, model.heads[:1], self.module.scoring.normalizer)
+        normalizer, given = self.module.scoring.normalizer, self.module.prompter.given
+        scorer = Scorer(self.module.bundle, model.heads[:1], normalizer, given=given)
         model.eval()
         with suppress(UserError):  # the scores are not finite, which `NonFiniteSteps` reports
             scorer.add(batch)

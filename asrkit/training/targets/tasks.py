@@ -3,7 +3,8 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -12,15 +13,15 @@ from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.corpus import Corpus
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
+from asrkit.evaluation.prompts import PROMPTS_SHOWN, describe_prompt
 from asrkit.heads import heads_of
+from asrkit.inference.prompts import asks_to_translate
 from asrkit.text.prompts.fields import PROMPTING, language_field, prompt_fields
 from asrkit.text.prompts.format import PromptError, PromptFormat
 from asrkit.text.prompts.prompter import Prompter, prompt_format, section_of
 from asrkit.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-
-MOST_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -127,20 +128,23 @@ def taught_section(
 
 def with_defaults_given(section: Any, given: Mapping[str, str]) -> Any:
     """The run's keys become the model's defaults, so that `evaluate` asks what validation did."""
-    return section and section | {"defaults": section.get("defaults", {}) | dict(given)}
+    # A task follows from the languages, which a later command may change.
+    defaults = {name: value for name, value in given.items() if name != "task"}
+    return section and section | {"defaults": section.get("defaults", {}) | defaults}
 
 
 def log_tasks(tasks: Tasks, bundle: ModelBundle, prompter: Prompter) -> None:
     rows = Counter[str]()
     for row, count in zip(tasks.first_rows, tasks.counts, strict=True):
-        rows[describe(prompter, row.fields)] += count
-    for title, (task, count) in zip(
-        ["Tasks", *[""] * MOST_SHOWN], rows.most_common(), strict=False
-    ):
-        log.info(f"{title:<10} {task}: {count:,} utterances")
-    if len(rows) > MOST_SHOWN + 1:
-        log.info(f"           and {len(rows) - MOST_SHOWN - 1} more")
-    log.info(f"           by default: {describe(replace(prompter, given={}), None)}")
+        rows[describe_prompt(prompter, row.fields)] += count
+    default = "none"
+    with suppress(PromptError):  # a language-conditioned model may need to be told
+        default = describe_prompt(bundle.prompter(), None)
+    log.info(f"Prompts    the model's default is {default}")
+    for prompt, count in rows.most_common(PROMPTS_SHOWN):
+        log.info(f"           {count:,} utterances with {prompt}")
+    if len(rows) > PROMPTS_SHOWN:
+        log.info(f"           and {len(rows) - PROMPTS_SHOWN:,} more prompts")
     idle = [head.title for head in heads_of(bundle.model).values() if not head.takes_prompt]
     if idle and all(prompter.prompt(row.fields).translates for row in tasks.first_rows):
         log.warning(
@@ -149,25 +153,9 @@ def log_tasks(tasks: Tasks, bundle: ModelBundle, prompter: Prompter) -> None:
         )
 
 
-def describe(prompter: Prompter, fields: Mapping[str, Any] | None) -> str:
-    prompt, asked = prompter.prompt(fields), prompter.asked(fields)
-    assert prompter.format is not None
-    text = f"transcribe {prompt.source_lang}"
-    if prompt.translates:
-        text = f"translate {prompt.source_lang} to {prompt.target_lang}"
-    others = set(prompter.format.slots) - {"source_lang", "target_lang", "task", "decodercontext"}
-    slots = prompter.format.defaults | asked
-    return ", ".join([text, *(f"{name}={x}" for name, x in slots.items() if name in others)])
-
-
 def warn_if_prompts_are_ignored(rows: Sequence[Utterance]) -> None:
     """For a model that takes none. It may still learn one task, even a translation."""
-
-    def translates(row: Utterance) -> bool:
-        fields = prompt_fields(row.fields)
-        return len({fields[x] for x in ("source_lang", "target_lang") if x in fields}) > 1
-
-    if row := next(filter(translates, rows), None):
+    if row := next((x for x in rows if asks_to_translate(prompt_fields(x.fields))), None):
         log.warning(
             f"{row.origin}: the row asks for a translation, but this model takes no "
             "prompt, so source_lang and target_lang are ignored. For a model that takes them, "
