@@ -83,7 +83,9 @@ def conditioning_sizes(config: Mapping[str, Any]) -> dict[str, int | None]:
         return {}
     for name, kind in HEADS.items():
         if kind.takes_prompt and config.get(name) is not None:
-            raise ValueError(f"the {name} head cannot take a language-conditioned model's prompt")
+            raise ValueError(
+                f"the {name} head cannot take this model's language prompt. Leave it out"
+            )
     layout = construct(LanguageFormat, config["prompt"], "model.prompt", tokenizer=None)
     return {"size": layout.size, "auto": layout.languages.get(AUTO)}
 
