@@ -135,7 +135,9 @@ def compare(own: Job, nemos: Job, theirs: Any, dtype: torch.dtype, rounds: int) 
         ours, *others = seconds(CPU, 1, partial(own, batch, dtype), *variants)
         return ours, min(others)
 
-    _, *pairs = (times(new_batch(seed)) for seed in range(rounds + 1))
+    for job in (own, nemos):
+        job(new_batch(0), dtype)
+    pairs = [times(new_batch(seed + 1)) for seed in range(rounds)]
     ratios = [other / ours for ours, other in pairs]
     medians = [f"{1e3 * statistics.median(side):.0f}" for side in zip(*pairs, strict=True)]
     return [
