@@ -1,4 +1,4 @@
-"""Model cards: read a model's licence and base model, and credit them in an export."""
+"""Model cards: read a model's licence, languages and base model, and credit them in an export."""
 
 import re
 from pathlib import Path
@@ -17,18 +17,26 @@ _METADATA = re.compile(r"\A\s*---[^\S\n]*\n(.*?)\n---", re.DOTALL)
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
 
 
-def card_field(card: Path, key: str) -> str | None:
-    """A key of the card's metadata, or None. A bad card is never a reason to refuse a model."""
+def card_values(card: Path, key: str) -> list[Any]:
+    """What the card's metadata has under a key. A bad card is never a reason to refuse a model."""
     try:
         with card.open(encoding="utf-8-sig", errors="replace") as file:
             found = _METADATA.match(file.read(LARGEST_FILE))
         metadata = found and load_yaml(found[1], FAST_LOADER)
     except (OSError, yaml.YAMLError):
-        return None
+        return []
     value = metadata.get(key) if isinstance(metadata, dict) else None
-    if isinstance(value, list) and len(value) == 1:
-        [value] = value
-    return value if isinstance(value, str) else None
+    return value if isinstance(value, list) else [value]
+
+
+def card_field(card: Path, key: str) -> str | None:
+    values = card_values(card, key)
+    return values[0] if len(values) == 1 and isinstance(values[0], str) else None
+
+
+def card_languages(card: Path) -> list[str]:
+    codes = ("no" if x is False else x for x in card_values(card, "language"))  # Norwegian, in YAML
+    return [code for code in codes if isinstance(code, str)]
 
 
 def base_in_folder(folder: Path) -> BaseModel | None:

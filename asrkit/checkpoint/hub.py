@@ -14,7 +14,9 @@ from asrkit.files import MODEL_SUFFIXES
 TIMEOUT_SECONDS = 20  # the client has none of its own, and many compute nodes have no network
 DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR
 # These are tested in Transformers' format. Their licences are for a cache that lacks the card.
-TESTED_MODELS = {f"nvidia/parakeet-{name}": "cc-by-4.0" for name in ("ctc-0.6b", "tdt-0.6b-v3")}
+TESTED_MODELS = dict.fromkeys(
+    ["nvidia/parakeet-ctc-0.6b", "nvidia/parakeet-tdt-0.6b-v3", "nvidia/canary-1b-v2"], "cc-by-4.0"
+)
 _ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 

@@ -196,9 +196,3 @@ def test_what_is_not_taken_over_is_named(nemo, test_data, tmp_path, caplog):
     bundle = load_bundle(nemo.set("decoding.beam.length_penalty", 0.6).write(tmp_path / "m.nemo"))
     assert bundle.trained_with == ["loss.label_smoothing=0.1", "loss.mask_prompt=true"]
     assert "length_penalty is 0.6" in caplog.text
-
-
-def test_a_canary_in_transformers_format_is_told_to_come_as_nemo(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "canary"}')
-    with pytest.raises(UserError, match=r"Give the model's \.nemo file"):
-        load_bundle(tmp_path)

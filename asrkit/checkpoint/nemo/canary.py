@@ -35,19 +35,25 @@ BF16_ROUNDING = 2**-8  # of a sine, in a model that was once cast to bfloat16
 
 def translate(nemo: Section, own: Section, tokenizer: Tokenizer) -> Config:
     """The sections `attention` and `prompt`. `own` is what asrkit's export left in the config."""
-    for token in (END, PADDING):
-        if token not in tokenizer.pieces:
-            raise ValueError(f"its tokenizer has no {token}")
+    tokens = special_tokens(tokenizer)
     if nemo.get("transf_encoder") is not None:
         nemo.section("transf_encoder").one_of("num_layers", 0)
     note_loss_options(nemo)
     attention = decoder(nemo) | {
         "spare_rows": spare_rows(tokenizer),
-        "end_token": tokenizer.pieces.index(END),
-        "padding_token": tokenizer.pieces.index(PADDING),
+        **tokens,
         "shortest_audio": own.get("shortest_audio", SHORTEST_AUDIO, NonNegative),
     }
     return {"attention": attention, "prompt": prompt(nemo, own, tokenizer)}
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """The keys of `attention` that name a token."""
+    for token in (END, PADDING):
+        if token not in tokenizer.pieces:
+            raise ValueError(f"its tokenizer has no {token}")
+    pieces = tokenizer.pieces
+    return {"end_token": pieces.index(END), "padding_token": pieces.index(PADDING)}
 
 
 def spare_rows(tokenizer: Tokenizer) -> int:
@@ -144,14 +150,21 @@ def implied_tensors(embedding: Tensor, max_length: int) -> dict[str, Tensor]:
 def take_implied_tensors(weights: dict[str, Tensor], attention: Config, tokens: int) -> None:
     """Take them out of `weights`, having checked that they hold nothing of their own."""
     dim, length = attention["dim"], attention["max_length"]
-    shape = (tokens + attention["spare_rows"], dim)
-    embedding = weights[EMBEDDING] = take(weights, EMBEDDING, shape)
-    output, positions = take(weights, OUTPUT, shape), take(weights, POSITIONS, (length, dim))
-    if not torch.allclose(output.float(), embedding.float(), rtol=0, atol=0, equal_nan=True):
-        raise ValueError(f"tensor {OUTPUT} differs from the token embedding, to which it is tied")
-    expected = implied_tensors(embedding, length)[POSITIONS]
+    take_tied(weights, OUTPUT, EMBEDDING, (tokens + attention["spare_rows"], dim))
+    positions = take(weights, POSITIONS, (length, dim))
+    expected = implied_tensors(weights[EMBEDDING], length)[POSITIONS]
     if not torch.allclose(positions.float(), expected, rtol=0, atol=BF16_ROUNDING * dim**-0.5):
         raise ValueError(f"tensor {POSITIONS} is not the usual table of sinusoids")
+
+
+def take_tied(
+    weights: dict[str, Tensor], output: str, embedding: str, shape: tuple[int, int]
+) -> None:
+    """Take the output layer's weight out of `weights`, having checked that it is the embedding."""
+    kept = weights[embedding] = take(weights, embedding, shape)
+    copy = take(weights, output, shape)
+    if not torch.allclose(copy.float(), kept.float(), rtol=0, atol=0, equal_nan=True):
+        raise ValueError(f"tensor {output} differs from the token embedding, to which it is tied")
 
 
 def warn_of_length_penalty(nemo: Section, path: Path) -> None:

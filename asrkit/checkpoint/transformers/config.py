@@ -4,12 +4,11 @@ import math
 from typing import Any
 
 from asrkit.checkpoint.foreign_config import Section
-from asrkit.errors import UserError
 from asrkit.limits import MAX_SYMBOLS_PER_STEP
 from asrkit.nn.features import Rate
 from asrkit.settings import Count
 
-CTC, RNNT, TDT = MODEL_TYPES = ("parakeet_ctc", "parakeet_rnnt", "parakeet_tdt")
+CTC, RNNT, TDT, CANARY = MODEL_TYPES = ("parakeet_ctc", "parakeet_rnnt", "parakeet_tdt", "canary")
 # What Transformers may write into any config. `dtype` need not be that of the tensors.
 BOOKKEEPING = (
     *("architectures", "model_type", "transformers_version", "_name_or_path", "dtype"),
@@ -22,26 +21,27 @@ Config = dict[str, Any]
 
 
 def model_type(model: Section) -> str:
-    if (kind := model.get("model_type")) == "canary":
-        raise UserError(
-            "it is a Canary in Transformers' format, and asrkit reads a Canary only in NeMo's. "
-            "Give the model's .nemo file."
-        )
-    if kind not in MODEL_TYPES:
+    if (kind := model.get("model_type")) not in MODEL_TYPES:
         model.refuse("model_type", ", ".join(MODEL_TYPES))
     return kind
 
 
-def translate(model: Section, extractor: Section) -> tuple[Config, int]:
-    """asrkit's model config, and the size of the vocabulary without blank."""
-    kind = model_type(model)
+def acoustic_part(model: Section, extractor: Section, defaults: Config) -> Config:
+    """The sections that come before a head. `defaults` are for the encoder's absent keys."""
     stored = Section(model.get("encoder_config") or {}, "encoder_config.")
+    stored.values = defaults | stored.values
     config = {"features": features(extractor), "encoder": encoder(stored)}
     # The format stores no masking. These defaults are those of NeMo's FastConformer recipes.
     config["augment"] = {"_target_": "asrkit.nn.SpecAugment"}
     if stored.get("num_mel_bins", 80) != (mels := config["features"]["mels"]):
         stored.refuse("num_mel_bins", f"the feature extractor's feature_size, {mels}")
     stored.finish(*BOOKKEEPING, "layerdrop", "dropout_positions", "max_position_embeddings")
+    return config
+
+
+def translate(model: Section, extractor: Section) -> tuple[Config, int]:
+    """A Parakeet's model config, and the size of the vocabulary without blank."""
+    kind, config = model_type(model), acoustic_part(model, extractor, {})
     blank = model.get("vocab_size", 1025 if kind == CTC else 8193, Count) - 1
     key, default = ("pad_token_id", 1024) if kind == CTC else ("blank_token_id", 8192)
     if model.get(key, default) != blank:

@@ -9,13 +9,14 @@ import safetensors
 from torch import Tensor
 
 from asrkit.checkpoint.build import model_with_weights
-from asrkit.checkpoint.card import base_in_folder
+from asrkit.checkpoint.card import CARD, base_in_folder, card_languages
 from asrkit.checkpoint.foreign_config import FETCH_AGAIN, Section, damaged
 from asrkit.checkpoint.hub import Repository
 from asrkit.checkpoint.model_file import BEST_MODEL, LAST_MODEL, ModelBundle
 from asrkit.checkpoint.nemo.weights import translate_weights
 from asrkit.checkpoint.tensor_file import read_tensors
-from asrkit.checkpoint.transformers.config import model_type, translate
+from asrkit.checkpoint.transformers import canary
+from asrkit.checkpoint.transformers.config import CANARY, model_type, translate
 from asrkit.checkpoint.transformers.tokenizer import translate_tokenizer
 from asrkit.checkpoint.transformers.weights import transformers_name
 from asrkit.errors import UserError
@@ -51,13 +52,21 @@ class Files:
 
     def describe(self) -> tuple[dict[str, Any], SentencePieceTokenizer, list[str]]:
         """The config, the tokenizer and the weights' files: all that can be checked unfetched."""
-        model_type(model := self.json(CONFIG, "its config"))  # before asking for Parakeet's files
-        config, size = translate(model, self.feature_extractor())
+        if model_type(model := self.json(CONFIG, "its config")) == CANARY:
+            tokenizer = self.tokenizer(canary.vocabulary_size(model), prompted=True)
+            languages = card_languages(self.path(CARD)) if CARD in self.names else []
+            config = canary.translate(model, self.feature_extractor(), tokenizer, languages)
+        else:
+            config, size = translate(model, self.feature_extractor())
+            tokenizer = self.tokenizer(size, prompted=False)
+        return config, tokenizer, self.shards()
+
+    def tokenizer(self, size: int, *, prompted: bool) -> SentencePieceTokenizer:
+        stored = self.json(TOKENIZER, "its tokenizer")
         try:
-            tokenizer = translate_tokenizer(self.json(TOKENIZER, "its tokenizer"), size)
+            return translate_tokenizer(stored, size, prompted=prompted)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise damaged(f"{TOKENIZER} does not describe a tokenizer", error) from error
-        return config, tokenizer, self.shards()
 
     def feature_extractor(self) -> Section:
         if PROCESSOR in self.names:
@@ -109,14 +118,20 @@ def load(path: Path, *, trust_code: bool) -> ModelBundle:
     try:
         config, tokenizer, shards = files.describe()
         stored = {key: x for shard in shards for key, x in read_shard(path / shard).items()}
-        weights = translate_weights(stored, config, len(tokenizer), transformers_name)
+        if is_canary := "prompt" in config:
+            weights = canary.weights_of(stored, config, len(tokenizer))
+        else:
+            weights = translate_weights(stored, config, len(tokenizer), transformers_name)
         model = model_with_weights(config, len(tokenizer), weights, trust_code=False)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     except ValueError as error:
         raise damaged(f"{path}: its weights disagree with its {CONFIG}", error) from error
     file = path / (WEIGHTS if shards == [WEIGHTS] else INDEX)
-    return ModelBundle(model.eval(), tokenizer, config, base=base_in_folder(path), path=file)
+    longest = canary.LONGEST_UTTERANCE if is_canary else None
+    return ModelBundle(
+        model.eval(), tokenizer, config, longest, base=base_in_folder(path), path=file
+    )
 
 
 def read_shard(path: Path) -> dict[str, Tensor]:

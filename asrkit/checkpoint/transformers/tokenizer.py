@@ -18,8 +18,11 @@ ATTACH_PUNCTUATION, ATTACH_ANY_PUNCTUATION = (
 )
 
 
-def translate_tokenizer(stored: Section, size: int) -> SentencePieceTokenizer:
-    """A tokenizer of the first `size` ids in `stored`. Blank comes after them."""
+def translate_tokenizer(stored: Section, size: int, *, prompted: bool) -> SentencePieceTokenizer:
+    """A tokenizer of the first `size` ids in `stored`. Any blank comes after them.
+
+    A `prompted` model's special tokens are ordinary symbols, as in NeMo, so that text encodes them.
+    """
     proto, model = ModelProto(), stored.section("model")
     if model.one_of("type", "BPE", "Unigram") == "BPE":
         model.only(continuing_subword_prefix=(None, ""), end_of_word_suffix=(None, ""))
@@ -33,12 +36,14 @@ def translate_tokenizer(stored: Section, size: int) -> SentencePieceTokenizer:
         kind = "UNIGRAM"
     proto.trainer_spec.model_type = getattr(proto.trainer_spec, kind)
     added = {token["id"]: token for token in stored.get("added_tokens", [])}
+    if prompted:
+        added = {number: token | {"special": False} for number, token in added.items()}
     pieces |= {number: (token["content"], 0) for number, token in added.items()}
-    count = len(pieces.keys() - {size})
+    count = len(pieces if prompted else pieces.keys() - {size})
     if count != size or any(number not in pieces for number in range(size)):
         raise UserError(
-            f"its tokenizer has {count:,} pieces beside blank, and its config asks for ids 0 to "
-            f"{size - 1:,}. Put the model's own tokenizer.json there."
+            f"its tokenizer has {count:,} pieces{'' if prompted else ' beside blank'}, and its "
+            f"config asks for ids 0 to {size - 1:,}. Put the model's own tokenizer.json there."
         )
     for number in range(size):
         piece, score = pieces[number]
