@@ -24,6 +24,7 @@ decoding:
   cuda_graphs: false  # for greedy transducer search on a GPU
   stream: false  # chunk by chunk, with a model that was trained for it
   lookahead: null  # in frames, one of those that it was trained with; null is the first
+  # For Parakeet Unified, lookahead is [left, chunk, right], and null is full attention.
   # The prompt, for a model that takes one. A row's own fields come first, and null is the model's.
   source_lang: null  # the language of the speech, such as en
   target_lang: null  # that of the text; another than source_lang asks for a translation

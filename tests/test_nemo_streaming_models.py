@@ -94,6 +94,17 @@ def test_transcribe_takes_each_rows_language(cli, tmp_path, stream):
     assert len(set(texts)) == 3
 
 
+def test_lookahead_chooses_a_chunk_context():
+    [found] = asrkit.load(UNIFIED, lookahead=[5, 2, 3], agc=False).transcribe(
+        [CLIPS[1]], sample_rate=16000
+    )
+    assert found.text == nemos_text([5, 2, 3], 1)
+    with pytest.raises(UserError, match=r"decoding.lookahead=\[6,7,3\]"):
+        asrkit.load(UNIFIED, lookahead=1)
+    with pytest.raises(UserError, match=r"Choose one of \[3, 0\]"):
+        asrkit.load(NEMOTRON, lookahead=[5, 2, 3])
+
+
 def test_a_stream_takes_a_language():
     stream = asrkit.load(NEMOTRON).stream(target_lang="de-DE")
     for part in CLIPS[1].split(777):

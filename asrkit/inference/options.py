@@ -17,6 +17,7 @@ from asrkit.errors import UserError
 from asrkit.files import expand_home
 from asrkit.heads import Head, HeadName, choose_head, heads_of
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS as LONGEST
+from asrkit.nn.conformer import ChunkContext
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import CountOrZero, NonNegative, Range, construct
 from asrkit.text.aggregate import AggregateTokenizer
@@ -55,7 +56,7 @@ class SearchKeys:
     boost_weight: NonNegative = 0.7
     cuda_graphs: bool = False
     stream: bool = False
-    lookahead: CountOrZero | None = None
+    lookahead: CountOrZero | ChunkContext | None = None
     agc: bool = True
 
 
@@ -112,6 +113,15 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
 
     def choose_lookahead(self, model: SpeechModel) -> None:
         if self.lookahead is None:
+            return
+        if choices := getattr(model.encoder, "chunk_contexts", None):
+            if not isinstance(self.lookahead, list):
+                example = ",".join(str(max(sizes)) for sizes in choices)
+                raise UserError(
+                    "This model's decoding.lookahead is [left,chunk,right], in frames. Give all "
+                    f"three, as in decoding.lookahead=[{example}]."
+                )
+            model.encoder.chunk_context = self.lookahead  # type: ignore[assignment]
             return
         contexts = getattr(model.encoder, "contexts", None) or []
         if self.lookahead not in (trained := [right for _, right in contexts if right >= 0]):

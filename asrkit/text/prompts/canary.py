@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Self
 
-from asrkit.text.prompts.format import TRAIN_ON_IT, PromptError, lacks_language
+from asrkit.text.prompts.format import TRAIN_ON_IT, Defaults, PromptError, lacks_language
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
@@ -28,7 +28,7 @@ class CanaryFormat:
     # Published tokenizers have tokens for more languages than were trained. None allows them all.
     source_langs: list[str] | None = None
     target_langs: list[str] | None = None
-    defaults: dict[str, str] = field(default_factory=dict)
+    defaults: Defaults = field(default_factory=dict)
 
     @property
     def slots(self) -> tuple[str, ...]:

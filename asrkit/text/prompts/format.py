@@ -1,14 +1,28 @@
 """What a layout of prompts offers. The section `model.prompt` of a config names one."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol, Self
+from typing import Annotated, Any, Protocol, Self
 
 from asrkit.errors import UserError
+from asrkit.settings import Range, fits
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
 MOST_SHOWN = 30
 TRAIN_ON_IT = "train on rows that have it (in fine-tuning, with vocabulary=extend)"
+
+
+def is_table(table: Any, kind: Any) -> bool:
+    return (
+        isinstance(table, dict)
+        and fits([*table], list[str])
+        and fits([*table.values()], list[kind])
+    )
+
+
+Defaults = Annotated[
+    dict[str, str], Range("fields with text for values", lambda x: is_table(x, str))
+]
 
 
 class PromptError(UserError):

@@ -2,31 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from asrkit.settings import Count, CountOrZero, Range, fits
+from asrkit.settings import Count, CountOrZero, Range
 from asrkit.text.prompts.fields import language_field
-from asrkit.text.prompts.format import PromptError, lacks_language
+from asrkit.text.prompts.format import Defaults, PromptError, is_table, lacks_language
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
 AUTO = "auto"  # the model works out the language itself
 
 
-def is_table(table: Any, kind: Any) -> bool:
-    return (
-        isinstance(table, dict)
-        and fits([*table], list[str])
-        and fits([*table.values()], list[kind])
-    )
-
-
 Languages = Annotated[
     dict[str, int],
     Range("languages by name, each with an index", lambda x: is_table(x, CountOrZero)),
-]
-Defaults = Annotated[
-    dict[str, str], Range("fields with text for values", lambda x: is_table(x, str))
 ]
 
 

@@ -117,7 +117,9 @@ def taught_section(
     layout = prompt_format(section, tokenizer)
     assert layout is not None
     tasks.refuse_missing_fields(layout, given)
-    layout, pieces = layout.taught(tasks.asked(given)), []
+    rows = zip(tasks.first_rows, tasks.asked(given), strict=True)
+    layout = layout.taught({"lang": language_field(row.fields) or "", **x} for row, x in rows)
+    pieces = []
     for row, fields in zip(tasks.first_rows, tasks.asked(given), strict=True):
         try:
             pieces += layout.pieces_for([fields])
