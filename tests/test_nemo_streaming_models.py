@@ -1,4 +1,4 @@
-"""Nemotron 3.5 and Parakeet Unified, against what NeMo wrote: see stored/nemo-streaming/make.py."""
+"""Nemotron 3.5 and Parakeet Unified, against what NeMo wrote: see nemo_streaming/make.py."""
 
 import json
 from collections import Counter

@@ -14,7 +14,7 @@ from tests.helpers import metrics, read_rows, write_rows
 STORED = Path(__file__).with_name("stored")
 # Each was stopped at step 3 of 6. `resumed` in its outputs is of the same run, unbroken.
 LORA_RUNS = sorted(STORED.glob("*-lora"))
-FOLDERS = sorted(set(STORED.iterdir()) - set(LORA_RUNS))
+FOLDERS = sorted(set(STORED.glob("version-*")) - set(LORA_RUNS))
 
 
 def outputs(path):
@@ -32,6 +32,20 @@ def outputs(path):
 def test_a_model_computes_what_it_did(folder, name):
     expected = json.loads((folder / "outputs.json").read_text())
     assert outputs(folder / name) == pytest.approx(expected, abs=1e-3)
+
+
+def decoder_outputs(path):
+    bundle = load_bundle(path)
+    prompt = bundle.prompter().prompt({"target_lang": "de"}).tokens
+    tokens = [*prompt, *bundle.tokenizer.encode("TURN ON", "de")]
+    encoded = bundle.model(Padded.stack([(torch.arange(4000) ** 2 % 1009) / 1009 - 0.5]))
+    return [*tokens, *bundle.model.attention(encoded, torch.tensor([tokens]))[0, -1].tolist()]
+
+
+def test_a_model_file_of_version_2_computes_what_it_did():
+    expected = json.loads((STORED / "model-version-2/outputs.json").read_text())
+    found = decoder_outputs(STORED / "model-version-2/best.safetensors")
+    assert found == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

@@ -1,6 +1,6 @@
 """Have NeMo write small models with random weights, and its outputs for them on synthetic audio.
 
-Run it with a Python that has NeMo 3.0.0: `python tests/stored/nemo-streaming/make.py`.
+Run it with a Python that has NeMo 3.0.0: `python tests/nemo_streaming/make.py`.
 """
 
 import io
