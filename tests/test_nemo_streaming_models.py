@@ -27,7 +27,7 @@ from tests.checkpoint.nemo_files import NemoFile
 from tests.helpers import read_rows, write_rows
 from tests.kernels.host.build import kernels_on_the_cpu, serial_launcher
 
-STORED = Path(__file__).with_name("stored") / "nemo-streaming"
+STORED = Path(__file__).with_name("nemo_streaming")
 NEMOTRON, UNIFIED = STORED / "nemotron.nemo", STORED / "unified.nemo"
 NEMO = dict(np.load(STORED / "outputs.npz"))
 CLIPS = [torch.from_numpy(NEMO[f"audio/{n}"]).float() for n in (0, 1)]

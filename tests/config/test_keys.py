@@ -49,7 +49,7 @@ def test_a_close_key_is_suggested(key, meant):
     ("name", "key", "listing"),
     [
         ("train", "trainer.strategy", "trainer has: accelerator, devices"),
-        ("train", "decoding.beam", "The config has: run_dir, seed"),
+        ("train", "search.beam", "The config has: run_dir, seed"),
         ("inference", "trainer.strategy", "trainer has: accelerator, devices"),
         ("inference", "scoring.normalize", "The config has: data, decoding, trainer."),
     ],
