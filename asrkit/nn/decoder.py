@@ -91,10 +91,12 @@ class AttentionDecoder(nn.Module):
         return self.log_probs(x)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """The blocks' input (B, U, dim) for `tokens` (B, U) at `positions` (B, U) or (U,)."""
         x = self.embedding(tokens) + sinusoids(positions, self.dim)
         return self.dropout(self.embedding_norm(x))
 
     def log_probs(self, x: Tensor) -> Tensor:
+        """Map the blocks' output `x` (B, U, dim) to float32 log-probabilities (B, U, classes)."""
         logits = product(self.norm(x), self.embedding.weight, self.output_bias)
         return logits.float().log_softmax(-1)
 
