@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 Join = Callable[[str, Sequence[tuple[float, Transcript]], float], Transcript]  # as Transcript.join
 Decode = Callable[[Padded, Sequence[str], Sequence[Prompt]], list[Transcript]]
 # The seconds above which `Halving` tries a faulty chunk, any chunk, and audio that was not cut.
-FAULTY_CHUNK, ANY_CHUNK, UNCUT = 2.0, 4.0, 10.0
+# The last is above most utterances of a corpus, which are decoded once, as in validation and NeMo.
+FAULTY_CHUNK, ANY_CHUNK, UNCUT = 2.0, 4.0, 20.0
 LONGEST_HALF = 2 / 3  # of the whole, which leaves the VAD a third in which to find a pause
 SAME_LENGTH = 1.1  # the ratio of two texts' lengths up to which neither has dropped speech
 

@@ -54,6 +54,11 @@ def test_it_computes_what_transformers_does(written, speech):
         assert len(found["attention"][0].tokens) > 3
 
 
+def test_audio_is_cut_as_for_the_published_model_and_decoded_once(written):
+    recognizer = asrkit.load(written[0], device="cpu")
+    assert (recognizer.longest_uncut, recognizer.halving.compares) == (40, False)
+
+
 def test_the_card_names_the_languages(cli, folder, speech):
     assert load_bundle(folder).prompter({"source_lang": "ja"}).prompt({}).target_lang == "ja"
     (folder / "README.md").write_text("---\nlanguage: [en, no, multilingual]\n---\n")

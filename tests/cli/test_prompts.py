@@ -253,6 +253,15 @@ def test_long_audio_keeps_its_prompt_and_its_words(bundle, canary, test_data, tm
     assert wer(Recognizer(told, torch.device("cpu")), rows) < 0.1
 
 
+def test_an_ordinary_utterance_is_decoded_once_and_whole(canary, dev):
+    """At this length the model drops words, so halves would give another text."""
+    recognizer, audio = asrkit.load(canary), np.tile(dev("george-dev-000"), 9)
+    for seconds, is_whole in [(19, True), (24, False)]:
+        clip = audio[: seconds * RATE]
+        [whole] = recognizer.decode(Padded.stack([torch.from_numpy(clip)]), ["0"])
+        assert (texts(recognizer.transcribe(clip, sample_rate=RATE)) == [whole.text]) == is_whole
+
+
 def test_only_a_chunk_that_is_faulty_is_decoded_again_in_halves(canary, dev):
     audio = Padded.stack([torch.from_numpy(dev("lucas-dev-009"))] * 2)
     whole, chunk = asrkit.load(canary, window=7).decode_and_halve(audio, "ab", [], [False, True])
