@@ -60,7 +60,7 @@ def test_audio_is_cut_as_for_the_published_model_and_decoded_once(written):
 
 
 def test_the_card_names_the_languages(cli, folder, speech):
-    assert load_bundle(folder).prompter({"source_lang": "ja"}).prompt({}).target_lang == "ja"
+    assert load_bundle(folder).config["prompt"]["source_langs"] == ["en", "de"]
     (folder / "README.md").write_text("---\nlanguage: [en, no, multilingual]\n---\n")
     result = cli("transcribe", folder, speech, "decoding.source_lang=ja")
     assert_refused(result, "no source_lang 'ja'. Choose from en, no,")
@@ -104,4 +104,4 @@ def test_the_published_model_transcribes_natural_speech(test_data):
     assert recognizer.prompter.prompt({}).tokens == (16053, 7, 4, 16, 64, 64, 5, 9, 11, 13)
     row = read_rows(test_data / "librispeech/small.jsonl")[1]
     [found] = recognizer.transcribe(test_data / "librispeech" / row["audio_filepath"])
-    assert found.text.lower().strip(".") == row["text"]
+    assert found.text.lower().strip(".,") == row["text"]

@@ -19,6 +19,8 @@ from asrkit.text.tokenizer import Tokenizer
 
 # The format does not store this. It was made for canary-1b-v2, which NeMo gives up to 40 s whole.
 LONGEST_UTTERANCE = 40.0
+# That model's, for a folder without a card. Transformers caches none, and accepts only these.
+LANGUAGES = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk"
 ENCODER_DEFAULTS = {"num_hidden_layers": 32, "num_mel_bins": 128, "scale_input": False}
 EMBEDDING, OUTPUT = "model.decoder.embed_tokens.weight", "proj_out.weight"
 LAYERS = {
@@ -51,7 +53,8 @@ def translate(
     """asrkit's model config. `languages` are those that the model's card names."""
     config = acoustic_part(model, extractor, ENCODER_DEFAULTS)
     layout = CanaryFormat(tokenizer, "canary2")
-    trained = [code for code in layout.languages if code in languages] or None
+    named = set(languages) & set(layout.languages) or LANGUAGES.split()
+    trained = [code for code in layout.languages if code in named] or None
     try:
         tokens = special_tokens(tokenizer)
         layout.prompt({"source_lang": (layout.languages or ["en"])[0]})
