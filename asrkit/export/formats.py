@@ -76,7 +76,7 @@ def fit(bundle: ModelBundle, heads: list[str], to: ExportFormat) -> tuple[ModelB
     for head_set in to.head_sets:
         if set(head_set) <= set(heads):
             return (chosen := with_heads(bundle, head_set)), to.obstacles(chosen)
-    return with_heads(bundle, heads), [f"the format has no {heads[0]} head"]
+    return with_heads(bundle, heads), [f"asrkit writes no {heads[0]} head in this format"]
 
 
 def with_heads(bundle: ModelBundle, heads: Sequence[str]) -> ModelBundle:

@@ -21,11 +21,13 @@ log = logging.getLogger(__name__)
 
 Join = Callable[[str, Sequence[tuple[float, Transcript]], float], Transcript]  # as Transcript.join
 Decode = Callable[[Padded, Sequence[str], Sequence[Prompt]], list[Transcript]]
-# The seconds above which `Halving` tries a faulty chunk, any chunk, and audio that was not cut.
-# The last is above most utterances of a corpus, which are decoded once, as in validation and NeMo.
-FAULTY_CHUNK, ANY_CHUNK, UNCUT = 2.0, 4.0, 20.0
+# The seconds above which `Halving` tries a faulty chunk and, for a model that does not name its
+# longest training utterance, any chunk and any whole utterance.
+FAULTY_CHUNK, ANY_CHUNK, ANY_UTTERANCE = 2.0, 4.0, 10.0
 LONGEST_HALF = 2 / 3  # of the whole, which leaves the VAD a third in which to find a pause
-SAME_LENGTH = 1.1  # the ratio of two texts' lengths up to which neither has dropped speech
+# The ratio of two texts' lengths up to which neither has dropped speech. A whole utterance gets
+# the benefit of the doubt, so that its text is that of validation and of NeMo.
+SAME_CHUNK, SAME_UTTERANCE = 1.1, 1.2
 
 
 def report_left_out(outcomes: list[Outcome], seconds: float) -> None:
@@ -66,15 +68,15 @@ class Halving:
 
     sample_rate: int
     batch_duration: float
-    compares: bool  # audio that has no fault too, since the training utterances' length is unknown
-    tells: bool  # that it compares, once
+    trained: float | None  # the seconds that the head is known to manage
+    tells: bool  # once, that they are unknown
 
     def doubts(self, clip: Decoded) -> bool:
         seconds = len(clip.samples) / self.sample_rate
         if clip.is_chunk and clip.transcript.fault and seconds > FAULTY_CHUNK:
             return True
-        is_compared = self.compares and seconds > (ANY_CHUNK if clip.is_chunk else UNCUT)
-        if is_compared and self.tells:
+        is_compared = seconds > (self.trained or (ANY_CHUNK if clip.is_chunk else ANY_UTTERANCE))
+        if is_compared and self.tells and not self.trained:
             self.tells = False
             log.info(
                 "This model does not say how long its training utterances were, so long audio is "
@@ -87,7 +89,7 @@ class Halving:
         """Each clip's transcript, or where that is wrong, the one that its halves settle on."""
         found = [clip.transcript for clip in clips]
         halves = self.halves({n: x for n, x in enumerate(clips) if self.doubts(x)}, decode)
-        halves = {n: own for n, own in halves.items() if is_refuted(found[n], [*own.values()])}
+        halves = {n: own for n, own in halves.items() if is_refuted(clips[n], [*own.values()])}
         if not halves:
             return found
         settled = iter(self.settle([x for own in halves.values() for x in own.values()], decode))
@@ -117,6 +119,7 @@ class Halving:
         return found
 
 
-def is_refuted(whole: Transcript, halves: Sequence[Decoded]) -> bool:
-    lengths = len(whole.text), len(join_texts([half.transcript.text for half in halves]))
-    return bool(whole.fault) or max(lengths) > SAME_LENGTH * min(lengths)
+def is_refuted(whole: Decoded, halves: Sequence[Decoded]) -> bool:
+    lengths = len(whole.transcript.text), len(join_texts([x.transcript.text for x in halves]))
+    ratio = SAME_CHUNK if whole.is_chunk else SAME_UTTERANCE
+    return bool(whole.transcript.fault) or max(lengths) > ratio * min(lengths)

@@ -31,6 +31,7 @@ Window = Annotated[float, Range(f"seconds from 1 to {LONGEST:g}", lambda s: 1 <=
 LONGEST_DEFAULT_WINDOW = 30.0
 # Audio a little longer than the training utterances causes fewer errors than a cut does.
 DEFAULT_WINDOW_SLACK = 1.5
+DECODER_WINDOW_SLACK = 1.2  # enough for a validation set that is like the training set
 LONGEST_PHRASE = 200  # characters
 REQUIRES = {
     "lm_weight": "lm",
@@ -140,8 +141,9 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
         if head is None or head.gives_times:
             return window * DEFAULT_WINDOW_SLACK, window
         # A head that does not follow the frames already drops words near the longest it has seen.
-        longest = min(trained, LONGEST_DEFAULT_WINDOW * DEFAULT_WINDOW_SLACK)
-        return longest, max(1.0, longest / DEFAULT_WINDOW_SLACK)
+        chunk = min(trained / DEFAULT_WINDOW_SLACK, LONGEST_DEFAULT_WINDOW)
+        longest = min(trained * DECODER_WINDOW_SLACK, LONGEST_DEFAULT_WINDOW * DEFAULT_WINDOW_SLACK)
+        return longest, max(1.0, chunk)
 
     def method(self, bundle: ModelBundle, head: Head, device: torch.device) -> Method:
         size, parts = len(bundle.tokenizer), []

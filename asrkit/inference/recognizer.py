@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -127,9 +128,9 @@ class Recognizer:
         self.agc = self.decoding.agc and not features
         self.halving = None
         if not (head.gives_times or features):
-            compares = not (self.decoding.window or self.bundle.longest_training_utterance)
+            trained = math.inf if self.decoding.window else self.bundle.longest_training_utterance
             rate, tells = self.model.sample_rate, self.ranks.is_rank_zero
-            self.halving = Halving(rate, self.batch_duration, compares, tells)
+            self.halving = Halving(rate, self.batch_duration, trained, tells)
         if self.decoding.stream:
             refuse_offline_head(self.model, head)
             prompts = [Prompt((), "", "")]  # never read: rows bring their own

@@ -10,6 +10,7 @@ data:
   augment:
     speeds: [0.88, 0.94, 1.0, 1.06, 1.12, 1.18, 1.24, 1.3]
     gain_db: [-8, 8]
+    join_share: 0.15
 
 model:
   features:
@@ -39,9 +40,9 @@ ema:
 
 optim:
   lr: 0.006
-  weight_decay: 0.05
+  weight_decay: 0.15
 
 trainer:
   max_epochs: null
-  max_steps: 3000
+  max_steps: 4000
   val_check_interval: 1000

@@ -89,7 +89,7 @@ def test_an_attention_head_goes_only_to_nemo_and_only_with_a_prompt(cli, tmp_pat
     model, out = stored(bundle, tmp_path), tmp_path / "out"
     for name in ("onnx", "transformers"):
         result = cli("export", model, out, "--format", name, "decoding.head=attention")
-        assert_refused(result, "the format has no attention head")
+        assert_refused(result, "asrkit writes no attention head in this format")
     result = cli("export", model, out, "--format", "transformers")
     assert "so the export only transcribes" in result.stderr
     assert "prompt" not in (out / "README.md").read_text()

@@ -56,7 +56,7 @@ def test_it_computes_what_transformers_does(written, speech):
 
 def test_audio_is_cut_as_for_the_published_model_and_decoded_once(written):
     recognizer = asrkit.load(written[0], device="cpu")
-    assert (recognizer.longest_uncut, recognizer.halving.compares) == (40, False)
+    assert (recognizer.longest_uncut, recognizer.halving.trained) == (45, 40)
 
 
 def test_the_card_names_the_languages(cli, folder, speech):

@@ -249,14 +249,14 @@ def test_long_audio_keeps_its_prompt_and_its_words(bundle, canary, test_data, tm
     assert wer(recognizer, audio, sample_rate=rate, target_lang="de") < 0.1
     assert wer(asrkit.load(canary, window=30), rows) > 0.5
     told = replace(bundle, longest_training_utterance=6.0)
-    assert Decoding().limits(told, heads_of(told.model)["attention"]) == (6.0, 4.0)
+    assert Decoding().limits(told, heads_of(told.model)["attention"]) == pytest.approx((7.2, 4))
     assert wer(Recognizer(told, torch.device("cpu")), rows) < 0.1
 
 
 def test_an_ordinary_utterance_is_decoded_once_and_whole(canary, dev):
     """At this length the model drops words, so halves would give another text."""
     recognizer, audio = asrkit.load(canary), np.tile(dev("george-dev-000"), 9)
-    for seconds, is_whole in [(19, True), (24, False)]:
+    for seconds, is_whole in [(9, True), (15, False)]:
         clip = audio[: seconds * RATE]
         [whole] = recognizer.decode(Padded.stack([torch.from_numpy(clip)]), ["0"])
         assert (texts(recognizer.transcribe(clip, sample_rate=RATE)) == [whole.text]) == is_whole
