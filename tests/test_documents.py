@@ -66,6 +66,7 @@ def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
     assert ran >= 4
 
 
+@pytest.mark.slow
 def test_the_notebook_fine_tunes_and_plots(speech, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

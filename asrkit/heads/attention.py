@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,10 @@ from asrkit.nn.dispatch import is_plain_linear
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import BelowOne
 from asrkit.text.prompts.canary import END, PADDING
-from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Batch, Hypothesis, Padded, Prompt
+
+if TYPE_CHECKING:  # a model is built and trained without SentencePiece
+    from asrkit.text.tokenizer import Tokenizer
 
 WIDEST_NEW_HEAD, WIDTH_OF_A_HEAD = 512, 64
 # A search's length limit. With frames of 80 ms, it allows twice the characters of fast speech.
@@ -56,7 +58,7 @@ class Attention(Head):
         return {"_target_": "asrkit.nn.AttentionDecoder", **sizes}
 
     @staticmethod
-    def section_for(section: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    def section_for(section: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:
         if END not in (pieces := tokenizer.pieces):
             return section
         padding = pieces.index(PADDING) if PADDING in pieces else None

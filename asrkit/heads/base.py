@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,10 @@ from asrkit.decoding.search import Method, Search
 from asrkit.decoding.streaming import GreedyStream
 from asrkit.errors import UserError
 from asrkit.nn.model import SpeechModel
-from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Batch, Hypothesis, Padded, Prompt
+
+if TYPE_CHECKING:  # a model is built and trained without SentencePiece
+    from asrkit.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Head(Protocol):
         """One hypothesis for each utterance of `encoded` (B, T, dim). `prompts` may be empty."""
 
     @staticmethod
-    def section_for(section: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    def section_for(section: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:
         """Its section of the config, for a model that is new or gets another tokenizer."""
         return section
 

@@ -48,7 +48,7 @@ def test_a_stored_model_is_the_same_model(bundle, tmp_path, name):
 @pytest.mark.parametrize(
     ("edit", "phrase"),
     [
-        (lambda h, t: h.update(format_version=2), "Upgrade asrkit"),
+        (lambda h, t: h.update(format_version=3), "Upgrade asrkit"),
         (lambda h, t: h.update(format_version="1"), "damaged"),
         (lambda h, t: h.pop("model"), "has no 'model'"),
         (lambda h, t: t.pop("ctc.output.bias"), "ctc.output.bias"),

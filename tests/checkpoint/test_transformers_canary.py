@@ -98,6 +98,7 @@ def test_a_stored_output_layer_must_be_the_embedding(folder):
 @pytest.mark.skipif(
     not os.environ.get("ASRKIT_TEST_HUB"), reason="set ASRKIT_TEST_HUB to download 3.9 GB"
 )
+@pytest.mark.slow
 def test_the_published_model_transcribes_natural_speech(test_data):
     recognizer = asrkit.load(name := "nvidia/canary-1b-v2", device="cpu")
     assert recognizer.bundle.base == BaseModel(name, "cc-by-4.0")

@@ -95,6 +95,7 @@ def world(tmp_path):
     return f"python {tmp_path}/world.py"
 
 
+@pytest.mark.slow
 def test_what_is_typed_in_an_interactive_shell(slurm, world, train_arguments, tmp_path):
     alone, pair = ["None 0 1 0 False"], ["srun 0 2 0 False", "srun 1 2 1 False"]
     exported = "RANK=$SLURM_PROCID WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=1"

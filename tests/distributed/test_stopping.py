@@ -50,6 +50,7 @@ def test_kills_lose_nothing(start, train_arguments, tmp_path, ranks):
     assert not list((tmp_path / "run").rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_signal_to_any_rank_saves_and_stops_all(start, tmp_path):
     run, keys = (
         tmp_path / "run",

@@ -89,7 +89,7 @@ def test_the_head_searches_with_its_graphs(device, caplog, monkeypatch):
     """On a CPU the capture fails, and its warning shows that the search went that way."""
     monkeypatch.setattr(logging.getLogger("asrkit"), "propagate", True)
     head, encoded = Rnnt(transducer_on(device)), batch_on(device, 30, 12)
-    found = head.search(encoded, Method(graphed=head.graphed_search()))
+    found = head.search(encoded, Method(graphed=head.graphed_search()), ())
     assert paths(found) == expected(head.module, encoded)
     assert ("without CUDA graphs" in caplog.text) == (device.type == "cpu")
 

@@ -129,6 +129,7 @@ def test_a_scheduler_that_a_callback_adds_takes_over_the_rate(overrides):
     assert trainer.callback_metrics["lr"] == pytest.approx(0.007)
 
 
+@pytest.mark.slow
 def test_lhotses_sampler_over_mixed_and_padded_cuts_learns_the_digits(
     cli, test_data, tmp_path, monkeypatch
 ):

@@ -113,6 +113,7 @@ def test_what_a_kill_leaves_of_a_long_wandb_file_is_read(tmp_path):
     assert 0 < found[0] < found[1] < found[2] == 1999
 
 
+@pytest.mark.slow
 def test_a_longer_run_from_the_command_line_is_the_same_wandb_run(train_arguments, tmp_path):
     for keys in (["trainer.max_steps=2"], ["trainer.max_steps=4", "logger.project=other"]):
         result = run_process(*train_arguments("logger=wandb", "trainer.devices=2", *keys))

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from asrkit.text.prompts.format import TRAIN_ON_IT, Defaults, PromptError, lacks_language
-from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
+
+if TYPE_CHECKING:  # a model is built and trained without SentencePiece
+    from asrkit.text.tokenizer import Tokenizer
 
 END, PADDING = "<|endoftext|>", "<pad>"
 # A code such as en, yue or pt-BR, and none of the other tokens that look like one.
@@ -23,7 +25,7 @@ TASKS |= dict.fromkeys(["ast", "translate", "s2t_translation"], "translate")
 class CanaryFormat:
     """A `PromptFormat` whose tokens are in the vocabulary, and start the decoder's sequence."""
 
-    tokenizer: Tokenizer
+    tokenizer: "Tokenizer"
     format: Literal["canary", "canary2"]
     # Published tokenizers have tokens for more languages than were trained. None allows them all.
     source_langs: list[str] | None = None

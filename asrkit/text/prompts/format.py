@@ -1,12 +1,14 @@
 """What a layout of prompts offers. The section `model.prompt` of a config names one."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
 from asrkit.errors import UserError
 from asrkit.settings import Range, fits
-from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
+
+if TYPE_CHECKING:  # a model is built and trained without SentencePiece
+    from asrkit.text.tokenizer import Tokenizer
 
 MOST_SHOWN = 30
 TRAIN_ON_IT = "train on rows that have it (in fine-tuning, with vocabulary=extend)"
@@ -36,7 +38,7 @@ class PromptFormat(Protocol):
     """
 
     @property
-    def tokenizer(self) -> Tokenizer: ...
+    def tokenizer(self) -> "Tokenizer": ...
 
     @property
     def defaults(self) -> dict[str, str]:

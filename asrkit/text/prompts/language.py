@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from asrkit.settings import Count, CountOrZero, Range
 from asrkit.text.prompts.fields import language_field
 from asrkit.text.prompts.format import Defaults, PromptError, is_table, lacks_language
-from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
+
+if TYPE_CHECKING:  # a model is built and trained without SentencePiece
+    from asrkit.text.tokenizer import Tokenizer
 
 AUTO = "auto"  # the model works out the language itself
 
@@ -23,7 +25,7 @@ Languages = Annotated[
 class LanguageFormat:
     """A `PromptFormat` whose one token is an index for `model.conditioning`."""
 
-    tokenizer: Tokenizer
+    tokenizer: "Tokenizer"
     format: Literal["language"]
     size: Count  # of the one-hot vector, which has room for more languages
     languages: Languages  # several names may share an index
