@@ -41,7 +41,7 @@ def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     if test_data := os.environ.get("ASRKIT_TEST_DATA"):
         Path("model.nemo").symlink_to(ROOT / test_data / "nemo/fastconformer_hybrid.nemo")
-    for model in re.findall(r"nvidia/[\w.-]+", page.read_text()):
+    for model in re.findall(r"nvidia/parakeet[\w.-]+", page.read_text()):
         if not Path(model).exists():  # a folder of that name stands in for the hub's model
             write_parakeet(model, "TDT" if "tdt" in model else "CTC", {"num_hidden_layers": 24})
     for name in ("train", "dev", "test"):

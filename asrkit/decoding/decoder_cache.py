@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from asrkit.nn.decoder import AttentionDecoder, by_head
+from asrkit.nn.decoder import AttentionDecoder, attend, by_head
 from asrkit.types import Padded
 
 STEPS_AHEAD = 16  # the fewest steps for which the cache makes room when it is full
@@ -71,9 +70,10 @@ class DecoderCache:
             own, cross = block.self_attention, block.cross_attention
             projected = by_head(own.query_key_value(own.norm(x)), 3, own.heads)
             past[:, :, :, used - tokens.shape[1] : used] = projected[1:]
-            x += own.output(attend(projected[0], past[:, :, :, :used], own_mask))
+            key, value = past[:, :, :, :used]
+            x += own.output(attend(projected[0], key, value, own_mask))
             [query] = by_head(cross.query(cross.norm(x)), 1, cross.heads)
-            x += cross.output(attend(query, memory, frame_mask))
+            x += cross.output(attend(query, memory[0], memory[1], frame_mask))
             x += block.feed_forward(x)
         return x
 
@@ -100,8 +100,3 @@ class DecoderCache:
         self.memory, self.past = ([x[:, :count] for x in own] for own in (self.memory, self.past))
         self.frames, self.ancestors = self.frames[order], self.ancestors[order]
         return order
-
-
-def attend(query: Tensor, key_value: Tensor, mask: Tensor) -> Tensor:
-    mixed = functional.scaled_dot_product_attention(query, key_value[0], key_value[1], mask)
-    return mixed.transpose(1, 2).flatten(2)

@@ -1,13 +1,16 @@
 """The attention head: a Transformer decoder with cross-attention, as in NeMo's Canary."""
 
 import math
+from contextlib import nullcontext
 from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import sdpa_kernel
 
 from asrkit.nn.arguments import check_padded
+from asrkit.nn.attention import NOT_CUDNN
 from asrkit.nn.dispatch import Dropout, Linear, product
 from asrkit.settings import BelowOne, Count, CountOrZero, Layers, Range, checks_types
 from asrkit.types import Padded
@@ -128,8 +131,7 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = by_head(self.query_key_value(self.norm(x)), 3, self.heads)
         dropout = self.dropout if self.training else 0.0
-        mixed = functional.scaled_dot_product_attention(query, key, value, None, dropout, True)
-        return self.output(mixed.transpose(1, 2).flatten(2))
+        return self.output(attend(query, key, value, None, dropout))
 
 
 class CrossAttention(nn.Module):
@@ -145,8 +147,7 @@ class CrossAttention(nn.Module):
         [query] = by_head(self.query(self.norm(x)), 1, self.heads)
         key, value = by_head(self.key_value(memory).expand(len(x), -1, -1), 2, self.heads)
         dropout = self.dropout if self.training else 0.0
-        mixed = functional.scaled_dot_product_attention(query, key, value, mask, dropout)
-        return self.output(mixed.transpose(1, 2).flatten(2))
+        return self.output(attend(query, key, value, mask, dropout))
 
 
 class FeedForward(nn.Module):
@@ -158,6 +159,17 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.expand(self.norm(x)).relu())
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float = 0.0
+) -> Tensor:
+    """From (B, heads, N, width) to (B, N, dim). With no `mask`, it is causal."""
+    with nullcontext() if key.is_cpu else sdpa_kernel(NOT_CUDNN):
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=mask is None
+        )
+    return mixed.transpose(1, 2).flatten(2)
 
 
 def by_head(x: Tensor, parts: int, heads: int) -> Tensor:

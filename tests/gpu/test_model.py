@@ -3,8 +3,10 @@ import copy
 import pytest
 import torch
 
+from asrkit.decoding.attention_beam import beam_attention
+from asrkit.decoding.search import Method
 from asrkit.losses.ctc import ctc_loss
-from asrkit.nn import LstmPredictor, SpecAugment
+from asrkit.nn import AttentionDecoder, LstmPredictor, SpecAugment
 from asrkit.training.optim.optimizers import build_optimizer
 from asrkit.training.speed.paths import SpeedConfig, speed_up
 from asrkit.types import Padded
@@ -50,6 +52,21 @@ def test_the_model_and_ctcs_kernels_never_wait_for_the_gpu(device, kernels):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert total.isfinite()
+
+
+def test_the_decoder_learns_and_searches_as_on_the_cpu(device):
+    torch.manual_seed(0)
+    decoder = AttentionDecoder(input_dim=48, vocabulary_size=20, dim=64, layers=2, dropout=0.0)
+    encoded, results = Padded.stack([torch.randn(n, 48) for n in (21, 9, 1)]), []
+    tokens, prompts = torch.randint(20, (3, 7)), [[1, 2, 3], [4], [5, 6]]
+    for own, place in ((copy.deepcopy(decoder).to(device), device), (decoder, torch.device("cpu"))):
+        log_probs = own(encoded.to(place), tokens.to(place))
+        gradients = torch.autograd.grad(log_probs.sin().sum(), [*own.parameters()])
+        found = beam_attention(own.eval(), encoded.to(place), prompts, [30, 6, 2], Method(4))
+        scores = torch.tensor([hypothesis.score for hypothesis in found])
+        results.append([log_probs.cpu(), torch.cat([x.flatten().cpu() for x in gradients]), scores])
+    for actual, expected in zip(*results, strict=True):
+        assert (actual - expected).norm() < 1e-3 * expected.norm()
 
 
 def test_ctc_has_a_deterministic_gradient(device):
