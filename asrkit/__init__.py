@@ -1,4 +1,4 @@
-"""Train, evaluate and run conformer transducer and CTC speech recognisers.
+"""Train, evaluate and run conformer transducer, CTC and attention speech recognisers.
 
 run = asrkit.train(["experiment=digits", "data.train=train", "data.val=dev", "run_dir=digits"])
 [result] = asrkit.load(run.best_model).transcribe(["a.wav"])

@@ -1,3 +1,3 @@
 # The keys of `asrkit export`.
 decoding:
-  head: null  # transducer or ctc; null is every head that the format has room for
+  head: null  # transducer, attention or ctc; null is every head that the format has room for
