@@ -105,6 +105,21 @@ def test_lookahead_chooses_a_chunk_context():
         asrkit.load(NEMOTRON, lookahead=[5, 2, 3])
 
 
+def test_a_second_run_replaces_the_default_language_and_averages_with_the_first(
+    cli, speech, tmp_path
+):
+    first, second = tmp_path / "first.safetensors", tmp_path / "second.safetensors"
+    for model, key, out in (
+        (NEMOTRON, "source_lang=en-US", first),
+        (first, "target_lang=sw", second),
+    ):
+        asrkit.build([f"data.train={speech}", "vocabulary=extend", f"decoding.{key}"], model=model)[
+            0
+        ].save(out)
+    assert cli("average", first, second, "-o", tmp_path / "mean.safetensors").returncode == 0
+    assert asrkit.load(tmp_path / "mean.safetensors").prompter.prompt({}).target_lang == "sw"
+
+
 def test_a_stream_takes_a_language():
     stream = asrkit.load(NEMOTRON).stream(target_lang="de-DE")
     for part in CLIPS[1].split(777):

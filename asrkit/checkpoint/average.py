@@ -17,7 +17,11 @@ from asrkit.checkpoint.vocabulary import piece_keys, weights_for
 from asrkit.errors import UserError
 from asrkit.settings import flatten
 
-PROMPT_DETAILS = "prompt.defaults", "prompt.source_langs", "prompt.target_langs"
+# What fine-tuning may change beside the weights. The result has the values of one of the models.
+MAY_DIFFER = (
+    *("prompt.defaults", "prompt.source_langs", "prompt.target_langs", "prompt.takes_context"),
+    ".max_beam_delta",
+)
 
 
 def best_of_run(run_dir: Path, count: int | None, *, trust_code: bool) -> list[Path]:
@@ -59,7 +63,7 @@ def average(
         other = load_bundle(model, trust_code=trust_code)
         total += weight
         fraction = weight / total
-        if len(other.tokenizer) > len(mean.tokenizer):  # the larger vocabulary is the result's
+        if extent(other) > extent(mean):  # the larger vocabulary is the result's
             mean, other, fraction = other, mean, 1 - fraction
         if cause := difference(mean, other, may_extend=True):
             raise UserError(
@@ -71,6 +75,11 @@ def average(
         mean = replace(mean, longest_training_utterance=longest, base=mean.base or other.base)
         del other
     return replace(mean, step=None, interpolation=None, path=None)
+
+
+def extent(bundle: ModelBundle) -> tuple[int, int]:
+    """What `vocabulary=extend` adds to: the pieces, and the languages of a language prompt."""
+    return len(bundle.tokenizer), len(bundle.config.get("prompt", {}).get("languages", ()))
 
 
 def move_towards(state: Mapping[str, Tensor], other: Mapping[str, Tensor], fraction: float) -> None:
@@ -90,6 +99,7 @@ def difference(first: ModelBundle, second: ModelBundle, *, may_extend: bool = Fa
         return "their tokenizers"
     one, other = (flatten(with_defaults(bundle.config)) for bundle in (first, second))
     keys = sorted(key for key in one | other if one.get(key) != other.get(key))
-    if may_extend:  # the result takes the prompts that `first` does
-        keys = [key for key in keys if not key.startswith(PROMPT_DETAILS)]
+    if may_extend:
+        keys = [key for key in keys if not any(part in key for part in MAY_DIFFER)]
+        keys = [key for key in keys if key in other or not key.startswith("prompt.languages.")]
     return next((f"model.{key}" for key in keys if not only_affects_training(key)), None)

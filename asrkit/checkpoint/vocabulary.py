@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from asrkit.checkpoint.model_file import ModelBundle
-from asrkit.heads import token_tables
+from asrkit.heads import HEADS, token_tables
 from asrkit.text.aggregate import AggregateTokenizer
-from asrkit.text.prompts.canary import language_of_token
+from asrkit.text.prompts.canary import END, language_of_token
 from asrkit.text.tokenizer import Tokenizer
 
 # A new piece's logit is a mean of old ones. With this off its bias, it never wins untrained.
@@ -42,6 +42,8 @@ def weights_for(bundle: ModelBundle, new: Tokenizer) -> dict[str, Tensor]:
         typical = table[everything].mean(0)
         rows = torch.stack([table[source].mean(0) if source else typical for source in sources])
         rows = rows - NEW_PIECE_PENALTY * is_new if name.endswith("bias") else rows
+        if END in new.pieces and END not in ids and HEADS[name.partition(".")[0]].takes_prompt:
+            rows[new.pieces.index(END)] = table[len(old)]  # its end so far, in blank's place
         weights[name] = torch.cat([rows, table[len(old) :]])
     return weights
 

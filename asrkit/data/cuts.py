@@ -13,11 +13,12 @@ from asrkit.data.audio.loading import to_mono
 from asrkit.data.dataset import Example, collate
 from asrkit.data.readers.fields import clean_text
 from asrkit.data.readers.json_rows import Json
+from asrkit.data.readers.lhotse.rows import other_fields
 from asrkit.data.readers.lhotse.tracks import fields_of, speech_tracks, spoken_in
 from asrkit.data.records import RowError
 from asrkit.errors import UserError, first_line
 from asrkit.settings import check_type, has_type
-from asrkit.text.prompts.fields import language_field, prompt_fields
+from asrkit.text.prompts.fields import PROMPTING, language_field, prompt_fields
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Batch
 
@@ -97,6 +98,12 @@ class CutDataset(Dataset[Batch]):
         tracks = list(speech_tracks(_outline(cut)))
         spoken = [said for track in tracks for said in spoken_in(track, cut.duration)]
         spoken.sort(key=lambda said: said.start)
+        asked = (prompt_fields(other_fields(said.supervision)) for said in spoken)
+        if len({tuple(map(fields.get, sorted(PROMPTING))) for fields in asked}) > 1:
+            raise RowError(
+                "its supervisions ask for different tasks. Give each a cut of its own, as "
+                "trim_to_supervisions(keep_overlapping=False) does."
+            )
         texts, tokens, fields = [], [], fields_of(tracks, spoken)
         for language, run in groupby(spoken, lambda said: _language(said.supervision, fields)):
             texts.append(clean_text(" ".join(said.supervision["text"] for said in run)))

@@ -15,6 +15,7 @@ from asrkit.nn.decoder import AttentionDecoder
 from asrkit.types import Hypothesis, Padded
 
 AT_LIMIT, LOOPS = "it ran to the length limit", "it repeats itself in a loop"
+NO_ROOM = "its prompt, with any decodercontext, leaves no room under the model's max_length"
 # Floats in the caches if no two hypotheses shared a token: of utterances that are searched
 # together, and of one alone.
 CACHE_OF_A_GROUP, CACHE_OF_AN_UTTERANCE = 2**29, 2**31
@@ -34,7 +35,7 @@ def beam_attention(
     stays in the beam, and competes with the others.
     """
     frames = encoded.lengths.tolist()
-    found = [Hypothesis([], [], [], 0.0, fault=AT_LIMIT if n else None) for n in frames]
+    found = [Hypothesis([], [], [], 0.0, fault=NO_ROOM if n else None) for n in frames]
     rows = [row for row, n in enumerate(frames) if n and limits[row] > 0]
     slots = {row: len(prompts[row]) + method.beam * limits[row] for row in rows}
     sizes = {row: cache_size(decoder, frames[row], slots[row], method.beam) for row in rows}

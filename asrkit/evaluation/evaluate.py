@@ -114,6 +114,7 @@ class Evaluation:
     prompts: Counter[str]  # in words, with the number of rows that were scored under each
     untranslated: int  # rows that were left out, since the head only transcribes
     faults: dict[int, str] | None  # by row; None where none can arise
+    is_rescored: bool
 
     def summary(self) -> dict[str, Any]:
         bundle = self.bundle
@@ -129,6 +130,8 @@ class Evaluation:
             "unreadable": len(self.unreadable),
             "mismatch": self.mismatch,
         }
+        if self.is_rescored:
+            result["rescored"] = True
         if self.prompts:
             result["prompts"] = [{"prompt": x, "utterances": n} for x, n in self.prompts.items()]
             result["translations_left_out"] = self.untranslated
@@ -271,6 +274,7 @@ def evaluate(
         ),
         untranslated=given - len(corpus),
         faults=faults if faults or prompter.format or HEADS[head].takes_prompt else None,
+        is_rescored=recognizer.prompts.is_rescored,
     )
 
 

@@ -59,6 +59,8 @@ class Attention(Head):
 
     @staticmethod
     def section_for(section: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:
+        if "max_beam_delta" in section:  # new text may take more tokens than NeMo's limit allows
+            section = section | {"max_beam_delta": None}
         if END not in (pieces := tokenizer.pieces):
             return section
         padding = pieces.index(PADDING) if PADDING in pieces else None
@@ -104,10 +106,17 @@ class Attention(Head):
     ) -> list[Hypothesis]:
         starts = self.starts(prompts, len(encoded))
         limits = [
-            min(self.module.max_length - len(start), TOKENS_A_FRAME * frames + SPARE_TOKENS)
+            self.length_limit(len(start), frames, method)
             for start, frames in zip(starts, encoded.lengths.tolist(), strict=True)
         ]
         return beam_attention(self.module, encoded, starts, limits, method)
+
+    def length_limit(self, prompt: int, frames: int, method: Method) -> int:
+        """The most tokens that a search adds to a prompt of this length."""
+        longest, delta = self.module.max_length, self.module.max_beam_delta
+        if delta is not None and method.beam > 1:
+            return min(longest, frames + delta) + 1 - prompt
+        return min(longest - prompt, TOKENS_A_FRAME * frames + SPARE_TOKENS)
 
     def score(
         self, encoded: Tensor, candidates: Sequence[list[int]], prompt: Prompt | None

@@ -94,7 +94,11 @@ def json_row(outcome: Outcome, utterance: Utterance) -> dict[str, Any]:
         row["channel"] = channels[0] if len(channels) == 1 else channels
     if isinstance(outcome, UserError):
         return row | {"text": "", "words": [], "error": str(outcome)}
-    return row | {k: v for k, v in asdict(outcome).items() if v or k not in LEFT_OUT_IF_EMPTY}
+    return row | asdict(outcome, dict_factory=without_empty)
+
+
+def without_empty(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: x for key, x in items if x or key not in LEFT_OUT_IF_EMPTY}
 
 
 def as_json(value: Any) -> str:

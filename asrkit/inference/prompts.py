@@ -58,9 +58,12 @@ class PromptCheck:
             return None
         prompt = self.prompter.prompt(row, origin)
         if prompt.translates and not self.head.takes_prompt:
+            remedy = (
+                "Leave decoding.rescore out" if self.is_rescored else "Choose another decoding.head"
+            )
             raise UserError(
                 f"{asks_for(prompt, origin)}, and the {self.head.title} head only transcribes. "
-                f"Choose another decoding.head, or {to_transcribe(prompt, row)}."
+                f"{remedy}, or {to_transcribe(prompt, row)}."
             )
         return prompt
 

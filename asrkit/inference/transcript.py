@@ -44,10 +44,12 @@ class Alternative:
     Attributes:
         text: The hypothesis.
         score: Its log-probability, with what shallow fusion has added.
+        fault: Why `text` is no proper text, as for a `Transcript`.
     """
 
     text: str
     score: float
+    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class Transcript:
         if nbest > 1:
             for other in [hypothesis, *hypothesis.runners_up]:
                 text = tokenizer.decode(other.tokens)
-                alternatives.setdefault(text, Alternative(text, round(other.score, 4)))
+                alternatives.setdefault(text, Alternative(text, round(other.score, 4), other.fault))
         text = " ".join(word for word, _ in spelling)
         best = [*alternatives.values()][:nbest]
         return cls(utterance_id, text, marks_attached(words), best, fault=hypothesis.fault)
@@ -111,10 +113,10 @@ class Transcript:
         words = marks_attached(w.later_by(start) for start, chunk in chunks for w in chunk.words)
         text = join_texts([chunk.text for _, chunk in chunks])
         scores = [chunk.nbest[0].score for _, chunk in chunks if chunk.nbest]
-        nbest = [Alternative(text, round(sum(scores), 4))] if scores else []
         faults = [f"{x.fault} in the chunk at {start:.1f} s" for start, x in chunks if x.fault]
         more = f", and {len(faults) - 1:,} later chunks are faulty too" if len(faults) > 1 else ""
         fault = faults[0] + more if faults else None
+        nbest = [Alternative(text, round(sum(scores), 4), fault)] if scores else []
         left_out += sum(chunk.left_out for _, chunk in chunks)
         return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)), fault)
 

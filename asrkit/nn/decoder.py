@@ -35,6 +35,7 @@ class AttentionDecoder(nn.Module):
         end_token: the id that ends a sequence, and starts one that has no prompt. None is V.
         padding_token: an id that ends a hypothesis too.
         shortest_audio: the seconds to which a clip is padded with zeros before it is decoded.
+        max_beam_delta: NeMo's limit for a beam search: the most tokens beyond the frames.
     """
 
     @checks_types
@@ -54,6 +55,7 @@ class AttentionDecoder(nn.Module):
         end_token: CountOrZero | None = None,
         padding_token: CountOrZero | None = None,
         shortest_audio: ClipSeconds = 0.0,
+        max_beam_delta: CountOrZero | None = None,
     ) -> None:
         super().__init__()
         classes = vocabulary_size + spare_rows
@@ -64,6 +66,7 @@ class AttentionDecoder(nn.Module):
             raise ValueError(f"end_token and padding_token must be among its {classes} classes")
         self.vocabulary_size, self.padding_token = vocabulary_size, padding_token
         self.dim, self.max_length, self.shortest_audio = dim, max_length, shortest_audio
+        self.max_beam_delta = max_beam_delta
         self.project = Linear(input_dim, dim) if input_dim != dim else nn.Identity()
         self.embedding = nn.Embedding(classes, dim)
         nn.init.normal_(self.embedding.weight, std=dim**-0.5)

@@ -131,7 +131,10 @@ def head_options(section: Any, model: SpeechModel) -> dict[str, Any]:
         options[name] = construct(kind.Options, own, "loss")
         changed = [key for key, x in own.items() if x not in (None, getattr(kind.Options, key))]
         if changed and name not in model.heads:
-            raise UserError(f"loss.{changed[0]} has no effect without a {name} head. Leave it out.")
+            article = "an" if name[0] in "aeiou" else "a"
+            raise UserError(
+                f"loss.{changed[0]} has no effect without {article} {name} head. Leave it out."
+            )
     return options
 
 

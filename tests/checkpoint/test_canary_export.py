@@ -75,7 +75,8 @@ def test_a_model_from_scratch_gets_nemos_rows(cli, tmp_path, size, spare_rows, c
     assert "source_lang='de', target_lang='fr', pnc='no', taskname='ast'" in card
     assert "CTC" not in card
     again, kept = load_bundle(tmp_path / "out"), min(classes, size + spare_rows)
-    assert (again.model.heads, again.config["prompt"]) == (["attention"], bundle.config["prompt"])
+    prompt = bundle.config["prompt"] | {"takes_context": True}
+    assert (again.model.heads, again.config["prompt"]) == (["attention"], prompt)
     assert again.model.attention.shortest_audio == 0
     own, theirs = bundle.model.attention.state_dict(), again.model.attention.state_dict()
     for name, tensor in own.items():

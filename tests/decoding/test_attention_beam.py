@@ -88,5 +88,5 @@ def test_no_frames_give_no_text_and_a_prompt_that_fills_the_limit_is_a_fault():
     encoded.lengths[0] = 0
     silent, full, other = beam_attention(decoder, encoded, prompts, [5, 0, 5], GREEDY)
     assert silent == Hypothesis([], [], [], 0.0)
-    assert (full.tokens, full.fault) == ([], AT_LIMIT)
+    assert (full.tokens, full.fault) == ([], attention_beam.NO_ROOM)
     assert_same([other], [reference.greedy(decoder, encoded.unbind()[2], prompts[2], 5)])

@@ -52,16 +52,12 @@ def clips(test_data):
 def assert_as_nemos(canary, clips, cases):
     """`cases` are pairs of an utterance and a prompt, and make one batch."""
     audio = Padded.stack([clips[name] for name, _ in cases])
-    encoded, decoder = encode(canary.model, audio, torch.float32), canary.model.attention
+    encoded = encode(canary.model, audio, torch.float32)
     prompts = [canary.prompts[key] for _, key in cases]
-    greedy, beam = (
+    greedy, beam, nbest = (
         decode(canary.model, encoded, ["attention"], method, prompts)["attention"]
-        for method in (GREEDY, Method(4))
+        for method in (GREEDY, Method(4), BEAM)
     )
-    # A runner-up may loop, and its score is then the same only under NeMo's length limit.
-    starts, totals = [x.tokens for x in prompts], (encoded.lengths + 50).clamp(max=128) + 1
-    limits = [total - len(start) for total, start in zip(totals.tolist(), starts, strict=True)]
-    nbest = beam_attention(decoder, encoded, starts, limits, BEAM)
     for row, case in enumerate(cases):
         expected = canary.utterances[case[0]][case[1]]
         assert greedy[row].tokens == expected["greedy"]["tokens"]

@@ -86,8 +86,47 @@ def test_a_new_model_gets_the_tokens_that_its_rows_need(cli, keys, tmp_path):
     assert spelt(bundle, {}) == spelt(bundle, ENGLISH)
     with pytest.raises(asrkit.UserError, match=r"no token <\|itn\|>"):
         bundle.prompter().prompt({"itn": "yes"})
+    with pytest.raises(asrkit.UserError, match="not trained with a decodercontext"):
+        bundle.prompter().prompt({"decodercontext": "the"})
+    for language in ("English", "en_GB"):
+        assert spelt(bundle, {"language": language}) == spelt(bundle, ENGLISH)
+    with pytest.raises(asrkit.UserError, match="language is 'fr', and the model has en"):
+        bundle.prompter().prompt({"lang": "fr"})
     header = json.loads(read_metadata(tmp_path / "run/last.safetensors")["asrkit"])
     assert header["format_version"] == 2
+
+
+def test_a_tables_prompt_columns_may_be_spelt_as_its_others(built, tasks, tmp_path):
+    lines = [
+        f"{row['audio_filepath']},{row['text']},en,de,{n % 2 * 'on'}" for n, row in enumerate(tasks)
+    ]
+    table = tmp_path / "table.csv"
+    table.write_text("\n".join(["Path,Text,Source Lang,Target_Lang,DecoderContext", *lines]))
+    module, _ = built(f"data.train={table}", val=[tasks[-1]])
+    plain, with_context = (spelt(module.bundle, {"decodercontext": x}) for x in ("", "on"))
+    assert "<|en|><|de|>" in plain
+    assert with_context == plain.replace("<|startoft", "on<|startoft")
+
+
+@pytest.mark.parametrize(("source", "target"), [("en", "de"), ("de", "en")])
+def test_a_runs_keys_hold_in_its_model(tune, tasks, tmp_path, source, target):
+    rows = [x | {"source_lang": source, "target_lang": None, "text": "ei"} for x in tasks[:2]]
+    result = tune(
+        "canary2_unified", f"decoding.target_lang={target}", "trainer.max_steps=0", rows=rows
+    )
+    assert result.returncode == 0, result.stderr
+    prompt = load_bundle(tmp_path / "run/last.safetensors").prompter().prompt(rows[0])
+    assert (prompt.source_lang, prompt.target_lang) == (source, target)
+
+
+def test_a_plain_decoder_keeps_its_end_when_it_gets_prompts(built, keys, speech, tmp_path):
+    plain, _ = built(rows=read_rows(speech))
+    plain.save(path := tmp_path / "plain.safetensors")
+    module, _ = asrkit.build([*keys()[:2], "vocabulary=extend"], model=path)
+    before, after = plain.model.attention, module.model.attention
+    assert module.tokenizer.pieces[after.end] == "<|endoftext|>"
+    assert after.embedding.weight[after.end].equal(before.embedding.weight[before.end])
+    assert after.output_bias[after.end] == before.output_bias[before.end]
 
 
 def test_without_prompt_fields_it_is_a_plain_recogniser(built, speech):
@@ -159,6 +198,9 @@ def test_a_lhotse_loader_gives_prompts_from_its_supervisions(built, tasks, tmp_p
         module, loader
     )
     assert [prompt.target_lang for prompt in seen[0].prompts] == ["en", "de"]
+    cuts[0].supervisions += cuts[1].supervisions
+    [reason] = CutDataset(module.tokenizer)[CutSet.from_cuts(cuts[:1])].unreadable.values()
+    assert "trim_to_supervisions" in reason
     assert seen[0].tokens.unbind()[1].tolist() == module.tokenizer.encode(tasks[-1]["text"], "de")
 
 

@@ -15,7 +15,7 @@ from asrkit.checkpoint.nemo.config import Config, Section
 from asrkit.checkpoint.nemo.weights import ELSEWHERE, take
 from asrkit.heads.attention import AttentionOptions
 from asrkit.nn.decoder import sinusoids
-from asrkit.settings import BelowOne, Count, NonNegative, flatten
+from asrkit.settings import BelowOne, Count, CountOrZero, NonNegative, fits, flatten
 from asrkit.text.aggregate import AggregateTokenizer
 from asrkit.text.prompts.canary import END, PADDING, CanaryFormat
 from asrkit.text.prompts.fields import prompt_fields
@@ -43,6 +43,7 @@ def translate(nemo: Section, own: Section, tokenizer: Tokenizer) -> Config:
         "spare_rows": spare_rows(tokenizer),
         **tokens,
         "shortest_audio": own.get("shortest_audio", SHORTEST_AUDIO, NonNegative),
+        "max_beam_delta": beam_delta(nemo),
     }
     return {"attention": attention, "prompt": prompt(nemo, own, tokenizer)}
 
@@ -54,6 +55,12 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
             raise ValueError(f"its tokenizer has no {token}")
     pieces = tokenizer.pieces
     return {"end_token": pieces.index(END), "padding_token": pieces.index(PADDING)}
+
+
+def beam_delta(nemo: Section) -> int | None:
+    """NeMo takes a negative one for none."""
+    delta = flatten(nemo.values).get("decoding.beam.max_generation_delta")
+    return delta if fits(delta, CountOrZero) else None
 
 
 def spare_rows(tokenizer: Tokenizer) -> int:
@@ -124,12 +131,15 @@ def prompt(nemo: Section, own: Section, tokenizer: Tokenizer) -> Config:
         "source_langs": own.get("source_langs", languages, list[str] | None),
         "target_langs": own.get("target_langs", languages, list[str] | None),
         "defaults": defaults(nemo, layout),
+        "takes_context": own.get("takes_context", True, bool),
     }
 
 
 def defaults(model: Section, layout: CanaryFormat) -> dict[str, str]:
     """The slots of the user's turn. The other roles serve only NeMo's dialogues."""
     turns = model.get("prompt_defaults", kind=list[dict[str, Any]] | None) or []
+    if not all(isinstance(turn, dict) for turn in turns):
+        model.refuse("prompt_defaults", "a list of roles, each with its slots")
     slots = next((turn.get("slots") for turn in turns if turn.get("role") == "user"), None)
     nemo = Section(slots or {}, "prompt_defaults.slots.")
     found = prompt_fields({name: nemo.get(name, kind=str | int | None) for name in layout.slots})

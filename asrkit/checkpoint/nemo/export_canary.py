@@ -57,12 +57,14 @@ def own_keys(bundle: ModelBundle) -> Config:
     own = with_defaults(bundle.config)
     languages = {key: own["prompt"].get(key) for key in ("source_langs", "target_langs")}
     copies = {key: None if x is None else [*x] for key, x in languages.items()}
+    copies["takes_context"] = own["prompt"].get("takes_context", True)
     return copies | {"shortest_audio": own["attention"]["shortest_audio"]}
 
 
 def nemo_config(bundle: ModelBundle) -> Config:
     own, width = with_defaults(bundle.config)["attention"], bundle.model.width
     dim, classes = own["dim"], len(bundle.tokenizer) + canary.spare_rows(bundle.tokenizer)
+    delta = own["max_beam_delta"]
     return {
         "prompt_format": bundle.config["prompt"]["format"],
         "prompt_defaults": [{"role": "user", "slots": default_slots(bundle)}],
@@ -100,7 +102,7 @@ def nemo_config(bundle: ModelBundle) -> Config:
         "decoding": {
             "strategy": "greedy",
             "greedy": {"max_generation_delta": -1, "temperature": None, "n_samples": 1},
-            "beam": {"beam_size": 1, "max_generation_delta": -1},
+            "beam": {"beam_size": 1, "max_generation_delta": -1 if delta is None else delta},
         },
         "loss": {TARGET: canary.LOSS, "label_smoothing": 0.0, "pad_id": own["padding_token"]},
     }

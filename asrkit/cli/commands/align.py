@@ -1,7 +1,8 @@
 """Forced alignment: find the times of each word of a corpus's own transcripts.
 
 It uses the CTC head where the model has one, unless decoding.head says otherwise. An attention
-head cannot align, and no head aligns a translation.
+head cannot align, and no head aligns a translation. Of the decoding keys below, it takes only head,
+source_lang and target_lang.
 
 example:
   asrkit align runs/digits data/dev.jsonl -o dev.ctm

@@ -114,7 +114,8 @@ def describe(evaluation: "Evaluation") -> str:
     result = evaluation.summary()
     normalized = result.get("normalized")
     beside = f"; normalised WER {normalized['wer']:.2%}" if normalized else ""
-    headline = f"{rates(result)} with the {result['head']} head{beside}"
+    rescored = " and attention rescoring" if evaluation.is_rescored else ""
+    headline = f"{rates(result)} with the {result['head']} head{rescored}{beside}"
     if "bleu" in result:
         translated = evaluation.raw.tasks.of_task(translates=True).utterances
         scores = f"{quality(result)} on the {translated:,} utterances that translate"

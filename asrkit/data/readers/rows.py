@@ -17,6 +17,7 @@ from asrkit.data.readers.locate import AudioLocator
 from asrkit.data.records import UNKNOWN_DURATION, RowError, Utterance
 from asrkit.data.storage.paths import AnyPath
 from asrkit.errors import did_you_mean
+from asrkit.text.prompts.fields import PROMPTING
 from asrkit.urls import redacted
 
 Names = Mapping[str, Sequence[str]]
@@ -51,6 +52,13 @@ NAMES: Names = {
 }
 # Of a row that holds its audio. Its start, end and channel tell where that was cut from.
 CLIP_NAMES: Names = {role: NAMES[role] for role in ("text", "id", "speaker", "duration")}
+
+# These are known by the same spellings as the roles, or Target_Lang would be ignored in silence.
+# A column called Task, Emotion or Timestamp may mean anything, so it keeps its name.
+_PROMPT_FIELDS = {
+    name.replace("_", ""): name
+    for name in (*PROMPTING, "taskname", "itn", "diarize", "decodercontext", "lang", "language")
+}
 
 TIMES = ("start", "end", "duration")
 # A time's name may go on with "time", and with a unit.
@@ -108,7 +116,8 @@ class Columns:
 
     @cached_property
     def _others(self) -> list[tuple[int, str]]:
-        return [(n, x) for n, x in enumerate(self.names) if x and n not in self.places.values()]
+        others = [(n, x) for n, x in enumerate(self.names) if x and n not in self.places.values()]
+        return [(n, _PROMPT_FIELDS.get(_bare(x), x)) for n, x in others]
 
     def _span(self, row: dict[str, Any]) -> Span:
         def seconds(role: str) -> float:

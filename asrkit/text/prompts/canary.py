@@ -6,7 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self
 
-from asrkit.text.prompts.format import TRAIN_ON_IT, Defaults, PromptError, lacks_language
+from asrkit.text.prompts.format import (
+    TRAIN_ON_IT,
+    Defaults,
+    PromptError,
+    lacks_language,
+    listed,
+    without_region,
+)
 from asrkit.types import Prompt
 
 if TYPE_CHECKING:  # a model is built and trained without SentencePiece
@@ -31,6 +38,7 @@ class CanaryFormat:
     source_langs: list[str] | None = None
     target_langs: list[str] | None = None
     defaults: Defaults = field(default_factory=dict)
+    takes_context: bool = True  # if not, no training row had a decodercontext
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -57,17 +65,31 @@ class CanaryFormat:
                 )
         first, *others = tokens.values()
         context = slots.get("decodercontext", "") if self.format == "canary2" else ""
+        if context and not self.takes_context:
+            raise PromptError(
+                f"the model was not trained with a decodercontext. Leave it out, or {TRAIN_ON_IT}."
+            )
         ids = self.tokenizer.encode(f"{first}{context}{''.join(others)}", target)
         return Prompt(tuple(ids), source, target, self.no_text)
 
     def completed(self, asked: Mapping[str, str], language: str | None = None) -> dict[str, str]:
-        """A language that is asked for alone is transcribed, if the model can write it."""
+        """A language that is asked for alone is transcribed, unless the default translates."""
         slots = {"source_lang": "en", "emotion": "emo:undefined"} | SWITCHES | self.defaults
-        if language in self.sources and not asked.keys() & {"source_lang", "target_lang"}:
-            asked = {**asked, "source_lang": language}
-        if asked.get("source_lang") in self.targets or "target_lang" not in slots:
+        if language and not asked.keys() & {"source_lang", "target_lang"}:
+            asked = {**asked, "source_lang": self.source_for(language)}
+        if slots.setdefault("target_lang", slots["source_lang"]) == slots["source_lang"]:
             slots["target_lang"] = asked.get("source_lang", slots["source_lang"])
         return slots | dict(asked)
+
+    def source_for(self, language: str) -> str:
+        """The model's code for a row's `lang` or `language`, which may have a region."""
+        code = "en" if language.lower() == "english" else language  # as lhotse's recipes write it
+        if found := next((x for x in (code, without_region(code)) if x in self.sources), None):
+            return found
+        raise PromptError(
+            f"the row's language is {language[:40]!r}, and the model has {listed(self.sources)}. "
+            "Give its code in source_lang or decoding.source_lang, or use another model."
+        )
 
     def special_tokens(self, slots: Mapping[str, str]) -> dict[str, str]:
         """In the prompt's order, by the field that chooses each."""
@@ -102,6 +124,7 @@ class CanaryFormat:
             self,
             source_langs=joined(self.source_langs, "source_lang"),
             target_langs=joined(self.target_langs, "target_lang"),
+            takes_context=self.takes_context or any("decodercontext" in row for row in rows),
         )
 
     @cached_property

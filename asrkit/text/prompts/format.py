@@ -63,8 +63,19 @@ class PromptFormat(Protocol):
 
 
 def lacks_language(name: str, language: str, known: Sequence[str]) -> PromptError:
-    more = f" and {len(known) - MOST_SHOWN} more" if len(known) > MOST_SHOWN else ""
     return PromptError(
-        f"the model has no {name} {language[:40]!r}. Choose from {', '.join(known[:MOST_SHOWN])}"
-        f"{more}, or {TRAIN_ON_IT}."
+        f"the model has no {name} {language[:40]!r}. Choose from {listed(known)}, or {TRAIN_ON_IT}."
     )
+
+
+def listed(languages: Sequence[str]) -> str:
+    more = f" and {len(languages) - MOST_SHOWN} more" if len(languages) > MOST_SHOWN else ""
+    return ", ".join(languages[:MOST_SHOWN]) + more
+
+
+def folded(language: str) -> str:
+    return language.lower().replace("_", "-")
+
+
+def without_region(language: str) -> str:
+    return folded(language).partition("-")[0]

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from asrkit.settings import Count, CountOrZero, Range
 from asrkit.text.prompts.fields import language_field
-from asrkit.text.prompts.format import Defaults, PromptError, is_table, lacks_language
+from asrkit.text.prompts.format import (
+    Defaults,
+    PromptError,
+    folded,
+    is_table,
+    lacks_language,
+    without_region,
+)
 from asrkit.types import Prompt
 
 if TYPE_CHECKING:  # a model is built and trained without SentencePiece
@@ -92,11 +99,3 @@ def asked_language(fields: Mapping[str, str]) -> str | None:
             "does not translate. Give one language."
         )
     return target or source
-
-
-def folded(name: str) -> str:
-    return name.lower().replace("_", "-")
-
-
-def without_region(name: str) -> str:
-    return folded(name).partition("-")[0]

@@ -15,7 +15,7 @@ from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.evaluation.prompts import PROMPTS_SHOWN, describe_prompt
 from asrkit.heads import heads_of
-from asrkit.inference.prompts import asks_to_translate
+from asrkit.inference.prompts import LANGUAGES, asks_to_translate
 from asrkit.text.prompts.fields import PROMPTING, language_field, prompt_fields
 from asrkit.text.prompts.format import PromptError, PromptFormat
 from asrkit.text.prompts.prompter import Prompter, prompt_format, section_of
@@ -23,10 +23,12 @@ from asrkit.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+UNTRAINED = {"source_langs": [], "target_langs": [], "takes_context": False}
+
 
 @dataclass(frozen=True)
 class Tasks:
-    """The different prompts and languages of some rows. A context does not make another."""
+    """The different prompts and languages of some rows. All contexts count as one."""
 
     first_rows: list[Utterance]  # of each task
     of_rows: list[np.ndarray]  # for each corpus, the number of each row's task, or -1
@@ -39,8 +41,8 @@ class Tasks:
             of_rows.append(own := np.full(len(corpus), -1, np.int32))
             for row in rows.tolist():
                 fields = prompt_fields((utterance := corpus[row]).fields)
-                fields.pop("decodercontext", None)
-                key = language_field(utterance.fields), *fields.items()
+                has_context = bool(fields.pop("decodercontext", None))
+                key = language_field(utterance.fields), has_context, *fields.items()
                 own[row] = numbers.setdefault(key, len(numbers))
                 if len(numbers) > len(first_rows):
                     first_rows.append(utterance)
@@ -94,7 +96,7 @@ def first_section(section: Any, tasks: Tasks, given: Mapping[str, str]) -> Any:
     """`model.prompt` for a vocabulary that is new, and so has no language yet."""
     if not isinstance(section, Mapping):
         return section
-    if taken := section.keys() & {"source_langs", "target_langs", "defaults"}:
+    if taken := section.keys() & {*UNTRAINED, "defaults"}:
         raise UserError(f"model.prompt.{min(taken)} comes from data.train. Leave it out.")
     asked = tasks.asked(given)
 
@@ -107,7 +109,7 @@ def first_section(section: Any, tasks: Tasks, given: Mapping[str, str]) -> Any:
     # Any other default would change the prompt of the rows that lack the field.
     names = [x for x in usual if x not in ("task", "decodercontext") and all(x in y for y in asked)]
     defaults = {name: usual[name] for name in names}
-    return {**section, "source_langs": [], "target_langs": [], "defaults": defaults}
+    return {**section, **UNTRAINED, "defaults": defaults}
 
 
 def taught_section(
@@ -128,11 +130,19 @@ def taught_section(
     return section_of(layout), [*dict.fromkeys(pieces)]
 
 
-def with_defaults_given(section: Any, given: Mapping[str, str]) -> Any:
+def with_defaults_given(section: Any, tasks: Tasks, given: Mapping[str, str]) -> Any:
     """The run's keys become the model's defaults, so that `evaluate` asks what validation did."""
+    if not section:
+        return section
+    defaults = dict(section.get("defaults", {}))
+    if keys := given.keys() & LANGUAGES:
+        # A key for one language takes the other from the rows that it serves.
+        rows = (prompt_fields(row.fields) for row in tasks.first_rows)
+        served = next((fields for fields in rows if not keys & fields.keys()), {})
+        defaults = {name: x for name, x in defaults.items() if name not in LANGUAGES}
+        defaults |= {name: served[name] for name in LANGUAGES if name in served}
     # A task follows from the languages, which a later command may change.
-    defaults = {name: value for name, value in given.items() if name != "task"}
-    return section and section | {"defaults": section.get("defaults", {}) | defaults}
+    return section | {"defaults": defaults | {k: x for k, x in given.items() if k != "task"}}
 
 
 def log_tasks(tasks: Tasks, bundle: ModelBundle, prompter: Prompter) -> None:

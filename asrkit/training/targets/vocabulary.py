@@ -69,7 +69,7 @@ def adapted_vocabulary(
         if section:
             corpora.tasks.check(prompter)
         kept = tokenizers.kept_tokenizer(old, config.finetune, rows, given)
-        return Vocabulary(kept, tasks.with_defaults_given(section, given))
+        return Vocabulary(kept, tasks.with_defaults_given(section, corpora.tasks, given))
     if prompter.format:
         corpora.tasks.refuse_missing_fields(prompter.format, given)
     if config.vocabulary == "extend":
@@ -93,7 +93,7 @@ def taught(tokenizer: Tokenizer, section: Any, config: RunConfig, corpora: Corpo
     given = config.decoding.prompt_fields
     section, pieces = tasks.taught_section(section, tokenizer, corpora.tasks, given)
     tokenizer = tokenizers.with_prompt_pieces(tokenizer, pieces)
-    return Vocabulary(tokenizer, tasks.with_defaults_given(section, given))
+    return Vocabulary(tokenizer, tasks.with_defaults_given(section, corpora.tasks, given))
 
 
 def check_rows(bundle: ModelBundle, config: RunConfig, corpora: Corpora) -> None:
