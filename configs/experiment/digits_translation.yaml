@@ -10,7 +10,7 @@ data:
   augment:
     speeds: [0.88, 0.94, 1.0, 1.06, 1.12, 1.18, 1.24, 1.3]
     gain_db: [-8, 8]
-    join_share: 0.15
+    join_share: 0.1  # more would teach it full stops inside an utterance
 
 model:
   features:
@@ -35,6 +35,9 @@ model:
     layers: 2
     feed_forward_factor: 2
 
+loss:
+  intermediate_ctc: 0.3
+
 ema:
   decay: 0.995
 
@@ -44,5 +47,5 @@ optim:
 
 trainer:
   max_epochs: null
-  max_steps: 4000
-  val_check_interval: 1000
+  max_steps: 4500
+  val_check_interval: 1500
