@@ -131,7 +131,7 @@ def test_a_third_head_follows_a_new_vocabulary(three_heads):
 def test_no_format_takes_a_third_head_for_another(cli, three_heads, tmp_path, kind):
     model = stored(three_heads, tmp_path)
     result = cli("export", model, tmp_path / "out", "--format", kind, "decoding.head=toy")
-    assert_refused(result, "has no toy head")
+    assert_refused(result, "writes no toy head")
 
 
 def test_an_export_says_that_it_leaves_a_third_head_out(cli, three_heads, tmp_path):

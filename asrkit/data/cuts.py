@@ -98,8 +98,8 @@ class CutDataset(Dataset[Batch]):
         tracks = list(speech_tracks(_outline(cut)))
         spoken = [said for track in tracks for said in spoken_in(track, cut.duration)]
         spoken.sort(key=lambda said: said.start)
-        asked = (prompt_fields(other_fields(said.supervision)) for said in spoken)
-        if len({tuple(map(fields.get, sorted(PROMPTING))) for fields in asked}) > 1:
+        asked = [prompt_fields(other_fields(said.supervision)) for said in spoken]
+        if any(len({own[name] for own in asked if name in own}) > 1 for name in PROMPTING):
             raise RowError(
                 "its supervisions ask for different tasks. Give each a cut of its own, as "
                 "trim_to_supervisions(keep_overlapping=False) does."
