@@ -259,7 +259,7 @@ def evaluate(
     elif automatic and reason:
         normalized = Normalized.of(raw, AUTOMATIC, automatic=True)
     head = recognizer.head
-    is_read = HEADS[head].takes_prompt or recognizer.prompts.is_rescored
+    is_read = recognizer.prompts.is_read
     return Evaluation(
         recognizer.bundle,
         corpus,

@@ -31,6 +31,12 @@ def choose_head(model: SpeechModel, name: str | None) -> Head:
     return heads_of(model)[name or model.heads[0]]
 
 
+def default_aligner(heads: dict[str, Head]) -> Head | None:
+    """The one of a model's `heads` that does forced alignment, if any gives times."""
+    able = [head for head in heads.values() if head.gives_times]
+    return max(able, key=lambda head: head.alignment_priority, default=None)
+
+
 def shortest_token_seconds(model: SpeechModel) -> float | None:
     """A frame's length if a head of `model` needs a frame for each token, as CTC does."""
     is_limited = any(head.one_token_a_frame for head in heads_of(model).values())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from asrkit.decoding.attention_beam import beam_attention
 from asrkit.decoding.search import MAX_CANDIDATES, Method
 from asrkit.heads.base import BuildPart, Forward, Head, HeadLoss
-from asrkit.nn.cpu.int8 import Int8Linear
+from asrkit.nn.cpu.int8 import uncalibrated
 from asrkit.nn.cpu.products import MIN_WEIGHTS
 from asrkit.nn.decoder import AttentionDecoder
 from asrkit.nn.dispatch import is_plain_linear
@@ -139,8 +139,7 @@ class Attention(Head):
             weight: Any = getattr(layer, "weight", None)
             if is_plain_linear(layer) and weight.numel() >= MIN_WEIGHTS:
                 bias: Any = layer.bias
-                uncalibrated = Int8Linear(weight, bias, torch.zeros_like(weight[:1]), packed=True)
-                self.module.blocks.set_submodule(name, uncalibrated)
+                self.module.blocks.set_submodule(name, uncalibrated(weight, bias))
 
 
 def cross_entropy(options: AttentionOptions, forward: Forward, batch: Batch, step: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asrkit.decoding.search import GREEDY, Method, encode, refuse_bad_scores
-from asrkit.heads import Head, heads_of
+from asrkit.heads import Head, default_aligner, heads_of
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Hypothesis, Padded, Prompt
 
@@ -62,9 +62,7 @@ def decode_with(
             *map(partial(rescored, rescorer, method.rescore, method.nbest), beams, *utterances)
         ]
     refuse_bad_scores(found)
-    aligners = [x for x in heads.values() if x.gives_times]
-    if method.timed and aligners and not head.gives_times:
-        aligner = max(aligners, key=lambda x: x.alignment_priority)
+    if method.timed and not head.gives_times and (aligner := default_aligner(heads)):
         found = [*map(partial(timed, aligner), found, *utterances)]
     return found
 

@@ -18,7 +18,7 @@ from asrkit.errors import UserError
 from asrkit.heads.base import BuildPart, Forward, Head, HeadLoss
 from asrkit.losses import transducer_loss
 from asrkit.losses.transducer.backend import select_backend
-from asrkit.nn.cpu.int8 import Int8Linear
+from asrkit.nn.cpu.int8 import uncalibrated
 from asrkit.nn.cpu.products import MIN_WEIGHTS
 from asrkit.nn.heads import OWN_PREDICTORS, Joint, LstmPredictor, Transducer
 from asrkit.nn.model import SpeechModel
@@ -114,9 +114,6 @@ class Rnnt(Head):
 
         def is_large(weight: Tensor) -> bool:
             return weight.numel() >= MIN_WEIGHTS and weight.shape[1] % 2 == 0
-
-        def uncalibrated(weight: Tensor, bias: Tensor) -> nn.Module:
-            return Int8Linear(weight, bias, torch.zeros_like(weight[:1]), packed=True)
 
         joint, predictor = self.module.joint, self.module.predictor
         if type(joint) is Joint and is_large(joint.output.weight):

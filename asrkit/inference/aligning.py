@@ -13,7 +13,7 @@ from asrkit.data.corpus import Corpus
 from asrkit.data.records import Utterance
 from asrkit.decoding.search import encode
 from asrkit.errors import UserError
-from asrkit.heads import Head, heads_of
+from asrkit.heads import Head, default_aligner, heads_of
 from asrkit.inference.prompts import asks_for, text_language, to_transcribe
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Outcome, Transcript
@@ -33,7 +33,7 @@ NO_ALIGNER = (
 
 def refuse_untimed(recognizer: Recognizer, rows: Iterable[Utterance], kind: str) -> None:
     """Refuse the format `kind`, which needs word times, unless each of `rows` can have them."""
-    if not any(head.gives_times for head in heads_of(recognizer.model).values()):
+    if default_aligner(heads_of(recognizer.model)) is None:
         raise UserError(
             f"The {kind} format needs word times, and {NO_ALIGNER}, or use --format txt or jsonl."
         )
@@ -47,10 +47,9 @@ def refuse_untimed(recognizer: Recognizer, rows: Iterable[Utterance], kind: str)
 
 def choose_aligner(recognizer: Recognizer) -> Head:
     heads, chosen = heads_of(recognizer.model), recognizer.decoding.head
-    if not (able := [head for head in heads.values() if head.gives_times]):
+    if (default := default_aligner(heads)) is None:
         raise UserError(f"`align` needs word times, and {NO_ALIGNER}, or give another MODEL.")
-    default = max(able, key=lambda head: head.alignment_priority)
-    if chosen and heads[chosen] not in able:
+    if chosen and not heads[chosen].gives_times:
         raise UserError(
             f"The {heads[chosen].title} head cannot align. Leave decoding.head out, and the "
             f"{default.title} head will."

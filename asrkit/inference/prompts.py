@@ -10,14 +10,19 @@ from asrkit.errors import UserError, did_you_mean
 from asrkit.heads import Head
 from asrkit.settings import construct
 from asrkit.text.aggregate import AggregateTokenizer
-from asrkit.text.prompts.fields import NAMES, Fields, PromptKeys, prompt_fields
+from asrkit.text.prompts.fields import (
+    LANGUAGES,
+    NAMES,
+    Fields,
+    PromptKeys,
+    asks_to_translate,
+    prompt_fields,
+)
 from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.types import Prompt
 
 log = logging.getLogger(__name__)
-
-LANGUAGES = ("source_lang", "target_lang")
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,16 @@ class PromptCheck:
         # Whether a task suits the languages shows only with a row's own.
         replace(self.prompter, given={k: x for k, x in given.items() if k != "task"}).prompt(None)
         unread = [name for name in given if name not in (*LANGUAGES, "task")]
-        if unread and not (self.head.takes_prompt or self.is_rescored):
+        if unread and not self.is_read:
             raise UserError(
                 f"decoding.{unread[0]} has no effect on the {self.head.title} head, which reads no "
                 "prompt. Leave it out, or choose another decoding.head."
             )
+
+    @property
+    def is_read(self) -> bool:
+        """Whether a head reads the whole prompt, and not only its languages."""
+        return self.head.takes_prompt or self.is_rescored
 
     def with_keys(self, keys: Mapping[str, Any]) -> Self:
         """A copy in which `keys`, from a call in Python, replace those that were given."""
@@ -111,10 +121,6 @@ def part_for(tokenizer: Tokenizer, row: Utterance, language: str | None) -> str 
         return tokenizer.language_for(row.text, language)
     except UserError as error:
         raise UserError(f"{row.origin}: {error}") from None
-
-
-def asks_to_translate(own: Mapping[str, str]) -> bool:
-    return len({own[name] for name in LANGUAGES if name in own}) > 1
 
 
 def asks_for(prompt: Prompt, origin: str) -> str:

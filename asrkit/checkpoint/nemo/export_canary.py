@@ -13,11 +13,11 @@ from asrkit.checkpoint.nemo.weights import ELSEWHERE, NEVER
 from asrkit.settings import TARGET
 from asrkit.text.aggregate import SPECIAL, AggregateTokenizer
 from asrkit.text.prompts.canary import END, PADDING, CanaryFormat
+from asrkit.text.prompts.fields import LANGUAGES
 
 log = logging.getLogger(__name__)
 
 BIAS = ELSEWHERE["attention.output_bias"]
-LANGUAGES = ("source_lang", "target_lang")
 START = "<|startoftranscript|>"
 
 

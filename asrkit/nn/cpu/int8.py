@@ -108,3 +108,8 @@ def has_int8() -> bool:
         cause = first_line(error)
     log.warning(f"torch's int8 product fails on this CPU ({cause}), so int8 saves only memory.")
     return False
+
+
+def uncalibrated(weight: Tensor, bias: Tensor) -> Int8Linear:
+    """For a head's layers, whose inputs no calibration pass reaches."""
+    return Int8Linear(weight, bias, torch.zeros_like(weight[:1]), packed=True)

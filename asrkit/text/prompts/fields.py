@@ -29,8 +29,9 @@ class PromptKeys:
 
 
 NAMES = tuple(key.name for key in fields(PromptKeys))
+LANGUAGES = ("source_lang", "target_lang")
 # A column called `task` or `emotion` may mean anything, so only these show that a row has a prompt.
-PROMPTING = frozenset({"source_lang", "target_lang", "pnc"})
+PROMPTING = frozenset({*LANGUAGES, "pnc"})
 
 
 def prompt_fields(row: Fields | None) -> dict[str, str]:
@@ -40,6 +41,10 @@ def prompt_fields(row: Fields | None) -> dict[str, str]:
     if row.get("taskname"):
         found["task"] = row["taskname"]
     return {name: str(x) if name == "decodercontext" else _word(x) for name, x in found.items()}
+
+
+def asks_to_translate(own: Mapping[str, str]) -> bool:
+    return len({own[name] for name in LANGUAGES if name in own}) > 1
 
 
 def language_field(row: Fields | None) -> str | None:

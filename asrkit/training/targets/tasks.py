@@ -15,8 +15,13 @@ from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.evaluation.prompts import PROMPTS_SHOWN, describe_prompt
 from asrkit.heads import heads_of
-from asrkit.inference.prompts import LANGUAGES, asks_to_translate
-from asrkit.text.prompts.fields import PROMPTING, language_field, prompt_fields
+from asrkit.text.prompts.fields import (
+    LANGUAGES,
+    PROMPTING,
+    asks_to_translate,
+    language_field,
+    prompt_fields,
+)
 from asrkit.text.prompts.format import PromptError, PromptFormat
 from asrkit.text.prompts.prompter import Prompter, prompt_format, section_of
 from asrkit.text.tokenizer import Tokenizer
