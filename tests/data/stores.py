@@ -24,7 +24,8 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.sent = []  # (path, Range header, bytes) of each GET that succeeded
         self.failures = 0  # so many requests get a 503
-        self.hang_ups = 0  # and so many downloads end early, with no length to show it
+        self.failures_after_download = 0  # what each download sets `failures` to
+        self.hang_ups = 0  # so many downloads end early, with no length to show it
         self.has_ranges, self.authorization = True, None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -55,6 +56,7 @@ class _Files(SimpleHTTPRequestHandler):
             return None
         if not (server.has_ranges and (wanted := self.headers["Range"])):
             server.sent.append((self.path, None, file.stat().st_size))
+            server.failures = server.failures_after_download
             return super().send_head()
         first, last = map(int, wanted.removeprefix("bytes=").split("-"))
         content = file.read_bytes()[first : last + 1]

@@ -145,6 +145,15 @@ def test_a_download_that_is_cut_short_is_repeated(server):
     assert server.hang_ups == 0
 
 
+def test_a_download_is_kept_through_an_outage_that_follows_it(server, tmp_path):
+    url = f"{server.url}/audio/a.wav"
+    entry, server.failures_after_download = remote.describe(url), 4
+    with (tmp_path / "copy").open("w+b") as file:
+        remote.download(url, entry, file)
+    assert (len(server.sent), server.failures) == (1, 0)
+    assert (tmp_path / "copy").read_bytes() == (tmp_path / "www/audio/a.wav").read_bytes()
+
+
 @pytest.mark.parametrize("name", ["test-0.parquet", "0.tar"])
 def test_a_shard_that_is_replaced_after_indexing_is_not_read(server, tmp_path, name):
     write_parquet(tmp_path / "www")

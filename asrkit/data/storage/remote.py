@@ -79,11 +79,15 @@ def download(url: str, expected: Entry, file: BinaryIO) -> None:
 
     def fetch(store: Any) -> None:
         store.get_file(url, file.name)
-        _compare(url, expected, store)
-        if expected.size not in (0, size := file.seek(0, os.SEEK_END)):
+        if not expected.size:  # nothing else would show that it sent an error page
+            _compare(url, expected, store)
+        elif (size := file.seek(0, os.SEEK_END)) != expected.size:
+            _compare(url, expected, store)
             raise OSError(f"it sent {size:,} of {expected.size:,} bytes")
 
     _request_known(url, fetch)
+    if expected.size:  # a request of its own, so that an outage now does not repeat the download
+        require_unchanged(url, expected)
 
 
 def read_range(url: str, start: int, end: int, expected: Entry) -> bytes:
