@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self
 
+from asrkit.text.prompts.fields import LANGUAGES
 from asrkit.text.prompts.format import (
     TRAIN_ON_IT,
     Defaults,
@@ -75,7 +76,7 @@ class CanaryFormat:
     def completed(self, asked: Mapping[str, str], language: str | None = None) -> dict[str, str]:
         """A language that is asked for alone is transcribed, unless the default translates."""
         slots = {"source_lang": "en", "emotion": "emo:undefined"} | SWITCHES | self.defaults
-        if language and not asked.keys() & {"source_lang", "target_lang"}:
+        if language and not asked.keys() & LANGUAGES:
             asked = {**asked, "source_lang": self.source_for(language)}
         if slots.setdefault("target_lang", slots["source_lang"]) == slots["source_lang"]:
             slots["target_lang"] = asked.get("source_lang", slots["source_lang"])
@@ -106,7 +107,7 @@ class CanaryFormat:
 
     def pieces_for(self, rows: Iterable[Mapping[str, str]]) -> list[str]:
         complete = [*map(self.completed, rows)]
-        for name in (row[x] for row in complete for x in ("source_lang", "target_lang")):
+        for name in (row[x] for row in complete for x in LANGUAGES):
             if not language_of_token(f"<|{name}|>"):
                 raise PromptError(
                     f"{name[:40]!r} is no language's code. Write one such as en or pt-BR."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from asrkit.settings import Count, CountOrZero, Range
-from asrkit.text.prompts.fields import language_field
+from asrkit.text.prompts.fields import LANGUAGES, language_field
 from asrkit.text.prompts.format import (
     Defaults,
     PromptError,
@@ -38,7 +38,7 @@ class LanguageFormat:
     languages: Languages  # several names may share an index
     defaults: Defaults = field(default_factory=dict)
 
-    slots = ("source_lang", "target_lang")
+    slots = LANGUAGES
     required = ()  # `auto` is right for any row, and without it `prompt` asks for a language
 
     def __post_init__(self) -> None:
