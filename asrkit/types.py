@@ -74,6 +74,14 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Pronunciations:
+    """A transcript word by word, for the losses that sum over several token sequences."""
+
+    words: list[list[list[int]]]  # each word's one or more token sequences, none of them empty
+    silence: int | None = None  # a token that may come at the start and after each word
+
+
+@dataclass(frozen=True)
 class Batch:
     """Utterances ready for the model. It is empty if none of its audio could be read.
 

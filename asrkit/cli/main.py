@@ -29,7 +29,9 @@ COMMANDS = {
     "train": "train a model, or resume the run in run_dir",
     "finetune": "fine-tune a pretrained model, such as a .nemo file",
     "evaluate": "score a model on data that has transcripts",
+    "score": "score hypotheses from any system, or compare two systems",
     "transcribe": "turn audio into text",
+    "segment": "cut long recordings into training utterances, with or without a transcript",
     "align": "time each word of a transcript, by forced alignment",
     "lm": "build an n-gram language model, for shallow fusion",
     "check": "find every fault in a corpus",
@@ -39,7 +41,7 @@ COMMANDS = {
     "export": "write a model for ONNX runtimes, Transformers or NeMo",
     "doctor": "check the installation, the device and the loss",
 }
-SHARED_BY_RANKS = ("train", "finetune", "evaluate", "transcribe", "align")
+SHARED_BY_RANKS = ("train", "finetune", "evaluate", "transcribe", "segment", "align")
 HARDLY_ANY_MEMORY = 2**25  # bytes; imports and threads then fail with errors of any kind
 HELP = "\n".join(
     [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Self
 
 from asrkit.checkpoint.model_file import ModelBundle
@@ -119,6 +120,11 @@ class Transcript:
         nbest = [Alternative(text, round(sum(scores), 4), fault)] if scores else []
         left_out += sum(chunk.left_out for _, chunk in chunks)
         return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)), fault)
+
+
+def mean_confidence(words: Sequence[Word]) -> float:
+    """The `confidence` of a manifest's row. A hypothesis with no words has none."""
+    return round(fmean(word.confidence for word in words), 4) if words else 0.0
 
 
 def describe_fault(transcript: Transcript, name: str) -> str:

@@ -10,7 +10,8 @@ from itertools import accumulate
 from typing import Self
 
 from asrkit.errors import UserError
-from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer, split_words
+from asrkit.text.sentencepiece import WORD_START, SentencePieceTokenizer, split_words, word_by_word
+from asrkit.types import Pronunciations
 
 SPECIAL = "spl_tokens"  # the name of the part that holds the prompts' tokens
 SPECIAL_TOKEN = re.compile(r"(<\|[^<>|]+\|>)")
@@ -127,6 +128,10 @@ class AggregateTokenizer:
         name = self.language_for(word, language)
         tokens = self.parts[name].encode_word(self.without_special(word), is_first=is_first)
         return [self.offsets[name] + token for token in tokens]
+
+    def pronunciations(self, text: str, language: str | None = None) -> Pronunciations:
+        tokens = self.encode_known(text, language)
+        return word_by_word(tokens, [self.pieces[token] for token in tokens])
 
     def unknown_characters(self, text: str, language: str | None = None) -> Counter[str]:
         part = self.parts[self.language_for(text, language)]

@@ -6,15 +6,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import sentencepiece
 
+from asrkit.cjk import UNSPACED
 from asrkit.errors import UserError, first_line
 from asrkit.settings import Count
 from asrkit.text.composition import Alphabet, composed
 from asrkit.text.tags import OTHER_UNKNOWN, RESERVED, TAG, UNKNOWN, tags_to_learn, without_tags
+from asrkit.types import Pronunciations
 
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 # A mark in a field that SentencePiece ignores, so that it goes wherever the tokenizer does.
@@ -161,6 +164,10 @@ class SentencePieceTokenizer:
         needs_space = not (is_first or has_start or space == self.unknown_id)
         return [space, *tokens] if needs_space or not tokens else tokens
 
+    def pronunciations(self, text: str, language: str | None = None) -> Pronunciations:
+        tokens = self.encode_known(text)
+        return word_by_word(tokens, self.processor.id_to_piece(tokens))
+
     @property
     def pieces(self) -> list[str]:
         return self.processor.id_to_piece(list(range(len(self))))
@@ -237,6 +244,18 @@ def split_words(
             else:
                 words.append((word, span))
     return words
+
+
+def word_by_word(tokens: list[int], pieces: Sequence[str]) -> Pronunciations:
+    """`pieces` are the texts of `tokens`. In a script without spaces, each is a word."""
+    starts = [
+        n
+        for n, piece in enumerate(pieces)
+        if n == 0
+        or piece.startswith(WORD_START)
+        or (UNSPACED.match(piece) and pieces[n - 1] != WORD_START)
+    ]
+    return Pronunciations([[tokens[a:b]] for a, b in pairwise([*starts, len(tokens)])])
 
 
 def with_words(pieces: Sequence[str], texts: Sequence[str], size: int) -> list[str]:

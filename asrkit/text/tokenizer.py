@@ -7,6 +7,7 @@ from typing import Protocol
 from asrkit.errors import UserError
 from asrkit.text.aggregate import AggregateTokenizer
 from asrkit.text.sentencepiece import SentencePieceTokenizer
+from asrkit.types import Pronunciations
 
 
 class Tokenizer(Protocol):
@@ -48,6 +49,9 @@ class Tokenizer(Protocol):
 
     def encode_word(self, word: str, *, is_first: bool, language: str | None = None) -> list[int]:
         """As `encode_known` for one word of a reference, but with at least one token to align."""
+
+    def pronunciations(self, text: str, language: str | None = None) -> Pronunciations:
+        """The tokens of `encode_known` word by word, with any others that a word may have."""
 
     def is_space(self, token: int) -> bool:
         """Whether `token` only separates words."""

@@ -1,0 +1,1 @@
+"""From long recordings, with or without a loose transcript, to training utterances."""
