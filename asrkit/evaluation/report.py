@@ -14,8 +14,7 @@ import soundfile
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.records import RowError, Utterance
 from asrkit.evaluation.curves import metrics_beside, run_charts
-from asrkit.evaluation.evaluate import Evaluation, Scored, figures
-from asrkit.evaluation.prompts import prompt_lines
+from asrkit.evaluation.result import Result, Scored, figures
 from asrkit.metrics.analysis import Comparison, Edit
 from asrkit.metrics.error_counts import Score
 
@@ -25,7 +24,7 @@ DURATION_BOUNDS = (1, 2, 4, 8, 16, 32)
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; media-src data:"
 
 
-def report_page(model: str, evaluations: Sequence[Evaluation]) -> str:
+def report_page(model: str, results: Sequence[Result]) -> str:
     charts = run_charts(metrics) if (metrics := metrics_beside(model)) else {}
     return "\n".join(
         [
@@ -35,43 +34,45 @@ def report_page(model: str, evaluations: Sequence[Evaluation]) -> str:
             f"<title>Errors of {escape(model)}</title>",
             f"<style>{Path(__file__).with_suffix('.css').read_text()}</style>",
             f"<h1>Errors of {escape(model)}</h1>",
-            f'<p class="note">Model: {escape(evaluations[0].describe_model())}</p>',
+            f'<p class="note">Model: {escape(results[0].describe_model() or "")}</p>',
             columns(charts),
-            *(part for evaluation in evaluations for part in corpus_section(evaluation)),
+            *(part for result in results for part in corpus_section(result)),
             "</html>",
         ]
     )
 
 
-def corpus_section(evaluation: Evaluation) -> Iterator[str]:
-    normalized = evaluation.normalized
-    shown = normalized or evaluation.raw
+def corpus_section(result: Result) -> Iterator[str]:
+    normalized = result.normalized
+    shown = normalized or result.raw
     pairs = shown.tasks.pairs
-    yield f"<h2>{escape(evaluation.corpus.path)}</h2>"
-    if len(evaluation.raw.main.rows) < len(evaluation.raw.rows):
-        yield f"<h3>The {len(evaluation.raw.main.rows):,} utterances that transcribe</h3>"
-    yield overview(evaluation)
-    if len(pairs) > 1 or evaluation.raw.tasks.quality:
-        yield from by_pair(evaluation)
-    yield from (f'<p class="note">{escape(x)}</p>' for x in prompt_lines(evaluation.prompts))
-    yield from (f"<p>{escape(note)}</p>" for note in evaluation.notes())
+    yield f"<h2>{escape(result.corpus.path)}</h2>"
+    if len(result.raw.main.rows) < len(result.raw.rows):
+        yield f"<h3>The {len(result.raw.main.rows):,} utterances that transcribe</h3>"
+    yield overview(result)
+    if len(pairs) > 1 or result.raw.tasks.quality:
+        yield from by_pair(result)
+    yield from (f'<p class="note">{escape(x)}</p>' for x in result.conditions())
+    yield from (f"<p>{escape(note)}</p>" for note in result.notes())
     text = f"normalised text ({', '.join(normalized.steps)})" if normalized else "raw text"
-    unread = f" {len(evaluation.unreadable):,} could not be read." if evaluation.unreadable else ""
+    summary = result.summary()
+    head = f", with the {summary['head']} head" if "head" in summary else ""
+    unread = f" {summary['unreadable']:,} could not be read." if summary.get("unreadable") else ""
     yield (
-        f'<p class="note">{len(evaluation.raw.rows):,} utterances, with the {evaluation.head} head.'
+        f'<p class="note">{len(result.raw.rows):,} utterances{head}.'
         f"{unread} What follows is of the {text}.</p>"
     )
     if len(pairs) < 2:
-        yield from errors_of(evaluation, shown)
+        yield from errors_of(result, shown)
         return
     for pair in pairs:
-        yield f"<h2>{escape(f'{evaluation.corpus.path}: {pair.task} {pair}')}</h2>"
-        yield from errors_of(evaluation, shown.of_pair(pair), len(pairs))
+        yield f"<h2>{escape(f'{result.corpus.path}: {pair.task} {pair}')}</h2>"
+        yield from errors_of(result, shown.of_pair(pair), len(pairs))
 
 
-def errors_of(evaluation: Evaluation, scored: Scored, sections: int = 1) -> Iterator[str]:
+def errors_of(result: Result, scored: Scored, sections: int = 1) -> Iterator[str]:
     """One of a corpus's `sections`, which share the limits on utterances and on audio."""
-    utterances, shown = [evaluation.corpus[row] for row in scored.rows], scored.comparison
+    utterances, shown = [result.corpus[row] for row in scored.rows], scored.comparison
     confusions = [
         (f"{reference or '(inserted)'} → {hypothesis or '(deleted)'}", f"{count:,}")
         for (reference, hypothesis), count in shown.confusions().most_common(MAX_ROWS)
@@ -81,13 +82,13 @@ def errors_of(evaluation: Evaluation, scored: Scored, sections: int = 1) -> Iter
     if any(utterance.speaker for utterance in utterances):
         tables["WER by speaker, worst first"] = by_speaker(utterances, shown)
     yield columns(tables)
-    faults = [(evaluation.faults or {}).get(row) for row in scored.rows]
+    faults = [(result.faults or {}).get(row) for row in scored.rows]
     yield from worst_utterances(utterances, shown, faults, sections)
 
 
-def by_pair(evaluation: Evaluation) -> Iterator[str]:
+def by_pair(result: Result) -> Iterator[str]:
     rows = []
-    for name, scored in {"raw": evaluation.raw, "normalised": evaluation.normalized}.items():
+    for name, scored in {"raw": result.raw, "normalised": result.normalized}.items():
         for task in scored.figures()["tasks"] if scored else ():
             pair = "{task} {source_lang}-{target_lang}".format(**task)
             rates = [f"{task[key]:.2%}" for key in ("wer", "cer")]
@@ -95,7 +96,7 @@ def by_pair(evaluation: Evaluation) -> Iterator[str]:
             rows.append([pair, name, f"{task['utterances']:,}", *rates, *scores])
     yield "<h3>By task and language pair</h3>"
     yield table(["task", "text", "utterances", "WER", "CER", "BLEU", "chrF"], rows)
-    if quality := evaluation.raw.tasks.quality:
+    if quality := result.raw.tasks.quality:
         yield (
             f'<p class="note">sacrebleu: BLEU {escape(quality.bleu_signature)}; chrF '
             f"{escape(quality.chrf_signature)}. A translation can be right in other words than "
@@ -103,10 +104,10 @@ def by_pair(evaluation: Evaluation) -> Iterator[str]:
         )
 
 
-def overview(evaluation: Evaluation) -> str:
-    sides = {"raw": figures(evaluation.raw.main.comparison)}
-    if evaluation.normalized:
-        sides["normalised"] = figures(evaluation.normalized.main.comparison)
+def overview(result: Result) -> str:
+    sides = {"raw": figures(result.raw.main.comparison)}
+    if result.normalized:
+        sides["normalised"] = figures(result.normalized.main.comparison)
     rows = []
     for name, found in sides.items():
         ends = [f"{end:.2%}" for end in found["wer_interval"] or ()]

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from asrkit.metrics.error_counts import Score
 from asrkit.metrics.translation import Quality, Translation
-from asrkit.types import Prompt
+
+if TYPE_CHECKING:
+    from asrkit.types import Prompt  # loads torch
 
 
 class Pair(NamedTuple):
@@ -90,7 +92,7 @@ class TaskScores:
         return next(iter(self.qualities.values()), None)
 
 
-def pairs_of(prompts: Sequence[Prompt], rows: int) -> list[Pair]:
+def pairs_of(prompts: Sequence["Prompt"], rows: int) -> list[Pair]:
     """One for each row. `prompts` is empty for a model that takes none."""
     return [Pair(prompt.source_lang, prompt.target_lang) for prompt in prompts] or [NO_PAIR] * rows
 

@@ -14,7 +14,8 @@ from asrkit.data.records import Utterance
 from asrkit.decoding.search import encode
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
-from asrkit.evaluation.evaluate import nothing_left_to_score, nothing_to_score
+from asrkit.evaluation.evaluate import nothing_to_score
+from asrkit.evaluation.result import nothing_left_to_score
 from asrkit.heads import HEADS
 from asrkit.heads.search import decode
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
