@@ -32,7 +32,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` once the block has ended without an error."""
     target, partial = target_and_partial(path)
     try:
-        if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
+        if is_stream(path):
             with path.open("wb") as file:
                 yield file
             return
@@ -48,6 +48,22 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe or a device, which must not be replaced."""
+    return os.path.exists(path) and not path.is_file()  # noqa: PTH110 (pathlib's may raise)
+
+
+def refuse_unwritable(path: Path) -> None:
+    """For before long work. An `atomic_write` opened so early would leave its file to a kill."""
+    if not is_stream(path):
+        _, partial = target_and_partial(path)
+        try:
+            partial.touch()
+            partial.unlink()
+        except OSError as error:
+            raise cannot_write(path, error) from error
 
 
 def link_file(source: Path, path: Path) -> None:

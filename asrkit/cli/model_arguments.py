@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asrkit.cli.console import Parser
@@ -10,7 +11,7 @@ from asrkit.config.composition import split_overrides
 from asrkit.data.options import READ_KEYS_HELP, read_keys
 from asrkit.distributed.launch import Job, launch
 from asrkit.errors import UserError
-from asrkit.files import expand_home
+from asrkit.files import expand_home, is_stream
 from asrkit.logs import log_to_stderr
 from asrkit.memory import is_out_of_memory
 from asrkit.settings import flatten
@@ -75,24 +76,35 @@ def paths_read(options: argparse.Namespace) -> list[str]:
 Command = Callable[[argparse.Namespace, "Recognizer"], int]
 
 
-def run_with_recognizer(command: Command, options: argparse.Namespace, *, cuts: bool = True) -> int:
+def run_with_recognizer(
+    command: Command, options: argparse.Namespace, *, cuts: bool = True, resumes: bool = False
+) -> int:
     """On every rank, each with a recognizer for its shard of the input.
 
     `cuts` says whether the command cuts long audio, and so whether `decoding.window` saves memory.
+    With `resumes`, what is decoded is kept beside `options.output` until the command has returned,
+    and a stop signal pre-empts the job.
     """
-    job = Job(partial(_on_rank, command, options, cuts), log_to_stderr, "asrkit.inference.config")
+    output = options.output if resumes else None
+    work = partial(_on_rank, command, options, cuts, output)
+    resumable = output is not None and not is_stream(output)
+    job = Job(work, log_to_stderr, "asrkit.inference.config", resumable, uses_nccl=False)
     return launch(job, options.config["trainer"])
 
 
-def _on_rank(command: Command, options: argparse.Namespace, cuts: bool, ranks: "Ranks") -> int:
+def _on_rank(
+    command: Command, options: argparse.Namespace, cuts: bool, output: Path | None, ranks: "Ranks"
+) -> int:
     from asrkit.inference.config import configured_recognizer  # loads torch
+    from asrkit.inference.resuming.journal import resuming
 
     timed = vars(options).get("format", "txt") != "txt"
     recognizer = configured_recognizer(
         options.model, options.config, ranks, trust_code=options.trust_code, timed=timed
     )
     try:
-        return command(options, recognizer)
+        with resuming(recognizer, output):
+            return command(options, recognizer)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

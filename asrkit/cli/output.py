@@ -12,7 +12,7 @@ from asrkit.cli.console import Parser, user_path
 from asrkit.cli.model_arguments import paths_read
 from asrkit.cli.overwriting import refuse_to_overwrite, refuse_to_overwrite_audio
 from asrkit.errors import UserError
-from asrkit.files import atomic_write
+from asrkit.files import atomic_write, refuse_unwritable
 
 if TYPE_CHECKING:
     from asrkit.data.corpus import Corpus
@@ -67,16 +67,17 @@ def write(
     if not is_rank_zero:
         work()
         return 0
-    # Opened first, so that an output that cannot be written is refused before the work.
+    if options.output:
+        refuse_unwritable(options.output)
+    outcomes = work()
+    failures = [outcome for outcome in outcomes if isinstance(outcome, UserError)]
+    if len(failures) == len(outcomes):
+        others = f" The other {len(failures) - 1} failed too." if len(failures) > 1 else ""
+        raise UserError(f"{failures[0]}{others}")
+    for message in (messages := [*complaints(outcomes, chain(*corpora), kind)]):
+        log.error("%s", message)
+    texts = render(outcomes, chain(*corpora), kind)
     with atomic_write(options.output) if options.output else nullcontext(sys.stdout.buffer) as file:
-        outcomes = work()
-        failures = [outcome for outcome in outcomes if isinstance(outcome, UserError)]
-        if len(failures) == len(outcomes):
-            others = f" The other {len(failures) - 1} failed too." if len(failures) > 1 else ""
-            raise UserError(f"{failures[0]}{others}")
-        for message in (messages := [*complaints(outcomes, chain(*corpora), kind)]):
-            log.error("%s", message)
-        texts = render(outcomes, chain(*corpora), kind)
         file.writelines(text.encode() for text in texts)
         file.flush()
     return 1 if messages else 0

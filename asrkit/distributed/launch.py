@@ -37,6 +37,7 @@ class Job(Generic[Result]):
     prepare: Callable[[], None]  # sets up a process that `launch` has started
     imports: str  # a module that `work` needs, imported once for all local ranks
     resumable: bool = False  # whether a stop signal pre-empts the job, and does not kill it
+    uses_nccl: bool = True  # on GPUs, as training does
 
     def run(self, world: World, report: Report = log_failure) -> Result:
         """Be one rank of `world`."""
@@ -72,7 +73,7 @@ def launch(job: Job[Result], trainer: Any) -> Result:
             return spawn(job, count)
         if world.launcher is None and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
             log.warning("This Slurm job has several tasks, and one is used. For all, use srun.")
-        if job.resumable and world.rank == 0 and binds_gpus(world):  # only training uses NCCL
+        if job.resumable and job.uses_nccl and world.rank == 0 and binds_gpus(world):
             log.warning(
                 "--gpus-per-task, --ntasks-per-gpu or --gpu-bind hides each task's GPU from the "
                 "others on its node, so NCCL may fail (invalid device ordinal) or be slow. Ask for "

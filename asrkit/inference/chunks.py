@@ -13,6 +13,7 @@ from asrkit.data.audio.vad import find_chunks
 from asrkit.data.records import Utterance
 from asrkit.data.sampling.plan import plan_in_length_order
 from asrkit.errors import UserError
+from asrkit.inference.stored_features import overlapping_spans
 from asrkit.inference.transcript import Outcome, Transcript
 from asrkit.inference.words import join_texts
 from asrkit.types import Padded, Prompt
@@ -38,6 +39,17 @@ def report_left_out(outcomes: list[Outcome], seconds: float) -> None:
         log.info(
             f"The VAD left out {total:,.1f} s of {seconds:,.1f} s as silence, {where}in {most.id}."
         )
+
+
+def cut_clip(
+    clip: np.ndarray, rate: int, window: float, is_audio: bool
+) -> list[tuple[float, np.ndarray]]:
+    """The chunks of long audio or stored features in memory, each with its start time."""
+    if is_audio:
+        spans = find_chunks(levels_of(clip, rate), window)
+    else:
+        spans = overlapping_spans(len(clip) / rate, window)
+    return [(start, clip[round(start * rate) : round(end * rate)]) for start, end in spans]
 
 
 def joined(

@@ -18,9 +18,8 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.audio.agc import with_agc
 from asrkit.data.audio.downmix import describe_differing
-from asrkit.data.audio.levels import levels_of
 from asrkit.data.audio.loading import check_sample_rate
-from asrkit.data.audio.vad import chunks_of, find_chunks
+from asrkit.data.audio.vad import chunks_of
 from asrkit.data.corpus import Corpus
 from asrkit.data.dataset import SpeechDataset, batch_loader
 from asrkit.data.records import Channels, RowError, Utterance
@@ -34,20 +33,20 @@ from asrkit.distributed.collectives import Ranks
 from asrkit.distributed.device import find_device
 from asrkit.errors import UserError
 from asrkit.heads.search import search
-from asrkit.inference.chunks import Decoded, Halving, joined, report_left_out
+from asrkit.inference.chunks import Decoded, Halving, cut_clip, joined, report_left_out
 from asrkit.inference.inputs import Audio, clips_of, read_inputs
 from asrkit.inference.options import Decoding, refuse_offline_head
 from asrkit.inference.precision import InferencePrecision, convert_weights, dtypes_of
 from asrkit.inference.prompts import PromptCheck
+from asrkit.inference.resuming.journal import Journal
 from asrkit.inference.stored_features import (
     format_of_model,
     no_audio,
     overlapping_chunks,
-    overlapping_spans,
     read_feature_inputs,
     without_overlaps,
 )
-from asrkit.inference.stream import Stream, transcribe_in_blocks
+from asrkit.inference.stream import Stream, refuse_unstreamable, transcribe_in_blocks
 from asrkit.inference.transcript import Outcome, Transcript, describe_fault
 from asrkit.kernels.tf32 import allow_tf32
 from asrkit.settings import check_path, check_type, check_value
@@ -110,6 +109,7 @@ class Recognizer:
     weight_type: torch.dtype = torch.float32  # to which the bundle's encoder is converted
     tf32: bool = True
     timed: bool = True  # if not, words get times only where the search itself finds them
+    journal: Journal = field(default_factory=Journal)  # see `resuming`
 
     def __post_init__(self) -> None:
         self.model = self.bundle.model
@@ -133,15 +133,7 @@ class Recognizer:
             self.halving = Halving(rate, self.batch_duration, trained, tells)
         if self.decoding.stream:
             refuse_offline_head(self.model, head)
-            prompts = [Prompt((), "", "")]  # never read: rows bring their own
-            Stream(self.bundle, self.head, self.model.sample_rate, prompts)  # or an offline model
-            is_changed = {
-                "trainer.precision": {self.precision, self.weight_type} != {torch.float32},
-                "data.num_workers": self.num_workers != 0,
-                "data.batch_duration": self.batch_duration != Recognizer.batch_duration,
-            }
-            if changed := [key for key in is_changed if is_changed[key]]:
-                raise UserError(f"{changed[0]} has no effect beside decoding.stream. Leave it out.")
+            refuse_unstreamable(self)
         convert_weights(self.model, self.weight_type, self.device)
         self.model.to(self.device).eval()
 
@@ -239,7 +231,7 @@ class Recognizer:
         differing: set[str] = set()
         if self.decoding.stream:
             work = partial(self.stream_row, differing=differing)
-            outcomes = self.for_each(whole, [*range(len(whole))], work, "Streaming")
+            outcomes = self.for_each(whole, range(len(whole)), work, "Streaming", differing)
         else:
             outcomes = self.transcribe_in_batches(whole, differing)
         self.warn_of_channels(differing)
@@ -272,20 +264,23 @@ class Recognizer:
         vad = partial(chunks_of, window=self.window, differing=differing)
         if self.feature_format:
             vad = partial(overlapping_chunks, window=self.window)
-        cut = self.for_each(whole, np.flatnonzero(is_long).tolist(), vad, "Finding speech (VAD)")
+        long_rows = np.flatnonzero(is_long).tolist()
+        cut = self.for_each(whole, long_rows, vad, "Finding speech (VAD)", differing)
         chunks = [chunk for own in cut.values() if isinstance(own, list) for chunk in own]
         dataset = SpeechDataset([*whole.corpora, Corpus.of(chunks)], sample_rate=rate, agc=self.agc)
-        chunk_rows = np.arange(len(whole), len(dataset))
-        outcomes: dict[int, Outcome] = {}
-        for batch in self.batches(dataset, np.concatenate([np.flatnonzero(~is_long), chunk_rows])):
+        chunk_rows = range(len(whole), len(dataset))
+        rows = [*np.flatnonzero(~is_long).tolist(), *chunk_rows]
+        done, outcomes = self.journal.recall(dataset, rows, differing), dict[int, Outcome]()
+        for batch in self.batches(dataset, np.array([x for x in rows if x not in done], np.int64)):
             prompts = self.prompter.prompts(batch.fields)
             are_chunks = [row >= len(whole) for row in batch.rows]
             found = self.decode_and_halve(batch.audio, batch.ids, prompts, are_chunks)
-            outcomes.update(zip(batch.rows, found, strict=True))
+            outcomes.update(decoded := dict(zip(batch.rows, found, strict=True)))
             outcomes.update({row: UserError(why) for row, why in batch.unreadable.items()})
             differing |= batch.differing_channels
-        outcomes = self.ranks.merge(outcomes)
-        of_chunks = (outcomes[row] for row in chunk_rows.tolist())
+            self.journal.record(dataset, decoded, differing)
+        outcomes = self.ranks.merge(outcomes) | done
+        of_chunks = (outcomes[row] for row in chunk_rows)
         for row, own in cut.items():
             outcomes[row] = (
                 own
@@ -303,17 +298,25 @@ class Recognizer:
         return Transcript.join(utterance_id, chunks, left_out)
 
     def for_each(
-        self, data: SpeechDataset, rows: list[int], work: Callable[[Utterance], Result], title: str
+        self,
+        data: SpeechDataset,
+        rows: Sequence[int],
+        work: Callable[[Utterance], Result],
+        title: str,
+        differing: set[str],
     ) -> dict[int, Result | UserError]:
         """Shard `rows` across the ranks, and return the results of all of them in row order."""
         results: dict[int, Result | UserError] = {}
+        done = self.journal.recall(data, rows, differing)
+        rows = [row for row in rows if row not in done]
         for row in self.bar(rows[self.ranks.shard], desc=title, unit=" files"):
             utterance = data.utterance(row)
             try:
                 results[row] = work(utterance)
+                self.journal.record(data, {row: results[row]}, differing)
             except RowError as error:
                 results[row] = UserError(f"{utterance.origin}: {error}")
-        return dict(sorted(self.ranks.merge(results).items()))
+        return dict(sorted((self.ranks.merge(results) | done).items()))
 
     def batches(self, dataset: SpeechDataset, rows: np.ndarray) -> Iterator[Batch]:
         """This rank's shard of the batches of `rows`, which are sorted by duration."""
@@ -344,17 +347,13 @@ class Recognizer:
                 (stream := self.stream()).feed(clip)
                 yield key, stream.finish(str(key))
             return
-        rate, chunks = self.model.sample_rate, []
+        rate, is_audio = self.model.sample_rate, not self.feature_format
         long = {key for key, clip in clips.items() if len(clip) > self.longest_uncut * rate}
         left_out = {key: len(clip) / rate for key, clip in clips.items()}
+        chunks = []
         for key, clip in clips.items():
-            spans = [(0.0, len(clip) / rate)]
-            if key in long and self.feature_format:
-                spans = overlapping_spans(len(clip) / rate, self.window)
-            elif key in long:
-                spans = find_chunks(levels_of(clip, rate), self.window)
-            for start, end in spans:
-                part = clip[round(start * rate) : round(end * rate)]
+            parts = cut_clip(clip, rate, self.window, is_audio) if key in long else [(0.0, clip)]
+            for start, part in parts:
                 chunks.append((key, start, with_agc(part, rate) if self.agc else part))
                 left_out[key] -= len(part) / rate
         durations = np.array([len(samples) / rate for *_, samples in chunks])

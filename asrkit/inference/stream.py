@@ -1,6 +1,7 @@
 """Streaming recognition: text while the audio is still arriving."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import soxr
@@ -18,6 +19,9 @@ from asrkit.inference.words import token_texts
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.nn.streaming import EncoderStream, FeatureStream, obstacles_to_streaming
 from asrkit.types import Padded, Prompt
+
+if TYPE_CHECKING:
+    from asrkit.inference.recognizer import Recognizer
 
 OPEN_WORDS = 2  # later tokens can still lengthen the last word, or attach it to the one before
 OPEN_TOKENS = 16
@@ -127,6 +131,19 @@ class Stream:
         """Search the encoder's next states, (frames, dim)."""
         batch = Padded(encoded[None], torch.tensor([len(encoded)]))
         self.search.add(refuse_non_finite(self.model.conditioned(batch, self.prompts).values[0]))
+
+
+def refuse_unstreamable(recognizer: "Recognizer") -> None:
+    """Refuse an offline model, and the keys that have no effect beside `decoding.stream`."""
+    prompts = [Prompt((), "", "")]  # never read: rows bring their own
+    Stream(recognizer.bundle, recognizer.head, recognizer.model.sample_rate, prompts)
+    is_changed = {
+        "trainer.precision": {recognizer.precision, recognizer.weight_type} != {torch.float32},
+        "data.num_workers": recognizer.num_workers != 0,
+        "data.batch_duration": recognizer.batch_duration != type(recognizer).batch_duration,
+    }
+    if changed := [key for key in is_changed if is_changed[key]]:
+        raise UserError(f"{changed[0]} has no effect beside decoding.stream. Leave it out.")
 
 
 def transcribe_in_blocks(

@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
     meaning = "an audio or video file, a folder of them, or DATA as for `evaluate`"
     options = model_arguments.parse(parser, arguments, "INPUT", meaning)
     output.check_arguments(parser, options, output.FORMATS)
-    return model_arguments.run_with_recognizer(transcribe, options)
+    return model_arguments.run_with_recognizer(transcribe, options, resumes=True)
 
 
 def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
