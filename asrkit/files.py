@@ -11,6 +11,7 @@ from asrkit.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
 MODEL_SUFFIXES = (".safetensors", ".ckpt", ".nemo")
+TRANSCRIPT_SUFFIXES = (".txt", ".srt", ".vtt")  # beside a recording, of which the first is read
 # A video counts as audio, since its sound is read.
 AUDIO_SUFFIXES = (
     *(".wav", ".wave", ".flac", ".mp3", ".opus", ".ogg", ".oga", ".sph", ".nist"),

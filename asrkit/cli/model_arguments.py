@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
+from asrkit.config.overrides import exists
 from asrkit.data.options import READ_KEYS_HELP, read_keys
 from asrkit.distributed.launch import Job, launch
 from asrkit.errors import UserError
@@ -15,8 +16,10 @@ from asrkit.files import expand_home, is_stream
 from asrkit.logs import log_to_stderr
 from asrkit.memory import is_out_of_memory
 from asrkit.settings import flatten
+from asrkit.urls import is_url, redacted
 
 if TYPE_CHECKING:
+    from asrkit.data.corpus import Corpus
     from asrkit.distributed.collectives import Ranks
     from asrkit.inference.recognizer import Recognizer
 
@@ -64,6 +67,27 @@ def parse(
 def reader_keys(options: argparse.Namespace, recognizer: "Recognizer") -> dict[str, Any]:
     """The keys that `open_corpus` and `open_input` take."""
     return read_keys(options.config["data"]) | {"features": bool(recognizer.model.precomputed)}
+
+
+def open_inputs(
+    options: argparse.Namespace, recognizer: "Recognizer", **keys: Any
+) -> list["Corpus"]:
+    """Each INPUT. `keys` are of `ReadOptions`."""
+    # These imports are deferred, so that --help answers at once.
+    from asrkit.data.corpus import Corpus
+    from asrkit.data.index import open_input
+    from asrkit.data.readers.audio_files import has_audio_suffix
+    from asrkit.data.records import Utterance
+    from asrkit.data.storage.paths import RemotePath
+
+    def opened(path: str) -> Corpus:
+        is_one_file = has_audio_suffix(redacted(path)) and not {*"{*"} & {*redacted(path)}
+        if is_one_file and not (RemotePath(path).exists() if is_url(path) else exists(path)):
+            missing = Utterance(redacted(path), path, path, 0, duration=0.0)
+            return Corpus.of([missing])  # it fails alone
+        return open_input(path, **reader_keys(options, recognizer), **keys)
+
+    return [*map(opened, options.inputs)]
 
 
 def paths_read(options: argparse.Namespace) -> list[str]:

@@ -52,6 +52,8 @@ class ReadOptions(ReadKeys):
     features: bool = False  # the model takes stored features, so rows need those and no audio
     text_only: bool = False  # only transcripts are wanted, so rows need neither
     whole_files: bool = False  # a row's start, end and channel only tell where it was cut from
+    long_texts: bool = False  # a row may be a recording of hours, with all its text
+    text_files: bool = False  # the transcripts that lie beside audio files will be read
 
     def check_url(self, url: str, listed_in: str) -> None:
         """Raise `RowError` unless the file `listed_in` may reach `url`, or this path."""

@@ -57,4 +57,5 @@ def configured_recognizer(
             timed=timed,
         )
 
-    return construct(build, {k: v for k, v in config.items() if k not in ("scoring", "model")}, "")
+    others = ("scoring", "segment", "model")
+    return construct(build, {k: v for k, v in config.items() if k not in others}, "")

@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING
 
 from asrkit.cli import model_arguments, output
 from asrkit.cli.console import Parser
-from asrkit.config.overrides import exists
-from asrkit.urls import is_url, redacted
 
 if TYPE_CHECKING:
     from asrkit.inference.recognizer import Recognizer
@@ -33,22 +31,10 @@ def main(arguments: list[str]) -> int:
 
 def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     # These imports are deferred, so that --help answers at once.
-    from asrkit.data.corpus import Corpus
-    from asrkit.data.index import open_input
-    from asrkit.data.readers.audio_files import has_audio_suffix
-    from asrkit.data.records import Utterance
-    from asrkit.data.storage.paths import RemotePath
     from asrkit.inference.aligning import refuse_untimed
     from asrkit.inference.formats import TIMED
 
-    def opened(path: str) -> Corpus:
-        is_one_file = has_audio_suffix(redacted(path)) and not {*"{*"} & {*redacted(path)}
-        if is_one_file and not (RemotePath(path).exists() if is_url(path) else exists(path)):
-            missing = Utterance(redacted(path), path, path, 0, duration=0.0)
-            return Corpus.of([missing])  # it fails alone
-        return open_input(path, **model_arguments.reader_keys(options, recognizer))
-
-    corpora = [*map(opened, options.inputs)]
+    corpora = model_arguments.open_inputs(options, recognizer)
     if options.format in TIMED:
         refuse_untimed(recognizer, chain(*corpora), options.format)
     work = partial(recognizer.transcribe_corpora, corpora)

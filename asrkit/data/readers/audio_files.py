@@ -10,7 +10,7 @@ from asrkit.data.options import ReadOptions
 from asrkit.data.records import Items, Problem, Utterance
 from asrkit.data.storage.paths import RemotePath, as_path
 from asrkit.errors import UserError
-from asrkit.files import AUDIO_SUFFIXES
+from asrkit.files import AUDIO_SUFFIXES, TRANSCRIPT_SUFFIXES
 from asrkit.urls import redacted
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,15 @@ def read_audio_folder(path: str, options: ReadOptions) -> Items:
     errors: list[OSError] = []
     folder = as_path(path)
     found = _walk_store(folder) if isinstance(folder, RemotePath) else _walk(path, errors)
-    files, others = [], Counter[str]()
+    files, rest = list[str](), list[str]()
     for file in found:
-        if has_audio_suffix(file):
-            files.append(file)
-        else:
-            others[PurePosixPath(file).suffix.lower() or "with no suffix"] += 1
+        (files if has_audio_suffix(file) else rest).append(file)
+    stems = {file.rpartition(".")[0] for file in files if options.text_files}
+    others = Counter(
+        PurePosixPath(file).suffix.lower() or "with no suffix"
+        for file in rest
+        if not (file.lower().endswith(TRANSCRIPT_SUFFIXES) and file.rpartition(".")[0] in stems)
+    )
     for error in errors:
         reason = f"cannot list the folder ({error.strerror}). Check its permissions."
         yield Problem(error.filename, 0, None, reason)

@@ -12,6 +12,7 @@ from asrkit.data.readers.lines import is_unicode
 from asrkit.data.records import RowError
 
 MAX_TRANSCRIPT_LENGTH = 10_000  # characters: over 30 a second for the longest utterance
+MAX_LONG_TRANSCRIPT_LENGTH = 5_000_000  # of a whole recording: about a hundred hours of speech
 _SPEEDS = (0.1, 10.0)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
@@ -33,19 +34,19 @@ def required(row: Mapping[str, Any], key: str) -> Any:
     return value
 
 
-def transcript(row: Mapping[str, Any], *, strict: bool) -> str:
+def transcript(row: Mapping[str, Any], *, strict: bool, is_long: bool = False) -> str:
     text = required(row, "text") if strict else row.get("text")
     if type(text) is int:  # a spreadsheet's export of "42"
         text = str(text)
-    return "" if text is None else clean_text(string(text, "text"))
+    return "" if text is None else clean_text(string(text, "text"), is_long)
 
 
-def clean_text(text: str) -> str:
+def clean_text(text: str, is_long: bool = False) -> str:
     """Compose accents and collapse runs of white space. Case and punctuation stay."""
-    if len(text) > MAX_TRANSCRIPT_LENGTH:
+    if len(text) > (limit := MAX_LONG_TRANSCRIPT_LENGTH if is_long else MAX_TRANSCRIPT_LENGTH):
         raise RowError(
-            f"the transcript has {len(text):,} characters, and the limit is "
-            f"{MAX_TRANSCRIPT_LENGTH:,}. Cut the recording into utterances."
+            f"the transcript has {len(text):,} characters, and the limit is {limit:,}. Cut the "
+            f"recording into {'parts' if is_long else 'utterances, as `asrkit segment` does'}."
         )
     if text.isascii() and text.isprintable() and "  " not in text:  # most are, and it is quicker
         return text.strip()

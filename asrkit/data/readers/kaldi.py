@@ -56,7 +56,8 @@ def read_kaldi(path: str, options: ReadOptions) -> Items:
 def _read_audio(folder: AnyPath, options: ReadOptions) -> Items:
     locate = AudioLocator(partial(_audio_paths, folder), folder, strict=options.strict)
     recordings = yield from _read_table(folder, "wav.scp", lambda value: _source(value, locate))
-    texts = yield from _read_table(folder, "text", fields.clean_text)
+    clean_text = partial(fields.clean_text, is_long=options.long_texts)
+    texts = yield from _read_table(folder, "text", clean_text)
     speakers = yield from _read_table(folder, "utt2spk", lambda value: value or None)
 
     listing = recordings  # the file that lists the utterances

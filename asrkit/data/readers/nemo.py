@@ -103,7 +103,7 @@ def read_rows(
             is_plain, (row, others) = False, _split_row(original, options)
         written = fields.string(fields.required(row, "audio_filepath"), "audio_filepath")
         own_id = None if is_plain else fields.label(row.get("id"), "id")
-        text = fields.transcript(row, strict=options.strict)
+        text = fields.transcript(row, strict=options.strict, is_long=options.long_texts)
         if is_plain:  # `_details` would give the same, and double the time that a row takes
             details: Json = {"duration": fields.seconds(row["duration"], "duration")}
         else:

@@ -77,6 +77,7 @@ class Columns:
     names: Sequence[str]
     places: dict[str, int]  # by role
     decimal_comma: bool = False
+    long_texts: bool = False
 
     def by_role(self, values: Sequence[Any]) -> dict[str, Any]:
         """Without the empty ones."""
@@ -99,7 +100,7 @@ class Columns:
             audio="",
             file=file,
             line=line,
-            text=fields.transcript(row, strict=False),
+            text=fields.transcript(row, strict=False, is_long=self.long_texts),
             speaker=fields.label(row.get("speaker"), "speaker"),
             offset=start or 0.0,
             duration=UNKNOWN_DURATION if duration is None else duration,
@@ -170,7 +171,7 @@ def assign_columns(
     for role, what in (("audio", "audio"), ("text", "transcripts")):
         if role in roles and role not in places and (role == "audio" or options.strict):
             raise no_column(role, what, names)
-    return Columns(names, places)
+    return Columns(names, places, long_texts=options.long_texts)
 
 
 def no_column(role: str, what: str, names: Iterable[str]) -> RowError:

@@ -106,7 +106,9 @@ class _Reader:
             if fields.transcript(listed[0], strict=True):  # an empty text is a transcript too
                 raise RowError("the cut's supervisions lie outside it. Correct their times.")
         in_order = sorted(chain(*spoken), key=lambda said: said.start)
-        text = " ".join(fields.transcript(said.supervision, strict=True) for said in in_order)
+        text = " ".join(
+            fields.transcript(said.supervision, strict=True, is_long=True) for said in in_order
+        )
         others = tracks.fields_of(speech, in_order)
         whole = {"text": text, "speaker": others.pop("speaker", None), "custom": others}
         yield self._utterance(line, cut, whole, self._by_lhotse(sound))
@@ -116,7 +118,9 @@ class _Reader:
             id=fields.label(supervision.get("id", cut.get("id")), "id") or place["audio"],
             file=self.path,
             line=line,
-            text=fields.transcript(supervision, strict=self.options.strict),
+            text=fields.transcript(
+                supervision, strict=self.options.strict, is_long=self.options.long_texts
+            ),
             speaker=fields.label(supervision.get("speaker"), "speaker"),
             fields=other_fields(supervision) | other_fields(cut) or None,
             **place,

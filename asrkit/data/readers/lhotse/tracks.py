@@ -51,7 +51,7 @@ def spoken_in(track: Track, total: float) -> Iterator[Spoken]:
     One that is cut through raises `RowError`.
     """
     for supervision in objects(track.cut, "supervisions"):
-        if not fields.transcript(supervision, strict=False):
+        if not fields.transcript(supervision, strict=False, is_long=True):
             continue
         offset, duration = span(supervision)
         said = Spoken(supervision, track.start + offset, track.start + offset + duration)
