@@ -1,5 +1,6 @@
 """File suffixes, and atomic writes: a reader never sees a partial file."""
 
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -90,6 +91,14 @@ def target_and_partial(path: Path) -> tuple[Path, Path]:
     target = Path(os.path.realpath(path))  # a symbolic link stays one
     # Beside the target, because a rename is atomic only within one filesystem.
     return target, target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+
+
+def remove_partials(target: Path) -> None:
+    """Those that `atomic_write` has left in killed processes. None may be writing `target` now."""
+    for path in target.parent.glob(f".{glob.escape(target.name)}.*{PARTIAL_SUFFIX}"):
+        if path.stem.removeprefix(f".{target.name}.").isdecimal():
+            with suppress(OSError):
+                path.unlink()
 
 
 @contextmanager

@@ -9,3 +9,10 @@ data:
   max_duration: 30
   num_workers: null  # one a core
   keep_empty_text: false  # rows with no text, such as noise, are no fault
+
+filter:  # rows outside these bounds are dropped and counted, and are no fault
+  min_confidence: null  # from 0 to 1; `transcribe --format manifest` and `evaluate -o` add it
+  max_wer: null  # a fraction, such as 0.2; they add it to rows that have a reference
+  max_cer: null  # likewise, for a script without spaces
+  min_chars_per_second: null  # the speaking rate: the text's length, with spaces, over the duration
+  max_chars_per_second: null

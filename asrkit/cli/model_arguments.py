@@ -122,7 +122,7 @@ def _on_rank(
     from asrkit.inference.config import configured_recognizer  # loads torch
     from asrkit.inference.resuming.journal import resuming
 
-    timed = vars(options).get("format", "txt") != "txt"
+    timed = vars(options).get("format", "txt") not in ("txt", "manifest")
     recognizer = configured_recognizer(
         options.model, options.config, ranks, trust_code=options.trust_code, timed=timed
     )

@@ -3,7 +3,7 @@
 import argparse
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FORMATS = ("txt", "jsonl", "srt", "vtt", "ctm")
+FORMATS = ("txt", "jsonl", "manifest", "srt", "vtt", "ctm")
 
 
 def add_arguments(parser: Parser, formats: Sequence[str]) -> None:
@@ -52,8 +52,12 @@ def write(
     work: Callable[[], list["Outcome"]],
     *,
     is_rank_zero: bool,
+    lines_of: Callable[[list["Outcome"]], Iterable[str]] | None = None,
 ) -> int:
-    """Do `work` on every rank, write on rank zero, and return the exit code."""
+    """Do `work` on every rank, write on rank zero, and return the exit code.
+
+    `lines_of` makes the output, for a format that `render` does not.
+    """
     from asrkit.inference.formats import SUBTITLES, complaints, render
 
     kind = options.format
@@ -76,7 +80,7 @@ def write(
         raise UserError(f"{failures[0]}{others}")
     for message in (messages := [*complaints(outcomes, chain(*corpora), kind)]):
         log.error("%s", message)
-    texts = render(outcomes, chain(*corpora), kind)
+    texts = lines_of(outcomes) if lines_of else render(outcomes, chain(*corpora), kind)
     with atomic_write(options.output) if options.output else nullcontext(sys.stdout.buffer) as file:
         file.writelines(text.encode() for text in texts)
         file.flush()

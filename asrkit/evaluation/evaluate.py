@@ -3,11 +3,12 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.corpus import Corpus
 from asrkit.errors import UserError
+from asrkit.evaluation.manifest import manifest_lines
 from asrkit.evaluation.prompts import describe_prompt, prompt_lines, rows_for_head
 from asrkit.evaluation.result import Result, Scored, normalize
 from asrkit.heads import HEADS
@@ -16,6 +17,7 @@ from asrkit.inference.transcript import Transcript
 from asrkit.metrics.analysis import Comparison
 from asrkit.metrics.tasks import pairs_of
 from asrkit.text.normalization import Normalizer
+from asrkit.text.prompts.prompter import Prompter
 
 FAULTS_NAMED = 5
 
@@ -99,41 +101,64 @@ class Evaluation(Result):
 
 
 def evaluate(
-    recognizer: Recognizer, corpus: Corpus, normalizer: Normalizer | None, *, automatic: bool
+    recognizer: Recognizer,
+    corpus: Corpus,
+    normalizer: Normalizer | None,
+    *,
+    automatic: bool,
+    manifest: BinaryIO | None = None,
 ) -> Evaluation:
-    """With `automatic`, texts that plainly differ in case or punctuation are also normalised."""
+    """With `automatic`, texts that plainly differ in case or punctuation are also normalised.
+
+    The rows are written to `manifest`, with their hypotheses.
+    """
     given, corpus = len(corpus), rows_for_head(recognizer, corpus)
-    started = time.perf_counter()
+    # The time that a killed job took for the hypotheses which are reused counts too.
+    started = time.perf_counter() + recognizer.journal.seconds_saved
     outcomes = recognizer.transcribe_corpora([corpus])
-    taken = time.perf_counter() - started
+    taken = time.perf_counter() + recognizer.journal.seconds_saved - started
     found = {row: x for row, x in enumerate(outcomes) if isinstance(x, Transcript)}
     unreadable = [str(outcome) for outcome in outcomes if isinstance(outcome, UserError)]
     if not found:
         raise nothing_to_score(unreadable)
-    prompter, utterances = recognizer.prompter, [corpus[row] for row in found]
-    fields = [x.fields for x in utterances]
-    pairs = pairs_of(prompter.prompts(fields), len(found))
-    texts = Comparison([x.text for x in utterances], [x.text for x in found.values()])
-    raw, faults = Scored([*found], pairs, texts), {n: x.fault for n, x in found.items() if x.fault}
-    reason = raw.mismatch(faults)
-    head = recognizer.head
-    is_read = recognizer.prompts.is_read
+    prompter, head, is_read = recognizer.prompter, recognizer.head, recognizer.prompts.is_read
+    result = compare(corpus, found, prompter, normalizer, automatic=automatic)
+    if manifest:
+        manifest.writelines(x.encode() for x in manifest_lines(corpus, outcomes, prompter, result))
+    fields = (corpus[row].fields for row in found if prompter.format)
+    may_be_faulty = result.faults or prompter.format or HEADS[head].takes_prompt
     return Evaluation(
         corpus=corpus,
-        raw=raw,
-        normalized=normalize(raw, normalizer, corpus.path, automatic=automatic and bool(reason)),
-        mismatch=reason,
+        raw=result.raw,
+        normalized=result.normalized,
+        mismatch=result.mismatch,
         bundle=recognizer.bundle,
         head=head,
         unreadable=unreadable,
         seconds_taken=taken,
-        prompts=Counter(
-            describe_prompt(prompter, x, whole=is_read) for x in fields if prompter.format
-        ),
+        prompts=Counter(describe_prompt(prompter, x, whole=is_read) for x in fields),
         untranslated=given - len(corpus),
-        faults=faults if faults or prompter.format or HEADS[head].takes_prompt else None,
+        faults=result.faults if may_be_faulty else None,
         is_rescored=recognizer.prompts.is_rescored,
     )
+
+
+def compare(
+    corpus: Corpus,
+    found: dict[int, Transcript],
+    prompter: Prompter,
+    normalizer: Normalizer | None,
+    *,
+    automatic: bool,
+) -> Result:
+    """Score the transcripts of some rows against those rows' texts."""
+    utterances = [corpus[row] for row in found]
+    pairs = pairs_of(prompter.prompts(x.fields for x in utterances), len(found))
+    texts = Comparison([x.text for x in utterances], [x.text for x in found.values()])
+    raw, faults = Scored([*found], pairs, texts), {n: x.fault for n, x in found.items() if x.fault}
+    reason = raw.mismatch(faults)
+    normalized = normalize(raw, normalizer, corpus.path, automatic=automatic and bool(reason))
+    return Result(corpus, raw, normalized, reason, faults)
 
 
 def nothing_to_score(reasons: list[str]) -> UserError:

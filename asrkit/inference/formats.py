@@ -102,8 +102,12 @@ def without_empty(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> str:
-    """With letters as they are. `json` alone would leave the control characters above 31 too."""
-    text = json.dumps(value, ensure_ascii=False)
+    """With letters as they are."""
+    return escape_controls(json.dumps(value, ensure_ascii=False))
+
+
+def escape_controls(text: str) -> str:
+    """For JSON, in which `json` has left the control characters above 31."""
     return CONTROL_CHARACTERS.sub(lambda match: json.dumps(match[0])[1:-1], text)
 
 

@@ -154,6 +154,28 @@ def test_a_model_without_prompts_refuses_keys_and_warns_of_rows(test_data, manif
     assert "rows.jsonl:2: the row asks for a translation" in message
 
 
+def test_a_manifest_has_each_rows_languages_and_marks_a_faulty_pseudo_label(
+    cli, canary, dev, manifest, tmp_path
+):
+    soundfile.write(looping := tmp_path / "loop.wav", dev("lucas-dev-009"), RATE, "FLOAT")
+    data = manifest({"text": GERMAN}, {"target_lang": "en", "text": ENGLISH}, {"text": ""})
+    keys = "decoding.target_lang=de", "decoding.pnc=yes"
+    result = cli("transcribe", canary, data, "--format", "manifest", *keys)
+    assert [
+        (x["source_lang"], x["target_lang"], x["text"], x.get("wer"), x.get("pnc"))
+        for x in map(json.loads, result.stdout.splitlines())
+    ] == [
+        ("en", "de", GERMAN, 0, None),
+        ("en", "en", ENGLISH, 0, None),
+        ("en", "de", GERMAN, None, "yes"),
+    ]
+    data = manifest({"audio_filepath": str(looping)})
+    result = cli("transcribe", canary, data, looping, "--format", "manifest")
+    rows = [*map(json.loads, result.stdout.splitlines())]
+    assert all("length limit" in x["fault"] for x in rows)
+    assert (result.returncode, ["_skipme" in x for x in rows]) == (1, [False, True])
+
+
 def test_a_faulty_text_is_written_and_reported(cli, canary, dev, clip, tmp_path, caplog):
     audio = dev("lucas-dev-009")
     [found] = asrkit.load(canary).transcribe(audio, sample_rate=RATE)

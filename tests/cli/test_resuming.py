@@ -1,5 +1,6 @@
 """A killed `transcribe -o` or `evaluate -o` goes on where it was, and reuses nothing stale."""
 
+import json
 import os
 import shutil
 import signal
@@ -13,8 +14,10 @@ import asrkit
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import write_model_file
 from asrkit.data.index import open_input
+from asrkit.data.storage.paths import forget_stores
 from asrkit.inference.resuming.journal import resuming
 from tests.cli.test_outputs import write_model
+from tests.data.stores import web_server
 from tests.helpers import assert_refused, read_rows, write_rows
 from tests.processes import Launched
 
@@ -88,6 +91,22 @@ def test_a_killed_job_decodes_only_the_rest(cli, model, gated, tmp_path, ranks, 
     assert any(row["words"] for row in read_rows(out))
 
 
+def test_a_resumed_evaluation_counts_the_time_of_what_it_reuses(cli, model, gated, tmp_path):
+    out, journal = tmp_path / "out" / "rows.jsonl", tmp_path / "out" / "rows.jsonl.partial"
+    arguments = ["evaluate", model, gated, *KEYS, "--json", "-o"]
+    with Launched([*arguments, out], tmp_path / "log") as job:
+        job.wait_until(lambda: kept(out.parent) == ROWS - 1)
+    assert all(line["seconds"] > 0 for line in read_rows(journal))
+    write_rows(journal, [line | {"seconds": 1000} for line in read_rows(journal)])
+    (tmp_path / "gate").unlink()
+    resumed, whole = (json.loads(cli(*arguments, x).stdout) for x in (out, tmp_path / "whole"))
+    seconds = sum(row["duration"] for row in read_rows(gated))
+    assert resumed["rtfx"] == pytest.approx(seconds / (1000 * (ROWS - 1)), rel=0.1)
+    assert resumed | {"rtfx": 0} == whole | {"rtfx": 0}
+    assert read_rows(out) == read_rows(tmp_path / "whole")
+    assert os.listdir(out.parent) == [out.name]  # noqa: PTH208
+
+
 def interrupted(model, audio, out, **keys):
     """The transcripts of a job that stops before it writes `out`, and whether it reused any."""
     recognizer = asrkit.load(model, device="cpu", **keys)
@@ -133,6 +152,27 @@ def test_nothing_is_reused_once_the_model_a_key_or_the_audio_has_changed(model, 
     assert [reuses(), reuses()] == [False, True]
     write_babbling_model(tmp_path / "m.safetensors")
     assert not reuses()
+
+
+def test_audio_at_a_url_is_not_fetched_again_unless_it_has_changed(model, tmp_path, monkeypatch):
+    (folder := tmp_path / "www").mkdir()
+    rows = [
+        {"audio_filepath": noise(folder / f"{n}.wav", 1, n).name, "duration": 1} for n in (0, 1)
+    ]
+    write_rows(folder / "m.jsonl", rows)
+    with web_server(folder) as server:
+
+        def fetched(cache):
+            monkeypatch.setenv("ASRKIT_CACHE", str(tmp_path / cache))  # as on another node
+            forget_stores()
+            server.sent.clear()
+            interrupted(model, f"{server.url}/m.jsonl", tmp_path / "rows.jsonl")
+            return sorted(path for path, *_ in server.sent if path != "/m.jsonl")
+
+        assert fetched("first") == ["/0.wav", "/1.wav"]
+        assert fetched("second") == []
+        noise(folder / "1.wav", 1.01)
+        assert fetched("third") == ["/1.wav"]
 
 
 def test_another_file_under_the_journals_name_is_left_alone(cli, model, tmp_path):

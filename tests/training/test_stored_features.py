@@ -104,7 +104,11 @@ def test_every_command_takes_such_a_model(model, fbank, cli, tmp_path):
         return result.stdout
 
     report = tmp_path / "report.html"
-    scored = json.loads(succeeds("evaluate", model, fbank, "--json", "--report", report))
+    rows = tmp_path / "rows.jsonl"
+    scored = json.loads(
+        succeeds("evaluate", model, fbank, "--json", "--report", report, "-o", rows)
+    )
+    assert succeeds("transcribe", model, rows, "--format", "manifest") == rows.read_text()
     assert scored["utterances"] == 12
     assert "<audio" not in report.read_text()
     for row, cut in zip(

@@ -1,9 +1,11 @@
 """Read every row of DATA and its audio, and report each fault by file and line.
 
 It exits with 1 if it finds any. What it accepts will train.
+Rows that a filter drops are counted, and are no fault.
 
-example:
+examples:
   asrkit check train.jsonl dev.jsonl --model runs/first
+  asrkit check pseudo.jsonl filter.min_confidence=0.95 --write-good train.jsonl
 """
 
 import json
@@ -25,6 +27,9 @@ from asrkit.logs import printable
 from asrkit.settings import CountOrZero, NonNegative, Positive, construct
 
 KEYS_HELP = f"""keys:
+  filter.min_confidence  drop rows whose confidence is lower, from 0 to 1
+  filter.max_wer       or whose wer is higher, such as 0.2; filter.max_cer likewise
+  filter.min_chars_per_second, filter.max_chars_per_second  bound the speaking rate
   features=precomputed check DATA's stored features, and not its audio; --model knows by itself
   data.min_duration    training drops shorter utterances (0.1 s)
   data.max_duration    and longer ones (30 s)
@@ -53,7 +58,7 @@ def main(arguments: list[str]) -> int:
         "--write-good",
         metavar="FILE",
         type=user_path,
-        help="write the usable rows as a NeMo manifest",
+        help="write the usable rows that pass the filters as a NeMo manifest",
     )
     rest, config = split_overrides(arguments, "check")
     options = parser.parse_intermixed_args(rest)
@@ -64,9 +69,11 @@ def main(arguments: list[str]) -> int:
 
     # These imports are deferred, so that --help answers at once.
     from asrkit.data.validation.check import Checker
+    from asrkit.data.validation.filters import Filters
     from asrkit.data.validation.report import check_corpus
     from asrkit.data.workers import usable_cores
 
+    filters = construct(Filters, config["filter"], "filter")
     tokenizer = frame_seconds = model_format = prompter = None
     front_end = chosen_front_end(config)
     if options.model is not None:
@@ -92,6 +99,7 @@ def main(arguments: list[str]) -> int:
         features,
         model_format,
         prompter,
+        filters,
     )
     workers = usable_cores() if data.num_workers is None else data.num_workers
     faulty = False

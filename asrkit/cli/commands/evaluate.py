@@ -2,21 +2,24 @@
 
 Where hypotheses and references plainly differ in those, normalised figures are given too.
 Rows that translate also get BLEU and chrF, by language pair.
+With -o, a job that was killed resumes when the same command is run again.
 
-example:
+examples:
+  asrkit evaluate runs/digits data/test.jsonl -o hypotheses.jsonl
   asrkit evaluate runs/digits data/test.jsonl decoding.beam=4 --report errors.html
 """
 
 import argparse
 import logging
+import os
 from contextlib import nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING
 
 from asrkit.cli import model_arguments, scoring_arguments
-from asrkit.cli.console import Parser
-from asrkit.cli.overwriting import refuse_to_overwrite_audio
-from asrkit.files import atomic_write
+from asrkit.cli.console import Parser, user_path
+from asrkit.cli.overwriting import refuse_to_overwrite, refuse_to_overwrite_audio
+from asrkit.files import atomic_write, refuse_unwritable, write_text
 from asrkit.logs import printable
 from asrkit.settings import construct
 
@@ -27,8 +30,11 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("evaluate", __doc__, "MODEL DATA... [--json] [--report FILE] [KEY=VALUE...]")
+    usage = "MODEL DATA... [--json] [--report FILE] [-o FILE] [KEY=VALUE...]"
+    parser = Parser("evaluate", __doc__, usage)
     scoring_arguments.add(parser, "DATA")
+    content = "write the rows as a manifest, each with its hypothesis, confidence and errors"
+    parser.add_argument("-o", "--output", metavar="FILE", type=user_path, help=content)
     meaning = (
         "a NeMo or lhotse manifest, a Shar or Kaldi folder, a table, Parquet, WebDataset shards or "
         "NeMo's input_cfg, on disk or at a URL"
@@ -37,7 +43,11 @@ def main(arguments: list[str]) -> int:
     if options.config["decoding"].get("nbest") != 1:
         parser.error("decoding.nbest has no effect here; `asrkit transcribe` lists the texts")
     scoring_arguments.check_report(parser, options.report, model_arguments.paths_read(options))
-    return model_arguments.run_with_recognizer(score, options)
+    if options.output:
+        refuse_to_overwrite(options.output, model_arguments.paths_read(options))
+        if options.report and os.path.realpath(options.report) == os.path.realpath(options.output):
+            parser.error("-o and --report name the same file")
+    return model_arguments.run_with_recognizer(score, options, resumes=True)
 
 
 def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
@@ -56,21 +66,24 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     is_rank_zero = recognizer.ranks.is_rank_zero
     corpora = [open_corpus(path, **keys) for path in options.inputs]
     recognizer.check_prompts(rows_for_head(recognizer, corpus) for corpus in corpora)
-    if options.report:
-        refuse_to_overwrite_audio(options.report, chain(*corpora))
+    outputs = [path for path in (options.output, options.report) if path and is_rank_zero]
+    for path in outputs:
+        refuse_to_overwrite_audio(path, chain(*corpora))
+        refuse_unwritable(path)
     evaluations = []
-    # Opened first, so that a report that cannot be written is refused before the work.
-    with atomic_write(options.report) if options.report and is_rank_zero else nullcontext() as page:
+    with atomic_write(options.output) if options.output in outputs else nullcontext() as rows:
         for corpus in corpora:
-            evaluation = evaluate(recognizer, corpus, normalizer, automatic=scoring.is_automatic)
+            evaluation = evaluate(
+                recognizer, corpus, normalizer, automatic=scoring.is_automatic, manifest=rows
+            )
             evaluations.append(evaluation)
             if is_rank_zero:
                 for reason in evaluation.unreadable:
                     log.error("Not scored: %s", reason)
                 text = as_json(evaluation.summary()) if options.json else describe(evaluation)
                 print(text, flush=True)
-        if page:
-            page.write(printable(report_page(options.model, evaluations)).encode())
-    if page:
-        log.info("Wrote %s", options.report)
+    if options.report in outputs:
+        write_text(options.report, printable(report_page(options.model, evaluations)))
+    for path in outputs:
+        log.info("Wrote %s", path)
     return int(any(evaluation.unreadable for evaluation in evaluations))

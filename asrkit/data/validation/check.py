@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 
@@ -16,6 +17,7 @@ from asrkit.data.corpus import short_hash
 from asrkit.data.records import Channels, Problem, RowError, Utterance
 from asrkit.data.storage.shards import fetch_audio_files
 from asrkit.data.stored_features import FeatureFormat, feature_format, load_features
+from asrkit.data.validation.filters import Filters
 from asrkit.data.validation.formats import mismatch, refuse_audio
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError
@@ -33,7 +35,7 @@ ROWS_PER_TASK = 32
 
 @dataclass(frozen=True)
 class RowResult:
-    """The outcome of checking one row, which is usable if it has no problem."""
+    """The outcome of checking one row, which is usable if it has no problem and is not dropped."""
 
     utterance: Utterance | None
     problems: list[Problem] = field(default_factory=list)
@@ -41,6 +43,7 @@ class RowResult:
     clamped: bool = False
     differing_channels: set[str] = field(default_factory=set)
     feature_format: FeatureFormat | None = None
+    dropped_by: str | None = None  # a key of `Filters`
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Checker:
     features: bool = False  # the rows are of stored features
     model_format: FeatureFormat | None = None  # without it, rows must be like the first one
     prompter: Prompter | None = None  # the model's, as `tokenizer` is
+    filters: Filters = field(default_factory=Filters)
 
     def __post_init__(self) -> None:
         self.min_duration = max(self.min_duration, SHORTEST_SPEECH_SECONDS)
@@ -65,7 +69,7 @@ class Checker:
         wanted, whose = self.model_format, "the model's" if self.model_format else "the first row's"
         tasks = chunked(map(_not_audio, items) if self.features else items, ROWS_PER_TASK)
         for result in chain.from_iterable(map_on_cores(self._check_rows, tasks, workers)):
-            if (utterance := result.utterance) is not None:
+            if (utterance := result.utterance) is not None and not result.dropped_by:
                 place = sys.intern(utterance.file), utterance.line
                 file, line = first = first_places.setdefault(short_hash(utterance.unique_id), place)
                 if first is not place:
@@ -84,6 +88,13 @@ class Checker:
         return [RowResult(None, [x]) if isinstance(x, Problem) else self._check(x) for x in rows]
 
     def _check(self, utterance: Utterance) -> RowResult:
+        if self.filters.bounds:
+            with suppress(RowError):  # audio that cannot be measured is reported below
+                utterance = (
+                    with_duration(utterance) if math.isnan(utterance.duration) else utterance
+                )
+                if key := self.filters.dropping(utterance):
+                    return RowResult(utterance, dropped_by=key)
         reasons, lacking, tokens = [], Counter[str](), None
         try:
             lacking, tokens = self._spelling(utterance)

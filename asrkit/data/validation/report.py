@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, BinaryIO
 
 from tqdm import tqdm
@@ -21,6 +21,15 @@ MAX_CHARACTERS_SHOWN = 50
 
 
 @dataclass
+class Dropped:
+    """The rows that one filter has dropped."""
+
+    bound: float
+    utterances: int = 0
+    hours: float = 0.0
+
+
+@dataclass
 class Report:
     data: str
     seconds: float = 0.0  # of the usable rows, as the histogram is
@@ -30,6 +39,7 @@ class Report:
     differing_channels: set[str] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
     unknown_characters: Counter[str] = field(default_factory=Counter)
+    dropped: dict[str, Dropped] = field(default_factory=dict)  # by the filter's key
 
     @property
     def utterances(self) -> int:
@@ -38,6 +48,10 @@ class Report:
     def add(self, result: RowResult) -> None:
         if result.problems and isinstance(result.problems[0], Skipped):
             self.skipped += 1
+            return
+        if result.utterance and result.dropped_by:
+            self.dropped[result.dropped_by].utterances += 1
+            self.dropped[result.dropped_by].hours += result.utterance.duration / 3600
             return
         self.problems += result.problems
         self.differing_channels |= result.differing_channels
@@ -54,6 +68,7 @@ class Report:
             "hours": self.seconds / 3600,
             "clamped": self.clamped,
             "skipped": self.skipped,
+            "dropped": {key: asdict(rows) for key, rows in self.dropped.items()},
             "differing_channels": sorted(self.differing_channels),
             "unknown_characters": dict(self.unknown_characters.most_common()),
             "problems": [problem.redacted()._asdict() for problem in self.problems],
@@ -70,6 +85,10 @@ class Report:
             bar = "#" * -(-BAR_WIDTH * count // max(self.histogram.values()))
             low, high = EDGES[bin_ : bin_ + 2]
             lines.append(f"  {low:>3} to {high:>3} s {count:>10,}  {bar}".rstrip())
+        lines += [
+            f"  Rows that filter.{key}={x.bound:g} drops: {x.utterances:,}, {x.hours:.3f} h"
+            for key, x in self.dropped.items()
+        ]
         if self.clamped:
             lines.append(f"  Rows that end just past their file, and are clamped: {self.clamped:,}")
         if self.skipped:
@@ -87,13 +106,14 @@ def check_corpus(
     path: str, checker: Checker, workers: int, good: BinaryIO | None, **keys: Any
 ) -> Report:
     """Check the DATA at `path`, and write its usable rows to `good` as a NeMo manifest."""
-    report = Report(redacted(path))
+    dropped = {key: Dropped(bound) for key, bound in checker.filters.bounds.items()}
+    report = Report(redacted(path), dropped=dropped)
     items = scan(path, strict=True, measure=False, features=checker.features, **keys)
     results = checker.check(items, workers)
     for result in tqdm(results, printable(path), unit=" rows", leave=False, disable=None):
         report.add(result)
-        if good and result.utterance and not result.problems:
+        if good and result.utterance and not (result.problems or result.dropped_by):
             good.write(manifest_line(result.utterance))
-    if not report.utterances and not report.problems:
+    if not (report.utterances or report.problems or any(x.utterances for x in dropped.values())):
         raise nothing_in(path, "utterances", report.skipped)
     return report

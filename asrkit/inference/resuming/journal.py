@@ -20,7 +20,7 @@ from asrkit.data.records import Utterance
 from asrkit.data.storage.shards import in_threads
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
-from asrkit.files import PARTIAL_SUFFIX, cannot_write, is_stream, refuse_unwritable
+from asrkit.files import PARTIAL_SUFFIX, cannot_write, is_stream, refuse_unwritable, remove_partials
 from asrkit.inference.resuming.keys import Keys, file_version
 from asrkit.inference.transcript import Alternative, Transcript, Word
 from asrkit.locks import locked
@@ -53,6 +53,7 @@ def resuming(recognizer: "Recognizer", output: Path | None) -> Iterator[None]:
         if ranks.is_rank_zero:
             refuse_unwritable(output)
             take_lock(stack, output, target.with_name(f".{target.name}.lock"))
+            remove_partials(target)
             earlier = read_lines(files_of(first))
         ranks.barrier()
         own = first if ranks.is_rank_zero else Path(f"{first}.{ranks.world.rank}")
