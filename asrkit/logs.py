@@ -1,10 +1,12 @@
 """asrkit's log on standard error."""
 
+import json
 import logging
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from asrkit.urls import redacted
 
@@ -23,6 +25,16 @@ class StderrHandler(logging.Handler):
 def printable(text: str) -> str:
     """Messages quote users' text, which must not drive the terminal or show a secret."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], redacted(text))
+
+
+def as_json(value: Any) -> str:
+    """With letters as they are."""
+    return escape_controls(json.dumps(value, ensure_ascii=False))
+
+
+def escape_controls(text: str) -> str:
+    """For JSON, in which `json` has left the control characters above 31."""
+    return CONTROL_CHARACTERS.sub(lambda match: json.dumps(match[0])[1:-1], text)
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:

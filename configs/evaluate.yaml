@@ -1,10 +1,5 @@
-# The keys of `asrkit evaluate`, beside those of inference.yaml.
+# The keys of `asrkit evaluate`, beside those of inference.yaml and score.yaml.
 defaults:
   - inference
+  - score
   - _self_
-
-scoring:  # with either, a second set of figures is of both sides normalised
-  # Any of [unicode,english,case,punctuation]. auto is [case,punctuation] if hypotheses and
-  # references plainly differ in those.
-  normalize: auto
-  substitutions: null  # a file of lines such as `mr => mister`

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 COLOURS = ("#1764c0", "#c2410c", "#15803d", "#7e22ce", "#596377")
-WIDTH, HEIGHT, LEFT, BOTTOM = 480, 220, 48, 22
-MAX_POINTS = 400
+WIDTH, HEIGHT, LEFT, RIGHT, BOTTOM = 480, 220, 48, 30, 22
+MAX_POINTS, MAX_TICKS = 400, 6
 Curves = dict[str, list[tuple[float, float]]]
 
 
@@ -50,17 +50,29 @@ def by_pair(curves: Curves) -> Curves:
     return {name: x for name, x in curves.items() if name not in wholes}
 
 
+def ticks(highest: float) -> list[float]:
+    """From 0 to `highest` or just past it, 1, 2 or 5 times a power of ten apart."""
+    power = 10.0 ** math.floor(math.log10(highest / MAX_TICKS))
+    step = next(x * power for x in (1, 2, 5, 10, 20) if highest / (x * power) <= MAX_TICKS)
+    return [n * step for n in range(math.ceil(round(highest / step, 9)) + 1)]
+
+
 def chart(curves: Curves) -> str:
     points = {name: np.array(own) for name, own in curves.items()}
-    right, top = np.maximum(np.concatenate([*points.values()]).max(axis=0), 1e-9)
-    scale = np.array([(WIDTH - LEFT - 20) / right, -(HEIGHT - BOTTOM - 10) / top])
+    last, highest = np.concatenate([*points.values()]).max(axis=0)
+    # A shorter axis would have ticks between whole steps.
+    steps, levels = ticks(max(last, 4)), ticks(highest if highest > 0 else 1)
+    right, top = steps[-1], levels[-1]
+    scale = np.array([(WIDTH - LEFT - RIGHT) / right, -(HEIGHT - BOTTOM - 10) / top])
     parts, legend = [], []
-    for tick in (0, 0.25, 0.5, 0.75, 1):
-        x, y = np.array([LEFT, HEIGHT - BOTTOM]) + scale * (right, top) * tick
+    for step in steps:
+        x = LEFT + scale[0] * step
+        parts += [f'<text x="{x:.1f}" y="{HEIGHT - 6}" text-anchor="middle">{step:,.0f}</text>']
+    for level in levels:
+        y = HEIGHT - BOTTOM + scale[1] * level
         parts += [
-            f'<path d="M{LEFT} {y:.1f}H{WIDTH - 20}" stroke="#e4e8ee"/>',
-            f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{top * tick:.3g}</text>',
-            f'<text x="{x:.1f}" y="{HEIGHT - 6}" text-anchor="middle">{right * tick:,.0f}</text>',
+            f'<path d="M{LEFT} {y:.1f}H{WIDTH - RIGHT}" stroke="#e4e8ee"/>',
+            f'<text x="{LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{level:,g}</text>',
         ]
     for number, (name, own) in enumerate(points.items()):
         colour = COLOURS[number % len(COLOURS)]

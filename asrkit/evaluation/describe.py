@@ -10,7 +10,7 @@ def describe(result: Result) -> str:
     summary = result.summary()
     normalized = summary.get("normalized")
     headline = rates(summary)
-    if "head" in summary:
+    if summary.get("head"):
         headline += f" with the {summary['head']} head"
     if "rescored" in summary:
         headline += " and attention rescoring"

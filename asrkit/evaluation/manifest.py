@@ -9,7 +9,7 @@ from asrkit.data.readers.nemo import manifest_line
 from asrkit.data.records import Skipped, Utterance
 from asrkit.errors import UserError
 from asrkit.evaluation.result import Result
-from asrkit.inference.formats import escape_controls
+from asrkit.logs import escape_controls
 from asrkit.inference.transcript import Outcome, Transcript, mean_confidence
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.metrics.error_counts import Score

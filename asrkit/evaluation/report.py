@@ -1,89 +1,88 @@
-"""One HTML page of a model's errors, which needs no other file and holds no script."""
+"""One HTML page of a system's errors, which needs no other file."""
 
 import base64
 import io
+import math
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from html import escape
-from itertools import pairwise
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, starmap
 
 import soundfile
 
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.records import RowError, Utterance
 from asrkit.evaluation.curves import metrics_beside, run_charts
+from asrkit.evaluation.markup import article, articles, columns, long_table, note, page, table, text
 from asrkit.evaluation.result import Result, Scored, figures
 from asrkit.metrics.analysis import Comparison, Edit
 from asrkit.metrics.error_counts import Score
 
-MAX_UTTERANCES, MAX_PLAYABLE, MAX_ROWS = 200, 50, 15
+UTTERANCES_AT_FIRST, MAX_PLAYABLE = 200, 50
 PLAYED_SECONDS, PLAYED_RATE = 30, 16000
 DURATION_BOUNDS = (1, 2, 4, 8, 16, 32)
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; media-src data:"
+ORDERS = ("most errors", "highest WER", "longest", "order in the file")
+LEGEND = (
+    "<del>deleted</del>, <ins>inserted</ins>, "
+    '<span class="swap"><del>reference</del><ins>hypothesis</ins></span>'
+)
 
 
-def report_page(model: str, results: Sequence[Result]) -> str:
-    charts = run_charts(metrics) if (metrics := metrics_beside(model)) else {}
-    return "\n".join(
-        [
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
-            f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>Errors of {escape(model)}</title>",
-            f"<style>{Path(__file__).with_suffix('.css').read_text()}</style>",
-            f"<h1>Errors of {escape(model)}</h1>",
-            f'<p class="note">Model: {escape(results[0].describe_model() or "")}</p>',
-            columns(charts),
-            *(part for result in results for part in corpus_section(result)),
-            "</html>",
-        ]
-    )
+def report_page(name: str, results: Sequence[Result]) -> str:
+    """`name` is the MODEL, or the file of hypotheses."""
+    parts = []
+    if model := results[0].describe_model():
+        charts = run_charts(metrics) if (metrics := metrics_beside(name)) else {}
+        parts += [note(f"Model: {model}"), columns(charts)]
+    parts += [part for result in results for part in corpus_section(result)]
+    return page(f"Errors of {name}", parts)
 
 
 def corpus_section(result: Result) -> Iterator[str]:
     normalized = result.normalized
     shown = normalized or result.raw
     pairs = shown.tasks.pairs
-    yield f"<h2>{escape(result.corpus.path)}</h2>"
+    yield f"<h2>{text(result.corpus.path)}</h2>"
     if len(result.raw.main.rows) < len(result.raw.rows):
         yield f"<h3>The {len(result.raw.main.rows):,} utterances that transcribe</h3>"
     yield overview(result)
     if len(pairs) > 1 or result.raw.tasks.quality:
         yield from by_pair(result)
-    yield from (f'<p class="note">{escape(x)}</p>' for x in result.conditions())
-    yield from (f"<p>{escape(note)}</p>" for note in result.notes())
-    text = f"normalised text ({', '.join(normalized.steps)})" if normalized else "raw text"
+    yield from map(note, result.conditions())
+    yield from (f"<p>{text(x)}</p>" for x in result.notes())
+    kind = f"normalised text ({', '.join(normalized.steps)})" if normalized else "raw text"
     summary = result.summary()
-    head = f", with the {summary['head']} head" if "head" in summary else ""
+    head = f", with the {summary['head']} head" if summary.get("head") else ""
     unread = f" {summary['unreadable']:,} could not be read." if summary.get("unreadable") else ""
     yield (
         f'<p class="note">{len(result.raw.rows):,} utterances{head}.'
-        f"{unread} What follows is of the {text}.</p>"
+        f"{unread} What follows is of the {kind}.</p>"
     )
     if len(pairs) < 2:
         yield from errors_of(result, shown)
         return
     for pair in pairs:
-        yield f"<h2>{escape(f'{result.corpus.path}: {pair.task} {pair}')}</h2>"
+        yield f"<h2>{text(f'{result.corpus.path}: {pair.task} {pair}')}</h2>"
         yield from errors_of(result, shown.of_pair(pair), len(pairs))
 
 
 def errors_of(result: Result, scored: Scored, sections: int = 1) -> Iterator[str]:
     """One of a corpus's `sections`, which share the limits on utterances and on audio."""
     utterances, shown = [result.corpus[row] for row in scored.rows], scored.comparison
-    confusions = [
-        (f"{reference or '(inserted)'} → {hypothesis or '(deleted)'}", f"{count:,}")
-        for (reference, hypothesis), count in shown.confusions().most_common(MAX_ROWS)
-    ]
-    tables = {"Top confusions": table(["reference → hypothesis", "times"], confusions)}
-    tables["WER by duration"] = by_duration(utterances, shown)
-    if any(utterance.speaker for utterance in utterances):
-        tables["WER by speaker, worst first"] = by_speaker(utterances, shown)
+    confusions = [(confusion(edit), f"{n:,}") for edit, n in shown.confusions().most_common()]
+    tables = {"Top confusions": long_table(["reference → hypothesis", "times"], confusions)}
+    if durations := duration_groups(utterances, shown):
+        tables["WER by duration"] = score_table("duration", durations)
+    if speakers := speaker_groups(utterances, shown):
+        tables["WER by speaker"] = score_table("speaker", speakers)
     yield columns(tables)
     faults = [(result.faults or {}).get(row) for row in scored.rows]
-    yield from worst_utterances(utterances, shown, faults, sections)
+    at_first, playable = (-(-x // sections) for x in (UTTERANCES_AT_FIRST, MAX_PLAYABLE))
+    yield from worst_utterances(utterances, shown, faults, at_first, playable * result.has_audio)
+
+
+def confusion(edit: Edit) -> str:
+    return f"{edit[0] or '(inserted)'} → {edit[1] or '(deleted)'}"
 
 
 def by_pair(result: Result) -> Iterator[str]:
@@ -98,8 +97,8 @@ def by_pair(result: Result) -> Iterator[str]:
     yield table(["task", "text", "utterances", "WER", "CER", "BLEU", "chrF"], rows)
     if quality := result.raw.tasks.quality:
         yield (
-            f'<p class="note">sacrebleu: BLEU {escape(quality.bleu_signature)}; chrF '
-            f"{escape(quality.chrf_signature)}. A translation can be right in other words than "
+            f'<p class="note">sacrebleu: BLEU {text(quality.bleu_signature)}; chrF '
+            f"{text(quality.chrf_signature)}. A translation can be right in other words than "
             "its reference's, which WER counts as errors.</p>"
         )
 
@@ -119,17 +118,24 @@ def overview(result: Result) -> str:
     return table([*header, "words", "substituted", "deleted", "inserted"], rows)
 
 
-def by_duration(utterances: list[Utterance], comparison: Comparison) -> str:
+def duration_groups(utterances: list[Utterance], comparison: Comparison) -> dict[str, Score]:
+    """Shortest first, and without the rows that give no duration."""
     bounds = [0, *DURATION_BOUNDS]
-    names = [*(f"{a} to {b} s" for a, b in pairwise(bounds)), f"over {bounds[-1]} s"]
-    groups = summed([names[bisect(DURATION_BOUNDS, u.duration)] for u in utterances], comparison)
-    return score_table("duration", [(name, groups[name]) for name in names if name in groups])
+    names = [*(f"{a} to {b} s" for a, b in pairwise(bounds)), f"{bounds[-1]} s or more"]
+    keys = [
+        names[bisect(DURATION_BOUNDS, x.duration)] if not math.isnan(x.duration) else ""
+        for x in utterances
+    ]
+    groups = summed(keys, comparison)
+    return {name: groups[name] for name in names if name in groups}
 
 
-def by_speaker(utterances: list[Utterance], comparison: Comparison) -> str:
+def speaker_groups(utterances: list[Utterance], comparison: Comparison) -> dict[str, Score]:
+    """Worst first. Empty if no speaker is known."""
+    if not any(utterance.speaker for utterance in utterances):
+        return {}
     groups = summed([utterance.speaker or "(none)" for utterance in utterances], comparison)
-    worst = sorted(groups.items(), key=lambda group: -group[1].words.rate)
-    return score_table("speaker", worst[:MAX_ROWS])
+    return dict(sorted(groups.items(), key=lambda group: -group[1].words.rate))
 
 
 def summed(keys: list[str], comparison: Comparison) -> dict[str, Score]:
@@ -139,36 +145,49 @@ def summed(keys: list[str], comparison: Comparison) -> dict[str, Score]:
     return groups
 
 
-def score_table(name: str, groups: list[tuple[str, Score]]) -> str:
-    rows = [(key, f"{s.words.reference_length:,}", f"{s.words.rate:.1%}") for key, s in groups]
-    return table([name, "words", "WER"], rows)
+def score_table(name: str, groups: dict[str, Score]) -> str:
+    rows = [(k, f"{s.words.reference_length:,}", f"{s.words.rate:.1%}") for k, s in groups.items()]
+    return long_table([name, "words", "WER"], rows)
 
 
 def worst_utterances(
-    utterances: list[Utterance], comparison: Comparison, faults: list[str | None], sections: int
+    utterances: list[Utterance],
+    comparison: Comparison,
+    faults: list[str | None],
+    at_first: int,
+    playable: int,
 ) -> Iterator[str]:
-    most, playable = (-(-limit // sections) for limit in (MAX_UTTERANCES, MAX_PLAYABLE))
     counts = [score.words for score in comparison.scores]
-    wrong = [number for number, own in enumerate(counts) if own.errors]
-    wrong.sort(key=lambda number: (-counts[number].errors, -counts[number].rate))
-    yield (
-        f'<h3>Utterances with the most errors</h3><p class="note">{len(wrong):,} have errors, of '
-        f"which {min(len(wrong), most):,} are shown: <del>deleted</del>, "
-        f"<ins>inserted</ins>, {marked(('reference', 'hypothesis'))}.</p>"
-    )
-    for place, number in enumerate(wrong[:most]):
+    order = sorted(range(len(counts)), key=lambda n: (-counts[n].errors, -counts[n].rate))
+
+    def listed(place: int, number: int) -> str:
         utterance, own = utterances[number], counts[number]
-        about = [utterance.id, utterance.speaker, f"{utterance.duration:.1f} s"]
-        about += [f"{own.errors} of {own.reference_length} words", faults[number]]
-        yield (
-            f'<article><div><p class="note">{escape(", ".join(filter(None, about)))}</p>'
-            f'<p dir="auto">{" ".join(map(marked, comparison.edits(number)))}</p></div>'
-            f"{player(utterance) if place < playable else ''}</article>"
-        )
+        about = [*facts(utterance), f"{own.errors} of {own.reference_length} words", faults[number]]
+        keys = place, -own.rate, -own.reference_length, number
+        audio = player(utterance) if own.errors and place < playable else ""
+        return article(about, {"": marked_text(comparison, number)}, keys, audio)
+
+    wrong = sum(own.errors > 0 for own in counts)
+    yield "<h3>Utterances</h3>"
+    yield f'<p class="note">{wrong:,} of {len(counts):,} have errors: {LEGEND}.</p>'
+    yield articles(starmap(listed, enumerate(order)), len(order), ORDERS, at_first)
+
+
+def facts(utterance: Utterance) -> list[str | None]:
+    """The offset is given where the id is only a path, which other rows may share."""
+    start = (
+        f"from {utterance.offset:.1f} s" if utterance.offset and not utterance.has_own_id else None
+    )
+    length = None if math.isnan(utterance.duration) else f"{utterance.duration:.1f} s"
+    return [utterance.id, start, utterance.speaker, length]
+
+
+def marked_text(comparison: Comparison, number: int) -> str:
+    return " ".join(map(marked, comparison.edits(number)))
 
 
 def marked(edit: Edit) -> str:
-    reference, hypothesis = map(escape, edit)
+    reference, hypothesis = map(text, edit)
     if reference == hypothesis:
         return reference
     if reference and hypothesis:
@@ -188,15 +207,3 @@ def player(utterance: Utterance) -> str:
     soundfile.write(encoded := io.BytesIO(), samples.clip(-1, 1), PLAYED_RATE, format="MP3")
     source = f"data:audio/mpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
     return f'<audio controls preload="metadata" src="{source}"></audio>'
-
-
-def columns(parts: dict[str, str]) -> str:
-    cells = "".join(f"<div><h3>{title}</h3>{part}</div>" for title, part in parts.items())
-    return f'<div class="columns">{cells}</div>'
-
-
-def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    def line(cells: Iterable[str], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    return f"<table>{line(head, 'th')}{''.join(line(row, 'td') for row in rows)}</table>"

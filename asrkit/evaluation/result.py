@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from asrkit.data.corpus import Corpus
 from asrkit.errors import UserError
@@ -26,12 +26,8 @@ class Scored:
         """The rows at these positions, which are in order."""
         if len(numbers) == len(self.rows):
             return self
-        texts = self.comparison
-        references, hypotheses = (
-            [side[n] for n in numbers] for side in (texts.references, texts.hypotheses)
-        )
         rows, pairs = [self.rows[n] for n in numbers], [self.pairs[n] for n in numbers]
-        return Scored(rows, pairs, Comparison(references, hypotheses))
+        return Scored(rows, pairs, self.comparison.part(numbers))
 
     def of_pair(self, pair: Pair) -> "Scored":
         return self.part([n for n, own in enumerate(self.pairs) if own == pair])
@@ -101,6 +97,7 @@ class Result:
     normalized: Normalized | None
     mismatch: str | None  # how the raw texts plainly differ in case or punctuation
     faults: dict[int, str] | None  # by row; None where none can arise
+    has_audio: ClassVar[bool] = True  # so the report can play it
 
     def summary(self) -> dict[str, Any]:
         result = {"data": self.corpus.path, **self.raw.figures(), "mismatch": self.mismatch}
@@ -126,7 +123,9 @@ class Result:
             notes.append(f"Case and punctuation count as errors, though {self.mismatch}.")
         if not normalized:
             return notes
-        if normalized.is_automatic:
+        if normalized.is_automatic and not self.mismatch:
+            notes += ["The normalised figures are given since the other file needs them."]
+        elif normalized.is_automatic:
             notes += [f"The raw figures count case and punctuation, but {self.mismatch}."]
             notes += [ENGLISH_HINT]
         elif remaining := normalized.mismatch(self.faults or ()):

@@ -1,4 +1,4 @@
-"""The `scoring` keys, which `evaluate`, `train` and `finetune` share."""
+"""The `scoring` keys, which `evaluate`, `score`, `train` and `finetune` share."""
 
 from dataclasses import dataclass
 from typing import Literal

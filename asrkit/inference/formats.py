@@ -1,6 +1,5 @@
 """Transcripts as text, JSON, subtitles or CTM."""
 
-import json
 import logging
 import re
 from collections import Counter, defaultdict
@@ -16,7 +15,7 @@ from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.inference.subtitles import Part, parts_of, subtitles
 from asrkit.inference.transcript import Outcome, Transcript, describe_fault
-from asrkit.logs import CONTROL_CHARACTERS, printable
+from asrkit.logs import CONTROL_CHARACTERS, as_json, printable
 
 log = logging.getLogger(__name__)
 
@@ -99,16 +98,6 @@ def json_row(outcome: Outcome, utterance: Utterance) -> dict[str, Any]:
 
 def without_empty(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {key: x for key, x in items if x or key not in LEFT_OUT_IF_EMPTY}
-
-
-def as_json(value: Any) -> str:
-    """With letters as they are."""
-    return escape_controls(json.dumps(value, ensure_ascii=False))
-
-
-def escape_controls(text: str) -> str:
-    """For JSON, in which `json` has left the control characters above 31."""
-    return CONTROL_CHARACTERS.sub(lambda match: json.dumps(match[0])[1:-1], text)
 
 
 def ctm(rows: list[tuple[Transcript, Utterance]]) -> list[str]:

@@ -17,6 +17,15 @@ MIN_BOOTSTRAP_UTTERANCES = 10  # fewer say too little about how they vary
 Edit = tuple[str, str]  # a reference word and its hypothesis word; either may be empty
 
 
+def resampled_rates(counts: Sequence[tuple[int, int]], resamples: int) -> np.ndarray:
+    """Errors over words in each seeded bootstrap sample of the (errors, words) in `counts`."""
+    kinds = Counter(counts)  # equal counts are drawn together, so a large corpus is quick
+    fractions = np.array([*kinds.values()]) / len(counts)
+    draws = np.random.default_rng(0).multinomial(len(counts), fractions, resamples)
+    errors, words = (draws @ np.array([*kinds])).T
+    return np.asarray(errors / np.maximum(words, 1))
+
+
 @dataclass(frozen=True)
 class Comparison:
     references: Sequence[str]
@@ -31,6 +40,10 @@ class Comparison:
     def total(self) -> Score:
         return sum(self.scores, Score())
 
+    def part(self, numbers: Sequence[int]) -> "Comparison":
+        sides = ([side[n] for n in numbers] for side in (self.references, self.hypotheses))
+        return Comparison(*sides)
+
     def mixed(self) -> ErrorCounts | None:
         """The mixed error rate's counts, with each CJK character a word. None without CJK."""
         if not any(map(CJK.search, self.references)):
@@ -44,12 +57,8 @@ class Comparison:
         """The WER's 95% confidence interval, by a percentile bootstrap over utterances."""
         if len(self.scores) < MIN_BOOTSTRAP_UTTERANCES:
             return None
-        # Utterances with the same counts are drawn together, so a large corpus is quick.
-        kinds = Counter((score.words.errors, score.words.reference_length) for score in self.scores)
-        fractions = np.array([*kinds.values()]) / len(self.scores)
-        draws = np.random.default_rng(0).multinomial(len(self.scores), fractions, RESAMPLES)
-        errors, words = (draws @ np.array([*kinds])).T
-        low, high = np.quantile(errors / np.maximum(words, 1), [0.025, 0.975])
+        counts = [(score.words.errors, score.words.reference_length) for score in self.scores]
+        low, high = np.quantile(resampled_rates(counts, RESAMPLES), [0.025, 0.975])
         return float(low), float(high)
 
     def edits(self, number: int) -> Iterator[Edit]:

@@ -4,10 +4,7 @@ import base64
 import html
 import io
 import json
-import os
 import re
-import shutil
-import subprocess
 from collections import Counter
 
 import jiwer
@@ -28,6 +25,7 @@ from asrkit.inference.formats import lines_of, subtitles
 from asrkit.inference.transcript import Transcript, Word
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.types import Hypothesis
+from tests.browser import needs_browser, run_in_page
 from tests.helpers import assert_refused, micro_model, read_rows, write_rows
 
 NASTY = "<script>alert(1)</script> a-->b {\\an8} x\n\n00:00:09,000 --> &amp;"
@@ -265,23 +263,18 @@ def test_raw_and_normalised_figures(cli, model, long_audio, tmp_path):
     assert_refused(cli("evaluate", model, data, "scoring.normalize=[cases]"), "punctuation")
 
 
-PROBE = """<iframe src="report.html"></iframe><pre></pre><script>
-onload = async () => {
-  const page = frames[0].document, count = selector => page.querySelectorAll(selector).length;
-  const source = page.querySelector("audio").src;
-  const colour = tag => getComputedStyle(page.querySelector(`article ${tag}`)).color;
-  document.querySelector("pre").textContent = JSON.stringify({
-    scripts: count("script"), charts: count("svg"), players: count("audio"), source,
-    colours: [colour("del"), colour("p[dir]")], first: page.querySelector("article").textContent,
-    text: page.body.textContent, outside: count("[href], [src]:not([src^='data:'])"),
-  });
-};
-</script>"""
+PROBE = """
+const colour = tag => getComputedStyle(page.querySelector(`article ${tag}`)).color;
+return {
+  scripts: all("script").length, charts: all("svg").length, players: all("audio").length,
+  source: page.querySelector("audio").src, colours: [colour("del"), colour("p[dir]")],
+  first: page.querySelector("article").textContent, text: page.body.textContent,
+  outside: all("[href], [src]:not([src^='data:'])").length,
+};"""
 
 
+@needs_browser
 def test_the_report_in_a_browser(cli, train, speech, tmp_path):
-    if not os.environ.get("ASRKIT_TEST_BROWSER"):
-        pytest.skip("install chromium, and set ASRKIT_TEST_BROWSER")
     train()
     rows = read_rows(speech)
     rows[9] |= {"text": f"{NASTY} and a few words more", "id": NASTY, "speaker": NASTY}
@@ -290,17 +283,8 @@ def test_the_report_in_a_browser(cli, train, speech, tmp_path):
         cli("evaluate", tmp_path / "run", data, "--report", tmp_path / "report.html").returncode
         == 0
     )
-    (tmp_path / "probe.html").write_text(PROBE)
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync allow-file-access-from-files dump-dom"
-    flags += " no-sandbox" * (os.geteuid() == 0)
-    command = [shutil.which("chromium"), *(f"--{flag}" for flag in flags.split())]
-    command += [f"--user-data-dir={tmp_path / 'profile'}", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    shown = subprocess.run(
-        [*command, tmp_path / "probe.html"], capture_output=True, text=True, timeout=120
-    )
-    page = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", shown.stdout, re.DOTALL)[1]))
-    assert [page[key] for key in ("scripts", "outside", "charts", "players")] == [0, 0, 2, 30]
+    page = run_in_page(tmp_path / "report.html", PROBE)
+    assert [page[key] for key in ("scripts", "outside", "charts", "players")] == [1, 0, 2, 30]
     assert "val/dev/transducer_wer" in page["text"]
     assert "val/wer" not in page["text"]
     assert page["colours"][0] != page["colours"][1]

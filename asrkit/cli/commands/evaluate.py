@@ -20,7 +20,7 @@ from asrkit.cli import model_arguments, scoring_arguments
 from asrkit.cli.console import Parser, user_path
 from asrkit.cli.overwriting import refuse_to_overwrite, refuse_to_overwrite_audio
 from asrkit.files import atomic_write, refuse_unwritable, write_text
-from asrkit.logs import printable
+from asrkit.logs import as_json, printable
 from asrkit.settings import construct
 
 if TYPE_CHECKING:
@@ -58,7 +58,6 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     from asrkit.evaluation.prompts import rows_for_head
     from asrkit.evaluation.report import report_page
     from asrkit.evaluation.scoring import ScoringConfig
-    from asrkit.inference.formats import as_json
 
     scoring = construct(ScoringConfig, options.config["scoring"], "scoring")
     normalizer = scoring.normalizer()

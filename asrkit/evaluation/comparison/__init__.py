@@ -1,0 +1,1 @@
+"""Two systems on the same utterances: whether they differ, and where."""
