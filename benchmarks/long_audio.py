@@ -42,17 +42,12 @@ def joined(corpus: Corpus, minutes: int) -> Iterator[tuple[float, Utterance, np.
 
 
 def transcribed(model: str, path: object, *keys: str) -> tuple[list[dict], float]:
-    """The lines of jsonl, and the peak memory in MB."""
-    command = [
-        sys.executable,
-        "-m",
-        "asrkit",
-        "transcribe",
-        model,
-        str(path),
-        "--format=jsonl",
-        *keys,
-    ]
+    return peak_of("transcribe", model, path, "--format=jsonl", *keys)
+
+
+def peak_of(*arguments: object) -> tuple[list[dict], float]:
+    """A command's lines of JSON, and its peak memory in MB."""
+    command = [sys.executable, "-m", "asrkit", *map(str, arguments)]
     # From a small process of its own: Linux counts a parent's peak as its child's too.
     report = "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     script = f"import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); {report}"

@@ -19,11 +19,16 @@ PAUSES = (SYLLABLE, 41)  # hops. A cut must be quiet over both: so it prefers a 
 
 def chunks_of(utterance: Utterance, window: float, differing: set[str]) -> list[Utterance]:
     """The utterance's chunks, each of at most `window` seconds. Bad audio raises `RowError`."""
+    levels = measure_levels(utterance, differing)
+    return [utterance.part(start, end) for start, end in find_chunks(levels, window)]
+
+
+def measure_levels(utterance: Utterance, differing: set[str] | None = None) -> np.ndarray:
+    """Of each hop, without holding all the samples. Bad audio raises `RowError`."""
     rate = native_rate(utterance)
     rate = rate if rate % 100 == 0 and utterance.speed == 1 else RATE
     blocks = load_blocks(utterance, rate, differing)
-    levels = np.concatenate([levels_of(block, rate) for block in blocks])
-    return [utterance.part(start, end) for start, end in find_chunks(levels, window)]
+    return np.concatenate([levels_of(block, rate) for block in blocks])
 
 
 def find_chunks(levels: np.ndarray, window: float) -> list[tuple[float, float]]:
