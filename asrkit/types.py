@@ -152,3 +152,6 @@ class Hypothesis:
     score: float  # log-probability, blanks included: of its path, or of all that a beam has merged
     runners_up: list["Hypothesis"] = field(default_factory=list)  # of a beam, best first
     fault: str | None = None  # why it is no proper text, as "it ran to the length limit"
+    # With a lexicon, phones do not say which words they spell, so the search gives these two.
+    words: list[tuple[str, slice]] | None = None  # each with its slice of `tokens`
+    greedy: "Hypothesis | None" = None  # the phones that greedy search finds without the lexicon

@@ -10,11 +10,11 @@ data:
 
 decoding:
   head: null  # transducer, attention or ctc; null is the first of those that the model has
-  beam: 1  # 1 is greedy
+  beam: null  # null is 1, which is greedy; or 16 for a model of phones
   nbest: 1  # texts for each utterance, in jsonl
   window: null  # the longest piece of long audio, in seconds; null is what the model trained on
   agc: true  # automatic gain control, for a speaker who is far quieter than another
-  lm: null  # an ARPA file over the model's pieces, as `asrkit lm` writes
+  lm: null  # an ARPA file over the model's pieces or its lexicon's words, as `asrkit lm` writes
   lm_weight: 0.3
   token_bonus: 1.0  # added to each token's log-probability under the LM
   boost: null  # a file with a word or a phrase on each line

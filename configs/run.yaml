@@ -37,6 +37,8 @@ tokenizer:
   pieces: []  # each is one token wherever it occurs, as tags such as [noise] are; or [<unk>]
   aggregate: false  # one such tokenizer for each language, by the rows' target_lang or lang
   max_unknown_share: 0.005  # with path: of the text's characters; past it, the run does not start
+  lexicon: null  # phones in place of pieces: a lexicon.txt, or a Kaldi or icefall lang folder
+  silence: auto  # with lexicon, the phone that may come between words; auto is its own; or null
 
 decoding:  # the prompt's fields, for rows of data.train and data.val that do not give their own
   source_lang: null

@@ -62,6 +62,7 @@ hydra:
                                  attention (a Transformer decoder) or attention_ctc
         features=                logmel, or precomputed for stored features in place of audio
         tokenizer.size           of the SentencePiece model that is trained; or tokenizer.path
+        tokenizer.lexicon        a pronunciation lexicon or lang folder, for phones with heads=ctc
         loss.intermediate_ctc    the weight of InterCTC
         loss.consistency         the weight of CR-CTC
         model.augment            SpecAugment's keys; null turns it off

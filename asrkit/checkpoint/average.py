@@ -16,6 +16,7 @@ from asrkit.checkpoint.run_models import LAST_CHECKPOINT, ranked_files, top_file
 from asrkit.checkpoint.vocabulary import piece_keys, weights_for
 from asrkit.errors import UserError
 from asrkit.settings import flatten
+from asrkit.text.lexicon import Lexicon
 
 # What fine-tuning may change beside the weights. The result has the values of one of the models.
 MAY_DIFFER = (
@@ -97,6 +98,8 @@ def difference(first: ModelBundle, second: ModelBundle, *, may_extend: bool = Fa
     shared = [key for part, own in by_part for key in islice(own, sizes[part])]
     if (shared if may_extend else pieces) != others:
         return "their tokenizers"
+    if len({x.tokenizer.source for x in (first, second) if isinstance(x.tokenizer, Lexicon)}) > 1:
+        return "their lexicons"
     one, other = (flatten(with_defaults(bundle.config)) for bundle in (first, second))
     keys = sorted(key for key in one | other if one.get(key) != other.get(key))
     if may_extend:

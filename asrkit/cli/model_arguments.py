@@ -144,7 +144,7 @@ def _less_memory(recognizer: "Recognizer", cuts: bool) -> str:
         remedies.append("cut the longest utterances, whose memory grows faster than their length")
     elif not decoding.stream:
         remedies.append(f"lower decoding.window (now {recognizer.window:g})")
-    if decoding.beam > 1:
-        remedies.append(f"lower decoding.beam (now {decoding.beam})")
+    if (beam := recognizer.method.beam) > 1:
+        remedies.append(f"lower decoding.beam (now {beam})")
     remedies.append("give the job more memory")
     return f"Out of memory with the model on {recognizer.device}. To fit, {', or '.join(remedies)}."

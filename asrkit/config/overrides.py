@@ -19,7 +19,8 @@ from asrkit.urls import redacted
 DATA_KEYS = {"data.train", "data.val", "data.augment.noise", "data.augment.reverb"}
 MODEL_KEY = "finetune.model"
 DECODING_FILES = {"decoding.lm", "decoding.boost", "scoring.substitutions"}
-PATH_KEYS = {"run_dir", "tokenizer.path", "data.cache_dir", MODEL_KEY, *DATA_KEYS, *DECODING_FILES}
+TOKENIZER_FILES = {"tokenizer.path", "tokenizer.lexicon"}
+PATH_KEYS = {"run_dir", "data.cache_dir", MODEL_KEY, *DATA_KEYS, *TOKENIZER_FILES, *DECODING_FILES}
 NUMBER = re.compile(r"(\d+)")
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)=(?P<value>.*)", re.DOTALL)
 # An item is quoted, or runs to the next comma that is not inside braces.

@@ -59,7 +59,8 @@ LATER_KEYS: dict[str, Any] = {
     | dict.fromkeys(["profiler", "callbacks", "logger"]),
     "speed": {"compile": False, "activation_checkpointing": False, "kernels": "auto"},
     "ema": {"decay": None},
-    "tokenizer": {"max_unknown_share": 0.005, "aggregate": False},
+    "tokenizer": {"max_unknown_share": 0.005, "aggregate": False}
+    | {"lexicon": None, "silence": "auto"},
     "decoding": dict.fromkeys(PROMPT_KEYS),
     "data": {"normalize": [], "channels": "average", "keep_empty_text": False}
     | {"text_field": None, "audio_field": None, "allow_urls": False}

@@ -14,10 +14,11 @@ LENGTHS = {"trainer.max_steps": "trainer.max_epochs", "trainer.max_epochs": "tra
 # By section and key, the overrides beside which the key has no effect.
 NO_EFFECT_BESIDE = {
     "tokenizer": {
-        "kind": ["tokenizer.path"],
-        "pieces": ["tokenizer.path"],
+        "kind": ["tokenizer.path", "tokenizer.lexicon"],
+        "pieces": ["tokenizer.path", "tokenizer.lexicon"],
         "aggregate": ["tokenizer.path"],
-        "size": ["tokenizer.path", "tokenizer.kind=char"],
+        "size": ["tokenizer.path", "tokenizer.lexicon", "tokenizer.kind=char"],
+        "max_unknown_share": ["tokenizer.lexicon"],
     },
     "optim": {"name": ["optim._target_"]},
     "schedule": {"name": ["schedule._target_"]},
@@ -25,7 +26,8 @@ NO_EFFECT_BESIDE = {
 # By section and key, the one `vocabulary` with which the key has an effect in fine-tuning.
 NEEDS_VOCABULARY = {
     "tokenizer": dict.fromkeys(
-        ["path", "kind", "size", "pieces", "aggregate", "max_unknown_share"], "replace"
+        ["path", "kind", "size", "pieces", "aggregate", "max_unknown_share", "lexicon", "silence"],
+        "replace",
     ),
     "finetune": {"max_unknown_share": "keep", "new_pieces": "extend"},
 }

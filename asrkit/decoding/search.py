@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from asrkit.decoding.lexicon_beam import Trie
 from asrkit.decoding.lm.fusion import Fusion
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
@@ -31,10 +32,11 @@ class Method:
     utterances_at_once: int | None = None  # or the whole batch
     timed: bool = False  # a head that gives times aligns the hypotheses of one that does not
     rescore: float | None = None  # rescore the beam, and add its own scores with this weight
+    trie: Trie | None = None  # of a lexicon, to whose words the search keeps
 
     @property
     def is_greedy(self) -> bool:
-        return self.beam == 1 and self.fusion is None
+        return self.beam == 1 and self.fusion is None and self.trie is None
 
 
 GREEDY = Method()

@@ -47,7 +47,8 @@ def describe(result: Result) -> str:
 
 def rates(figures: dict[str, Any]) -> str:
     mixed = f", mixed {figures['mer']:.2%}" if "mer" in figures else ""
-    return f"WER {figures['wer']:.2%}, CER {figures['cer']:.2%}{mixed}"
+    phones = f", PER {figures['per']:.2%}" if "per" in figures else ""
+    return f"WER {figures['wer']:.2%}, CER {figures['cer']:.2%}{mixed}{phones}"
 
 
 def quality(figures: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -15,9 +16,12 @@ from asrkit.heads import HEADS
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Transcript
 from asrkit.metrics.analysis import Comparison
+from asrkit.metrics.phones import PhoneErrors
 from asrkit.metrics.tasks import pairs_of
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.normalization import Normalizer
 from asrkit.text.prompts.prompter import Prompter
+from asrkit.text.tokenizer import Tokenizer
 
 FAULTS_NAMED = 5
 
@@ -31,6 +35,7 @@ class Evaluation(Result):
     prompts: Counter[str]  # in words, with the number of rows that were scored under each
     untranslated: int  # rows that were left out, since the head only transcribes
     is_rescored: bool
+    phone_errors: PhoneErrors | None = None  # of a model with a lexicon
 
     def summary(self) -> dict[str, Any]:
         bundle = self.bundle
@@ -45,6 +50,8 @@ class Evaluation(Result):
             "rtfx": float(self.corpus.durations[self.raw.rows].sum()) / self.seconds_taken,
             "unreadable": len(self.unreadable),
         }
+        if errors := self.phone_errors:
+            result |= {"phones": errors.reference_length, "per": errors.rate}
         if self.is_rescored:
             result["rescored"] = True
         if self.prompts:
@@ -140,6 +147,7 @@ def evaluate(
         untranslated=given - len(corpus),
         faults=result.faults if may_be_faulty else None,
         is_rescored=recognizer.prompts.is_rescored,
+        phone_errors=phone_errors(recognizer.bundle.tokenizer, result.raw.comparison.references, found.values()),
     )
 
 
@@ -159,6 +167,17 @@ def compare(
     reason = raw.mismatch(faults)
     normalized = normalize(raw, normalizer, corpus.path, automatic=automatic and bool(reason))
     return Result(corpus, raw, normalized, reason, faults)
+
+
+def phone_errors(
+    tokenizer: Tokenizer, references: Iterable[str], transcripts: Iterable[Transcript]
+) -> PhoneErrors | None:
+    if not isinstance(tokenizer, Lexicon):
+        return None
+    ids = {phone: number for number, phone in enumerate(tokenizer.pieces)}
+    found = ([ids[phone.word] for phone in x.phones] for x in transcripts)
+    each = map(PhoneErrors.between, map(tokenizer.pronunciations, references), found)
+    return sum(each, PhoneErrors())
 
 
 def nothing_to_score(reasons: list[str]) -> UserError:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from asrkit.decoding.alignment import align_ctc
 from asrkit.decoding.ctc_beam import beam_ctc
 from asrkit.decoding.greedy import greedy_ctc
+from asrkit.decoding.lexicon_beam import beam_lexicon
 from asrkit.decoding.search import Method
 from asrkit.decoding.streaming import CtcStream
 from asrkit.errors import UserError
@@ -78,6 +79,8 @@ class Ctc(Head):
         log_probs = self.module(encoded)
         if method.is_greedy:
             return greedy_ctc(log_probs)
+        if method.trie:
+            return beam_lexicon(log_probs, method.trie, method.beam, method.nbest, method.fusion)
         return beam_ctc(log_probs, method.beam, method.nbest, method.fusion)
 
     def align(self, encoded: Tensor, tokens: list[int]) -> Hypothesis | None:

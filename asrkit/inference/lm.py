@@ -18,6 +18,7 @@ from asrkit.inference.prompts import part_for
 from asrkit.text.aggregate import AggregateTokenizer
 from asrkit.text.composition import composed
 from asrkit.text.coverage import listed
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.prompts.fields import language_field, prompt_fields
 from asrkit.text.tokenizer import Tokenizer
 
@@ -36,6 +37,7 @@ def write_lm(
 
     An aggregate tokenizer encodes a row in its own language, or else in `language`, or else in that
     which writes it best. The model is over the pieces' texts, so languages share a piece's counts.
+    For a lexicon, it is over the words.
     """
     if language is not None:
         if not isinstance(tokenizer, AggregateTokenizer):
@@ -47,7 +49,8 @@ def write_lm(
             tokenizer.part_name(language)
         except UserError as error:
             raise UserError(f"--language: {error}") from None
-    pieces, unknown = tokenizer.pieces, Counter[str]()
+    pieces = [*tokenizer.entries] if isinstance(tokenizer, Lexicon) else tokenizer.pieces
+    unknown = Counter[str]()
 
     def sentences() -> Iterator[list[str]]:
         for row in (row for path in texts for row in rows_in(path, **keys)):
@@ -55,7 +58,10 @@ def write_lm(
             own = asked.get("target_lang") or asked.get("source_lang") or language_field(row.fields)
             own = part_for(tokenizer, row, own or language)
             unknown.update(tokenizer.unknown_characters(row.text, own))
-            yield [pieces[token] for token in tokenizer.encode_known(row.text, own)]
+            if isinstance(tokenizer, Lexicon):
+                yield tokenizer.words_in(row.text)
+            else:
+                yield [pieces[token] for token in tokenizer.encode_known(row.text, own)]
 
     with (
         atomic_write(output) as raw,
@@ -64,7 +70,10 @@ def write_lm(
         for line in arpa_lines(sentences(), pieces, order):
             file.write(f"{line}\n".encode())
     if unknown:
-        log.warning("The model cannot write these, so they are left out: %s", listed(unknown))
+        fate = f"count as {tokenizer.unknown_word}" if isinstance(tokenizer, Lexicon) else None
+        log.warning(
+            f"The model cannot write these, so they {fate or 'are left out'}: {listed(unknown)}"
+        )
 
 
 def sentences_in(path: str, **keys: Any) -> Iterator[str]:

@@ -10,6 +10,7 @@ import torch
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.readers.fields import clean_text
 from asrkit.data.readers.lines import text_lines
+from asrkit.decoding.lexicon_beam import DEFAULT_BEAM, trie_of
 from asrkit.decoding.lm.arpa import read_arpa
 from asrkit.decoding.lm.fusion import Automaton, Fusion, phrase_automaton
 from asrkit.decoding.search import MAX_CANDIDATES, Method
@@ -21,6 +22,7 @@ from asrkit.nn.conformer import ChunkContext
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import CountOrZero, NonNegative, Range, construct
 from asrkit.text.aggregate import AggregateTokenizer
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.prompts.fields import PromptKeys
 from asrkit.text.tokenizer import Tokenizer
 
@@ -47,7 +49,7 @@ class SearchKeys:
     """The `decoding` keys that choose the search, and cut long audio for it."""
 
     head: HeadName | None = None
-    beam: BeamWidth = 1
+    beam: BeamWidth | None = None
     nbest: BeamWidth = 1
     window: Window | None = None
     lm: str | None = None
@@ -77,7 +79,7 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
         return construct(cls, section, "decoding")
 
     def __post_init__(self) -> None:
-        if self.nbest > self.beam:
+        if self.nbest > (self.beam or 1):
             raise ValueError(
                 f"nbest={self.nbest} needs a beam at least as wide. Raise decoding.beam"
             )
@@ -87,9 +89,9 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
                 raise ValueError(
                     f"{key} has no effect without decoding.{REQUIRES[key]}. Leave it out"
                 )
-            if self.stream and key in NOT_FOR_STREAMS:
+            if self.stream and key in NOT_FOR_STREAMS and (key, self.beam) != ("beam", 1):
                 raise ValueError(f"{key} is not offered beside stream. Leave one out")
-        if self.rescore and self.beam == 1:
+        if self.rescore and self.beam in (None, 1):
             raise ValueError("rescore ranks the hypotheses of a beam. Add decoding.beam=8")
 
     def choose_head(self, model: SpeechModel) -> Head:
@@ -146,9 +148,11 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
         return longest, max(1.0, chunk)
 
     def method(self, bundle: ModelBundle, head: Head, device: torch.device) -> Method:
-        size, parts = len(bundle.tokenizer), []
-        candidates = self.beam * max(size, self.beam)  # a step also compares the beam with itself
-        if self.beam > 1 and candidates > MAX_CANDIDATES:
+        if isinstance(bundle.tokenizer, Lexicon):
+            return self.lexicon_method(bundle.tokenizer)
+        beam, size, parts = self.beam or 1, len(bundle.tokenizer), []
+        candidates = beam * max(size, beam)  # a step also compares the beam with itself
+        if beam > 1 and candidates > MAX_CANDIDATES:
             raise UserError(
                 f"decoding.beam={self.beam} times this model's {size:,} tokens is more than the "
                 f"{MAX_CANDIDATES:,} that a search holds. Lower it to "
@@ -161,8 +165,8 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
         parts = [(automaton.to(device), weight) for automaton, weight in parts if weight]
         bonus = self.token_bonus * self.lm_weight if self.lm is not None else 0.0
         # Keep the whole beam, since several of its hypotheses may spell the same text.
-        nbest = self.beam if self.nbest > 1 else 1
-        method = Method(self.beam, nbest, Fusion(parts, bonus) if parts else None)
+        nbest = beam if self.nbest > 1 else 1
+        method = Method(beam, nbest, Fusion(parts, bonus) if parts else None)
         if self.rescore:
             method = replace(method, rescore=self.rescore_weight)
         if not method.is_greedy:
@@ -179,6 +183,18 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
         elif graphed and not self.stream:
             log.info("Greedy search runs without CUDA graphs.")
         return method
+
+    def lexicon_method(self, lexicon: Lexicon) -> Method:
+        for key in ("boost", "cuda_graphs"):
+            if getattr(self, key):
+                raise UserError(
+                    f"decoding.{key} is not offered for a model of phones. Leave it out."
+                )
+        fusion = None
+        if self.lm is not None:
+            lm = read_arpa(self.lm, [*lexicon.entries], are_words=True)
+            fusion = Fusion([(lm, self.lm_weight)], self.token_bonus * self.lm_weight)
+        return Method(self.beam or DEFAULT_BEAM, self.nbest, fusion, trie=trie_of(lexicon))
 
 
 def refuse_offline_head(model: SpeechModel, head: Head) -> None:

@@ -160,7 +160,7 @@ class Recognizer:
             **prompt: Keys of the prompt, such as `source_lang`, as for `transcribe`.
         """
         refuse_offline_head(self.model, self.prompts.head)
-        if not self.method.is_greedy:
+        if not (self.method.is_greedy or self.method.trie):  # `Stream` refuses a lexicon
             raise UserError("A stream's search is greedy. Leave beam, lm and boost out.")
         if self.weight_type != torch.float32:
             raise UserError("A stream runs in float32. Leave precision out.")

@@ -85,7 +85,8 @@ def without_overlaps(
     for (offset, chunk), (low, high) in zip(chunks, pairwise([*cuts, math.inf]), strict=True):
         starts = starts_of(chunk, window)
         first, stop = (sum(offset + start < cut for start in starts) for cut in (low, high))
-        trimmed.append((offset, only_words(chunk, first, stop)))
+        phones = [x for x in chunk.phones if low <= offset + (x.start or 0.0) < high]
+        trimmed.append((offset, replace(only_words(chunk, first, stop), phones=phones)))
     return trimmed
 
 

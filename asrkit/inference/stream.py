@@ -18,6 +18,7 @@ from asrkit.inference.transcript import Transcript
 from asrkit.inference.words import token_texts
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
 from asrkit.nn.streaming import EncoderStream, FeatureStream, obstacles_to_streaming
+from asrkit.text.lexicon import Lexicon
 from asrkit.types import Padded, Prompt
 
 if TYPE_CHECKING:
@@ -40,6 +41,11 @@ class Stream:
         """`prompts` has the utterance's one prompt. Without it, the model's default is taken."""
         model = bundle.model
         self.search = choose_head(model, head).stream()  # first: no encoder would help this head
+        if isinstance(bundle.tokenizer, Lexicon):
+            raise UserError(
+                "A model of phones cannot stream: it finds words by a beam search, and a stream's "
+                "search is greedy. Transcribe whole utterances with it."
+            )
         if model.precomputed:
             raise UserError(
                 "This model takes stored features, and a stream is audio. Transcribe whole "

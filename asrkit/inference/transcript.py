@@ -9,6 +9,8 @@ from typing import Self
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.errors import UserError
 from asrkit.inference.words import MARKS, join_texts, split_unspaced, spoken_ends
+from asrkit.text.lexicon import Lexicon
+from asrkit.text.tokenizer import text_of, words_of
 from asrkit.types import Hypothesis
 
 
@@ -64,6 +66,7 @@ class Transcript:
         nbest: With `nbest` above 1, the `text` and `score` of the best hypotheses, best first.
         left_out: Seconds of long audio that the VAD took for silence, and that were not decoded.
         fault: Why `text` is no proper text, if the search looped or ran to its length limit.
+        phones: With a lexicon, the phones that greedy search finds without it, timed as words are.
     """
 
     id: str
@@ -72,6 +75,7 @@ class Transcript:
     nbest: list[Alternative] = field(default_factory=list)
     left_out: float = 0.0
     fault: str | None = None
+    phones: list[Word] = field(default_factory=list)
 
     @classmethod
     def from_hypothesis(
@@ -87,7 +91,7 @@ class Transcript:
         tokenizer, frame_seconds = bundle.tokenizer, bundle.model.frame_seconds
         duration, words = samples / bundle.model.sample_rate, []
         tokens, frames = hypothesis.tokens, hypothesis.frames
-        spelling = spelling or tokenizer.words(tokens)
+        spelling = spelling or words_of(tokenizer, hypothesis)
         for word, span in (x for own in spelling for x in split_unspaced(tokenizer, tokens, *own)):
             confidence = round(math.exp(min(hypothesis.log_probs[span])), 4)
             if not frames:
@@ -100,11 +104,15 @@ class Transcript:
         alternatives: dict[str, Alternative] = {}  # different tokens can spell one text
         if nbest > 1:
             for other in [hypothesis, *hypothesis.runners_up]:
-                text = tokenizer.decode(other.tokens)
+                text = text_of(tokenizer, other)
                 alternatives.setdefault(text, Alternative(text, round(other.score, 4), other.fault))
         text = " ".join(word for word, _ in spelling)
         best = [*alternatives.values()][:nbest]
-        return cls(utterance_id, text, marks_attached(words), best, fault=hypothesis.fault)
+        greedy, fault = hypothesis.greedy, hypothesis.fault
+        phones = cls.from_hypothesis("", greedy, samples, bundle).words if greedy else []
+        if not isinstance(tokenizer, Lexicon):  # a phone may be a combining mark, such as a tone
+            words = marks_attached(words)
+        return cls(utterance_id, text, words, best, fault=fault, phones=phones)
 
     @classmethod
     def join(
@@ -119,7 +127,8 @@ class Transcript:
         fault = faults[0] + more if faults else None
         nbest = [Alternative(text, round(sum(scores), 4), fault)] if scores else []
         left_out += sum(chunk.left_out for _, chunk in chunks)
-        return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)), fault)
+        phones = [phone.later_by(start) for start, chunk in chunks for phone in chunk.phones]
+        return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)), fault, phones)
 
 
 def mean_confidence(words: Sequence[Word]) -> float:

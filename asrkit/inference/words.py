@@ -9,6 +9,7 @@ import regex
 from rapidfuzz.distance import Levenshtein
 
 from asrkit.cjk import UNSPACED
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.tokenizer import Tokenizer
 
 # A grapheme cluster. Unicode lets some Burmese vowel signs start one, though they are marks.
@@ -47,7 +48,7 @@ def split_unspaced(
     tokenizer: Tokenizer, tokens: list[int], word: str, span: slice
 ) -> Iterator[tuple[str, slice]]:
     """`word`, which `tokens[span]` spell, or in a script without spaces each character or piece."""
-    if not UNSPACED.search(word):
+    if not UNSPACED.search(word) or isinstance(tokenizer, Lexicon):
         yield word, span
         return
     texts = token_texts(tokenizer, tokens, span)
@@ -79,7 +80,7 @@ def spoken_ends(tokenizer: Tokenizer, tokens: list[int], word: str, span: slice)
     """The first and last token that time `word`. Spaces and punctuation may come in any pause."""
     first, last = span.start, span.stop - 1
     first += first < last and tokenizer.is_space(tokens[first])
-    if word.isalnum():  # most are, and it is quicker
+    if word.isalnum() or isinstance(tokenizer, Lexicon):  # then every token is spoken
         return first, last
     spoken = [own for x, own in token_texts(tokenizer, tokens, span) if not SILENT.fullmatch(x)]
     return (spoken[0].start, spoken[-1].stop - 1) if spoken else (first, last)

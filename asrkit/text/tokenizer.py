@@ -6,8 +6,9 @@ from typing import Protocol
 
 from asrkit.errors import UserError
 from asrkit.text.aggregate import AggregateTokenizer
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.sentencepiece import SentencePieceTokenizer
-from asrkit.types import Pronunciations
+from asrkit.types import Hypothesis, Pronunciations
 
 
 class Tokenizer(Protocol):
@@ -63,7 +64,10 @@ class Tokenizer(Protocol):
         """Each word with the slice of `tokens` that spells it, from which it gets its times."""
 
     def unknown_characters(self, text: str, language: str | None = None) -> Counter[str]:
-        """The characters of `text` that it cannot write. Such a tag counts as one."""
+        """The characters of `text` that it cannot write. Such a tag counts as one.
+
+        A lexicon gives whole words.
+        """
 
     def lacks(self, character: str, language: str | None = None) -> bool:
         """Whether it cannot write `character` on its own."""
@@ -74,6 +78,7 @@ DEFAULT_KIND = SentencePieceTokenizer.kind  # of a model file that names none
 TOKENIZERS: dict[str, Callable[[bytes], Tokenizer]] = {
     DEFAULT_KIND: SentencePieceTokenizer,
     AggregateTokenizer.kind: AggregateTokenizer.from_serialized,
+    Lexicon.kind: Lexicon.from_serialized,
 }
 
 
@@ -82,6 +87,17 @@ def load_tokenizer(kind: str, serialized: bytes) -> Tokenizer:
     if kind not in TOKENIZERS:
         raise UserError(f"its tokenizer is of the unknown kind {kind!r}. Upgrade asrkit.")
     return TOKENIZERS[kind](serialized)
+
+
+def words_of(tokenizer: Tokenizer, found: Hypothesis) -> list[tuple[str, slice]]:
+    """As `Tokenizer.words`, or those that the search chose."""
+    return tokenizer.words(found.tokens) if found.words is None else found.words
+
+
+def text_of(tokenizer: Tokenizer, found: Hypothesis) -> str:
+    if found.words is None:
+        return tokenizer.decode(found.tokens)
+    return " ".join(word for word, _ in found.words)
 
 
 def as_sentencepiece(tokenizer: Tokenizer, remedy: str = NO_EXPORT) -> SentencePieceTokenizer:

@@ -46,6 +46,7 @@ Utterable = Annotated[
         lambda seconds: 0 < seconds <= LONGEST_UTTERANCE_SECONDS,
     ),
 ]
+Piece = Annotated[str, Range("text without spaces", lambda text: text.split() == [text])]
 ProfilerName = Literal["simple", "advanced", "pytorch"]
 Duration = Annotated[
     str, Range("a time as DD:HH:MM:SS", lambda text: bool(re.fullmatch(r"\d+(:\d+){3}", text)))
@@ -126,9 +127,18 @@ class TokenizerConfig:
     path: str | None
     kind: Kind
     size: Annotated[int, Range("a whole number from 1 to 100000", lambda n: 1 <= n <= 100_000)]
-    pieces: list[Annotated[str, Range("text without spaces", lambda text: text.split() == [text])]]
+    pieces: list[Piece]
     max_unknown_share: Fraction
     aggregate: bool = False
+    lexicon: str | None = None
+    silence: Piece | None = "auto"
+
+    def __post_init__(self) -> None:
+        if self.lexicon is None and self.silence != "auto":
+            raise ValueError("silence has no effect without tokenizer.lexicon. Leave it out")
+        if self.lexicon is not None and (self.path or self.aggregate):
+            other = "path" if self.path else "aggregate"
+            raise ValueError(f"{other} has no effect beside tokenizer.lexicon. Leave one out")
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,10 @@ from asrkit.data.storage.patterns import expand
 from asrkit.data.validation.duplicates import repeated_ids, rows_also_in
 from asrkit.errors import UserError
 from asrkit.limits import SHORTEST_SPEECH_SECONDS
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.normalization import as_names
 from asrkit.text.style import Style
+from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import DataConfig, as_list
 from asrkit.training.targets.tasks import Tasks
 from asrkit.urls import is_url
@@ -110,16 +112,19 @@ class Corpora:
     def validation_tasks(self) -> Tasks:
         return Tasks.of([(corpus, np.arange(len(corpus))) for corpus in self.val.values()])
 
-    def target_style(self) -> Style:
-        """Of an epoch's text, in which each corpus has its weight."""
+    def target_style(self, tokenizer: Tokenizer | None = None) -> Style:
+        """Of an epoch's text, in which each corpus has its weight, as a lexicon would write it."""
         sizes = [len(rows) * passes for rows, passes in zip(self.usable, self.passes, strict=True)]
         counts = [round(TEXTS_FOR_A_STYLE * size / max(sizes)) for size in sizes]
         pairs = zip(self.with_usable_rows(), counts, strict=True)
-        return sum((style_of(corpus, rows, count) for (corpus, rows), count in pairs), Style())
+        texts = [x for (corpus, rows), count in pairs for x in spread_texts(corpus, rows, count)]
+        if isinstance(tokenizer, Lexicon):
+            texts = [" ".join(tokenizer.words_in(text)) for text in texts]
+        return Style.of(texts)
 
     def reference_styles(self) -> dict[str, Style]:
         return {
-            name: style_of(corpus, np.arange(len(corpus)), TEXTS_FOR_A_STYLE)
+            name: Style.of(spread_texts(corpus, np.arange(len(corpus)), TEXTS_FOR_A_STYLE))
             for name, corpus in self.val.items()
         }
 
@@ -180,10 +185,10 @@ def fingerprint_of(corpora: Iterable[Corpus]) -> str:
     return hashlib.sha256("".join(corpus.fingerprint for corpus in corpora).encode()).hexdigest()
 
 
-def style_of(corpus: Corpus, rows: np.ndarray, count: int) -> Style:
-    """Of `count` texts, spread evenly over `rows`."""
+def spread_texts(corpus: Corpus, rows: np.ndarray, count: int) -> list[str]:
+    """`count` texts, spread evenly over `rows`."""
     places = np.linspace(0, len(rows), count, endpoint=False).astype(int)
-    return Style.of(corpus[row].text for row in rows[places].tolist())
+    return [corpus[row].text for row in rows[places].tolist()]
 
 
 def describe_counts(counts: dict[str, int]) -> str:

@@ -81,6 +81,6 @@ def build_for_users_trainer(
         module = SpeechModule(bundle, config, scoring, loss_terms)
     if module.prompter.format:
         scoring.match_targets(module.prompter, corpora.sample_rows(), corpora.val)
-    scoring.choose(corpora.target_style(), corpora.reference_styles(), {})
+    scoring.choose(corpora.target_style(bundle.tokenizer), corpora.reference_styles(), {})
     module.save_hyperparameters({key: x for key, x in raw.items() if key not in ONLY_FOR_RUNS})
     return module, SpeechDataModule(config, corpora, bundle)

@@ -54,6 +54,7 @@ from asrkit.training.reports.steps import training_metric_names
 from asrkit.training.reports.summary import log_end, log_start
 from asrkit.training.run_folder import RunFolder
 from asrkit.training.stored_features import check_corpora, with_format_of_data
+from asrkit.training.targets.lexicon import refuse_changed_lexicon
 from asrkit.training.targets.vocabulary import check_rows
 from asrkit.training.trainer import build_trainer, quiet_lightning, torch_state_restored
 from asrkit.training.validation.report import validation_metric_names
@@ -133,6 +134,7 @@ class Run:
             resume.forget_changed_callbacks(state, raw, self.extras.callbacks)
         bundle = saved.bundle if saved else initial_bundle(config, corpora, ranks, self.pretrained)
         if saved:
+            refuse_changed_lexicon(config.tokenizer, bundle.tokenizer)
             check_corpora(corpora, bundle.model)
             check_rows(bundle, config, corpora)
         self.module = module = SpeechModule(
@@ -301,7 +303,7 @@ class Run:
         """A fine-tuning run validates the pretrained model for this, and gets its scores back."""
         if self.config.trainer.limit_val_batches == 0:
             return None
-        targets, scoring = self.corpora.target_style(), self.module.scoring
+        targets, scoring = self.corpora.target_style(self.module.tokenizer), self.module.scoring
         scoring.choose_rate(self.corpora.val.values())
         if self.module.prompter.format:
             rows = self.corpora.sample_rows()

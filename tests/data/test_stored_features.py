@@ -137,6 +137,21 @@ def test_kaldi_folder(files, shift):
     np.testing.assert_array_equal(load_features(b), MATRIX[100:149])
 
 
+def test_kaldi_segments_cut_the_features_of_whole_recordings():
+    segments = "z b 0.2 -1\nx a 0.5 0.7\ny a 0.1 0.4\nlate b 0.6 0.9\nlost c 0 1\n"
+    text = "late -\nlost -\nx one\ny two\nz three\n"
+    *rows, late, lost = read(kaldi_folder(segments=segments, text=text))
+    assert [(x.id, x.text, x.line) for x in rows] == [
+        ("z", "three", 1),
+        ("x", "one", 2),
+        ("y", "two", 3),
+    ]
+    for row, frames in zip(rows, [MATRIX[120:149], MATRIX[50:70], MATRIX[10:40]], strict=True):
+        np.testing.assert_array_equal(load_features(row), frames)
+    assert "its features end at 0.49 s" in late.reason
+    assert "c is not in" in lost.reason
+
+
 def test_kaldi_compression_ranges_and_commands():
     method = kaldi_native_io.CompressionMethod.kSpeechFeature
     folder = kaldi_folder(kaldi_native_io.CompressedMatrixWriter, method)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from asrkit.data.options import ReadOptions
@@ -83,7 +83,7 @@ def _read_audio(folder: AnyPath, options: ReadOptions) -> Items:
 
 
 def _read_features(folder: AnyPath, options: ReadOptions) -> Items:
-    """Each utterance has a matrix of its own, so the times in `segments` do not apply."""
+    """`segments` applies only if the matrices are of its recordings, and not of its utterances."""
     require_decoders("kaldiio")
     files = AudioLocator(partial(_matrix_paths, folder), folder, strict=options.strict)
     matrices = yield from _read_table(folder, "feats.scp", partial(locate_matrix, files=files))
@@ -101,9 +101,9 @@ def _read_features(folder: AnyPath, options: ReadOptions) -> Items:
     def listed(name: str) -> Utterance:
         storage, is_command = storage_of(stored(name))
         origin = matrices.file, matrices.lines[name]
-        labels = texts.values.get(name, ""), speakers.values.get(name)
-        return Utterance(name, storage, *origin, *labels, to_end=False, is_command=is_command)
+        return Utterance(name, storage, *origin, "", to_end=False, is_command=is_command)
 
+    @cache
     def count_frames(name: str) -> int:
         check_storage(*storage_of(stored(name)), matrices.file, options)
         if name in counts.values:
@@ -111,21 +111,50 @@ def _read_features(folder: AnyPath, options: ReadOptions) -> Items:
         return kaldi_shape(listed(name), matrices.values[name])[0]
 
     shift = yield from _frame_shift(folder, durations.values, matrices, count_frames)
-    for name in matrices.values if shift else ():
-        if name not in texts.values and options.strict:
+    listing = matrices  # the file that lists the utterances
+    spans: Iterable[tuple[str, _Segment]] = ((x, (x, {})) for x in matrices.values)
+    if _has_whole_recordings(folder, matrices):
+        listing = yield from _read_table(folder, "segments", _segment)
+        spans = listing.values.items()
+    for name, (matrix, span) in spans if shift else ():
+        line = listing.lines[name]
+        if matrix not in matrices.lines and matrices.intact:
+            yield Problem(listing.file, line, name, _absent(matrix, matrices))
+        if matrix not in matrices.values or (name not in texts.values and options.strict):
             continue
         try:
-            frames = count_frames(name)
+            frames = count_frames(matrix)
         except RowError as error:
-            yield listed(name).problem(str(error))
+            yield listed(matrix).problem(str(error))
             continue
         seconds = round(frames * shift, 9)
         features = {"type": "kaldi", "num_frames": frames, "frame_shift": shift}
         features |= {"sampling_rate": 16000, "start": 0, "duration": seconds}  # any rate serves
-        yield listed(name)._replace(duration=seconds, features=json.dumps(features | stored(name)))
+        start = span.get("offset", 0.0)
+        if span and start >= seconds:
+            reason = f"the segment starts at {start:g} s, and its features end at {seconds:g} s."
+            yield Problem(listing.file, line, name, f"{reason} Check its times, and frame_shift.")
+            continue
+        yield listed(matrix)._replace(
+            id=name,
+            file=listing.file,
+            line=line,
+            text=texts.values.get(name, ""),
+            speaker=speakers.values.get(name),
+            offset=start,
+            duration=round(seconds - start, 9) if span.get("to_end", True) else span["duration"],
+            features=json.dumps(features | stored(matrix)),
+        )
     if options.strict:
-        yield from _unmatched(matrices, texts)
-        yield from _unmatched(texts, matrices)
+        yield from _unmatched(listing, texts)
+        yield from _unmatched(texts, listing)
+
+
+def _has_whole_recordings(folder: AnyPath, matrices: _Table) -> bool:
+    file = _find(folder, "segments")
+    ids = [line.split()[:2] for line in row_values(read_lines(file))] if file else []
+    is_listed = matrices.lines.__contains__
+    return any(is_listed(x[-1]) for x in ids) and not any(is_listed(x[0]) for x in ids)
 
 
 def _frame_shift(

@@ -22,6 +22,7 @@ from asrkit.data.validation.formats import mismatch, refuse_audio
 from asrkit.data.workers import map_on_cores
 from asrkit.errors import UserError
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, SHORTEST_SPEECH_SECONDS
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.prompts.fields import language_field
 from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.tags import TAG
@@ -44,6 +45,7 @@ class RowResult:
     differing_channels: set[str] = field(default_factory=set)
     feature_format: FeatureFormat | None = None
     dropped_by: str | None = None  # a key of `Filters`
+    unknown_words: Counter[str] = field(default_factory=Counter)  # to the model's lexicon
 
 
 @dataclass
@@ -100,6 +102,9 @@ class Checker:
             lacking, tokens = self._spelling(utterance)
         except UserError as error:
             reasons.append(str(error))
+        words = Counter[str]()
+        if isinstance(self.tokenizer, Lexicon):  # it trains on them as its unknown word
+            words, lacking = lacking, Counter()
         # Training leaves out a tag that the model cannot write, and says so.
         unknown = Counter({text: n for text, n in lacking.items() if not TAG.match(text)})
         clamped, differing, form = False, set[str](), None
@@ -122,7 +127,7 @@ class Checker:
                 "train with another tokenizer."
             )
         problems = [*map(utterance.problem, reasons)]
-        return RowResult(utterance, problems, unknown, clamped, differing, form)
+        return RowResult(utterance, problems, unknown, clamped, differing, form, words)
 
     def _spelling(self, utterance: Utterance) -> tuple[Counter[str], list[int] | None]:
         """What the model cannot write in the row's language, and the tokens that CTC must fit.

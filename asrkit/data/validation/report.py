@@ -40,6 +40,7 @@ class Report:
     problems: list[Problem] = field(default_factory=list)
     unknown_characters: Counter[str] = field(default_factory=Counter)
     dropped: dict[str, Dropped] = field(default_factory=dict)  # by the filter's key
+    unknown_words: Counter[str] = field(default_factory=Counter)
 
     @property
     def utterances(self) -> int:
@@ -56,6 +57,7 @@ class Report:
         self.problems += result.problems
         self.differing_channels |= result.differing_channels
         self.unknown_characters.update(result.unknown_characters)
+        self.unknown_words.update(result.unknown_words)
         if result.utterance and not result.problems:
             self.seconds += result.utterance.duration
             self.histogram[bisect_right(EDGES[:-1], result.utterance.duration) - 1] += 1
@@ -71,6 +73,11 @@ class Report:
             "dropped": {key: asdict(rows) for key, rows in self.dropped.items()},
             "differing_channels": sorted(self.differing_channels),
             "unknown_characters": dict(self.unknown_characters.most_common()),
+            **(
+                {"unknown_words": dict(words)}
+                if (words := self.unknown_words.most_common())
+                else {}
+            ),
             "problems": [problem.redacted()._asdict() for problem in self.problems],
         }
 
@@ -95,10 +102,14 @@ class Report:
             lines.append(f"  Rows that are marked {Skipped.KEY}, and left out: {self.skipped:,}")
         if self.differing_channels:
             lines.append(f"  {describe_differing(self.differing_channels)}")
-        if common := self.unknown_characters.most_common(MAX_CHARACTERS_SHOWN):
-            listed = ", ".join(f"{character!r} ({count:,})" for character, count in common)
-            more = ", ..." if len(self.unknown_characters) > len(common) else ""
-            lines.append(f"  Characters that the tokenizer lacks: {listed}{more}")
+        for title, unknown in (
+            ("Characters that the tokenizer lacks", self.unknown_characters),
+            ("Words that the lexicon lacks", self.unknown_words),
+        ):
+            if common := unknown.most_common(MAX_CHARACTERS_SHOWN):
+                listed = ", ".join(f"{text!r} ({count:,})" for text, count in common)
+                more = ", ..." if len(unknown) > len(common) else ""
+                lines.append(f"  {title}: {listed}{more}")
         return "\n".join(lines)
 
 

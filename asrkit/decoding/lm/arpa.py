@@ -1,4 +1,4 @@
-"""Read an ARPA n-gram model whose words are a tokenizer's pieces."""
+"""Read an ARPA n-gram model whose words are a tokenizer's pieces, or a lexicon's words."""
 
 import math
 import re
@@ -19,14 +19,16 @@ _SEPARATOR = re.compile(r"[ \t]+")
 Ngram = tuple[int, list[str], float, float]  # its line, words, and two base-10 logarithms
 
 
-def read_arpa(path: str, pieces: Sequence[str]) -> Automaton:
+def read_arpa(path: str, pieces: Sequence[str], *, are_words: bool = False) -> Automaton:
     """The n-gram model, in natural logarithms. A piece that it lacks is scored as <unk>."""
     sizes, ngrams = _parse(path)
     unigrams = [ngram for _, ngram in zip(range(sizes[0]), ngrams, strict=False)]
-    known = {*pieces, BEGIN, END, UNKNOWN}
     words = [word for _, [word], *_ in unigrams]
+    if are_words:
+        pieces = _as_written(pieces, words, path)
+    known = {*pieces, BEGIN, END, UNKNOWN}
     foreign = [word for word in words if word not in known]
-    if len(foreign) > (1 - MIN_FRACTION_OF_PIECES) * len(words):
+    if not are_words and len(foreign) > (1 - MIN_FRACTION_OF_PIECES) * len(words):
         raise UserError(
             f"{path}: {len(foreign):,} of its {len(words):,} words are not pieces of the model's "
             f"tokenizer, such as {', '.join(foreign[:3])}. {BUILD_ONE}"
@@ -65,6 +67,19 @@ def read_arpa(path: str, pieces: Sequence[str]) -> Automaton:
                 column.append(value)  # type: ignore[attr-defined]
     symbol_of = [symbols.get(piece, symbols[UNKNOWN]) for piece in (*pieces, END)]
     return Automaton.of(arcs, backoffs, symbol_of, longest_suffix((symbols.get(BEGIN, -1),)))
+
+
+def _as_written(lexicon: Sequence[str], words: list[str], path: str) -> list[str]:
+    """The lexicon's words in the case of the model's `words`. Either may have many more."""
+    written = {word.casefold(): word for word in words} | {word: word for word in words}
+    found = [written.get(word) or written.get(word.casefold()) for word in lexicon]
+    shared = len(set(found) - {None})
+    if 2 * shared < min(len(lexicon), len(set(words) - {BEGIN, END, UNKNOWN})):
+        raise UserError(
+            f"{path}: only {shared:,} of its {len(words):,} words are in the model's lexicon. A "
+            f"model of phones takes an n-gram model of words. {BUILD_ONE}"
+        )
+    return [own or UNKNOWN for own in found]
 
 
 def _parse(path: str) -> tuple[list[int], Iterator[Ngram]]:

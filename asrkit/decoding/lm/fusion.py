@@ -1,8 +1,10 @@
 """Shallow fusion. An n-gram model and a list of boosted phrases are both a weighted automaton."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -76,6 +78,23 @@ class Automaton:
             targets[rows, self.symbols[arcs]] = self.targets[arcs]
         return weights[:, self.symbol_of], targets[:, self.symbol_of]
 
+    @cached_property
+    def _views(self) -> dict[str, memoryview]:
+        """Single elements are far quicker to read from these than from tensors."""
+        return {k: x.cpu().numpy().data for k, x in vars(self).items() if isinstance(x, Tensor)}
+
+    def step(self, state: int, token: int) -> tuple[float, int]:
+        """One entry of `follow`, for a vocabulary of words, which is too large to score whole."""
+        own, backoff = self._views, 0.0
+        symbol = own["symbol_of"][token]
+        while True:
+            first, stop = own["first_arcs"][state : state + 2]
+            arc = bisect_left(own["symbols"], symbol, first, stop)
+            if arc < stop and own["symbols"][arc] == symbol:
+                return backoff + own["weights"][arc], own["targets"][arc]
+            backoff += own["backoff_weights"][state]
+            state = own["backoff_targets"][state]
+
 
 @dataclass(frozen=True)
 class Fusion:
@@ -94,6 +113,15 @@ class Fusion:
         scores = sum(scaled[1:], scaled[0])
         scores[:, :-1] += self.token_bonus
         return scores, torch.stack([targets for _, targets in found], dim=-1)
+
+    def step(self, states: tuple[int, ...], token: int | None) -> tuple[float, tuple[int, ...]]:
+        """One entry of `follow`. None is the end."""
+        score, targets = 0.0 if token is None else self.token_bonus, []
+        for (part, weight), state in zip(self.parts, states, strict=True):
+            own, target = part.step(state, -1 if token is None else token)
+            score += weight * own
+            targets.append(target)
+        return score, tuple(targets)
 
 
 def phrase_automaton(phrases: Sequence[Sequence[int]], vocabulary_size: int) -> Automaton:

@@ -199,4 +199,5 @@ def unpacked(entry: dict[str, Any], row: Utterance) -> Transcript | list[Utteran
         return [row._replace(offset=x, duration=y, to_end=False) for x, y in entry["chunks"]]
     own = entry["transcript"]
     words, nbest = [Word(**x) for x in own["words"]], [Alternative(**x) for x in own["nbest"]]
-    return replace(Transcript(**own), id=row.id, words=words, nbest=nbest)
+    phones = [Word(**x) for x in own["phones"]]
+    return replace(Transcript(**own), id=row.id, words=words, nbest=nbest, phones=phones)

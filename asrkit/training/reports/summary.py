@@ -9,6 +9,7 @@ import torch
 from asrkit.data.validation.formats import describe
 from asrkit.distributed.device import PRECISION_NAMES
 from asrkit.inference.stored_features import format_of_model
+from asrkit.text.lexicon import Lexicon
 from asrkit.training.callbacks.best_models import BestModels, by_head
 from asrkit.training.corpora import Corpora, describe_counts
 from asrkit.training.module import SpeechModule
@@ -48,6 +49,7 @@ def log_start(
     resized = (
         config.vocabulary in (None, "replace")
         and asked.path is None
+        and asked.lexicon is None
         and asked.kind != "char"
         and not (asked.aggregate or module.prompter.format)
         and len(tokenizer) != asked.size
@@ -78,7 +80,7 @@ def log_start(
     log_steps(module)
     corpora.warn_of_repeats()
     if module.objective.skips_short:
-        warn_of_crowded_frames(planned, model.frame_seconds)
+        warn_of_crowded_frames(planned, model.frame_seconds, isinstance(tokenizer, Lexicon))
 
 
 def log_steps(module: SpeechModule) -> None:
@@ -112,15 +114,16 @@ def log_data(corpora: Corpora) -> None:
             log.info(f"           {corpus.path}: {hours(seconds)}, {part}")
 
 
-def warn_of_crowded_frames(planned: PlannedEpochs, frame_seconds: float) -> None:
+def warn_of_crowded_frames(planned: PlannedEpochs, frame_seconds: float, are_phones: bool) -> None:
     """Training names such rows as it meets them. Many of them are worth knowing of at once."""
     epochs = planned.epochs
     frames = np.ceil(epochs.dataset.durations / frame_seconds)
     crowded = sum(int((epochs.tokens[rows] > frames[rows]).sum()) for rows in epochs.usable)
     if (fraction := crowded / planned.num_rows) > CROWDED_FRACTION:
+        remedy = "a lower model.encoder.subsampling" if are_phones else "a larger vocabulary"
         log.warning(
             f"About {fraction:.0%} of the utterances have more tokens than frames, so the CTC loss "
-            "will leave them out. Use a larger vocabulary or encoder=conformer."
+            f"will leave them out. Use {remedy} or encoder=conformer."
         )
 
 

@@ -6,24 +6,30 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from asrkit.checkpoint.vocabulary import piece_keys
+from asrkit.config.composition import defaults
 from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.text.aggregate import SPECIAL, AggregateTokenizer
 from asrkit.text.coverage import check_coverage
 from asrkit.text.extension import extend, with_tags
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.prompts.fields import language_field, prompt_fields
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.tags import tags_to_learn
 from asrkit.text.tokenizer import Tokenizer, as_sentencepiece
 from asrkit.training.config import FinetuneConfig, TokenizerConfig
+from asrkit.training.targets.lexicon import for_training, new_lexicon
 
 log = logging.getLogger(__name__)
 
 Rows = Sequence[Utterance]
 LIMIT_KEY = "finetune.max_unknown_share"
+OTHER_LEXICON = "vocabulary=replace and a tokenizer.lexicon"
 
 
 def new_tokenizer(config: TokenizerConfig, rows: Rows, given: Mapping[str, str]) -> Tokenizer:
+    if config.lexicon is not None:
+        return new_lexicon(config, [row.text for row in rows])
     if not config.aggregate:
         return new_sentencepiece(config, [row.text for row in rows])
     texts = texts_by_part(rows, given, None, may_add=True)
@@ -54,6 +60,10 @@ def kept_tokenizer(
         "language, try vocabulary=replace."
     )
     limit, texts = (config.max_unknown_share, LIMIT_KEY), [row.text for row in rows]
+    if isinstance(old, Lexicon):
+        if config.max_unknown_share != defaults("finetune")["finetune"]["max_unknown_share"]:
+            raise UserError(f"{LIMIT_KEY} has no effect on a model of phones. Leave it out.")
+        return for_training(old, texts, "MODEL's lexicon", f"Give {OTHER_LEXICON} that has them")
     if isinstance(old, AggregateTokenizer):
         for name, own in texts_by_part(rows, given, old, may_add=False).items():
             check_coverage(old.parts[name], [*map(old.without_special, own)], *limit, remedy)
@@ -77,6 +87,11 @@ def extended_tokenizer(
         check_coverage(new, texts, config.max_unknown_share, LIMIT_KEY, "Use vocabulary=replace.")
         return new
 
+    if isinstance(old, Lexicon):
+        raise UserError(
+            f"vocabulary=extend cannot guess new words' phones. Give {OTHER_LEXICON} with the old "
+            "words and the new: the phones that the model knows keep their weights."
+        )
     if not isinstance(old, AggregateTokenizer):
         return extended(old, [row.text for row in rows])
     texts = texts_by_part(rows, given, old, may_add=True)

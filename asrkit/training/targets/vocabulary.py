@@ -7,6 +7,7 @@ from asrkit.data.records import Utterance
 from asrkit.errors import UserError
 from asrkit.heads import HEADS
 from asrkit.text.aggregate import AggregateTokenizer
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.prompts.prompter import Prompter, prompt_format
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import RunConfig
@@ -35,6 +36,15 @@ def takes_prompt(model: dict[str, Any]) -> bool:
     return any(kind.takes_prompt and model.get(name) for name, kind in HEADS.items())
 
 
+def refuse_other_heads(model: Any, remedy: str) -> None:
+    """Only CTC sums over pronunciations, and has a search that keeps to a lexicon."""
+    if isinstance(model, dict) and (others := [x for x in HEADS if x != "ctc" and model.get(x)]):
+        raise UserError(
+            f"A lexicon needs a model whose only head is CTC, and this one has the head "
+            f"{others[0]}. {remedy}."
+        )
+
+
 def new_vocabulary(config: RunConfig, corpora: Corpora) -> Vocabulary:
     """For a model that is trained from scratch. It takes prompts only if its rows give some."""
     given = config.decoding.prompt_fields
@@ -45,6 +55,8 @@ def new_vocabulary(config: RunConfig, corpora: Corpora) -> Vocabulary:
         section = None
     if section is None:
         Prompter(None, given)  # refuses the keys
+    if config.tokenizer.lexicon is not None:
+        refuse_other_heads(config.model, "Add heads=ctc")
     tokenizer = tokenizers.new_tokenizer(config.tokenizer, sample_of(corpora, config), given)
     if section is None:
         return Vocabulary(tokenizer, None)
@@ -57,6 +69,12 @@ def adapted_vocabulary(
     """For fine-tuning `source` as the config `model`, which may have another head."""
     assert config.finetune is not None
     old, section, given = source.tokenizer, model.get("prompt"), config.decoding.prompt_fields
+    if config.vocabulary == "replace" and config.tokenizer.lexicon is not None:
+        refuse_other_heads(model, "Fine-tune a CTC model, or leave tokenizer.lexicon out")
+        if section:
+            raise UserError("A model of phones takes no prompt, and MODEL does. Choose another.")
+    elif config.vocabulary != "replace" and isinstance(old, Lexicon):
+        refuse_other_heads(model, "Leave finetune.add_head out, or add vocabulary=replace")
     if section is None and takes_prompt(model) and corpora.tasks.need_prompts(given):
         if config.vocabulary != "keep":
             section = tasks.first_section(USUAL_PROMPT, corpora.tasks, given)

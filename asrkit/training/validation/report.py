@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from asrkit.heads import HEADS
 from asrkit.metrics.error_counts import Score
+from asrkit.metrics.phones import PhoneErrors
 from asrkit.metrics.tasks import Pair, TaskScores
 from asrkit.metrics.translation import Quality
 from asrkit.training.optim.schedules import Schedule
@@ -56,6 +57,9 @@ def validation_metrics(scorers: dict[str, Scorer]) -> dict[str, float]:
     if quality := (TaskScores.joined(raws) if len(raws) > 1 else raws[0]).quality:
         metrics |= {"val/bleu": quality.bleu, "val/chrf": quality.chrf}
         metrics["val/wer_all"] = heads[leader].total.words.rate
+    if first.lexicon:
+        metrics |= {f"val/{name}/ctc_per": x.phone_errors.rate for name, x in scorers.items()}
+        metrics["val/per"] = sum((x.phone_errors for x in scorers.values()), PhoneErrors()).rate
     if count := sum(scorer.loss_count for scorer in scorers.values()):
         metrics["val/loss"] = sum(scorer.loss_sum for scorer in scorers.values()) / count
     return metrics
@@ -121,6 +125,8 @@ def overview(scorer: Scorer) -> Iterator[str]:
     for head, scores in scorer.result().items():
         raw = scorer.raw[head]
         text = f"{head} {rates(scores.main, raw.main if scorer.normalizer else None)}"
+        if scorer.lexicon:
+            text += f", PER {scorer.phone_errors.rate:.2%}"
         if raw.quality:
             joint = " on transcripts, and" if scores.of_task(translates=False).utterances else ","
             text += f"{joint} {describe(raw.quality)} on translations"

@@ -11,7 +11,8 @@ import torch
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.dataset import SpeechDataset
 from asrkit.data.records import Utterance
-from asrkit.decoding.search import encode
+from asrkit.decoding.lexicon_beam import DEFAULT_BEAM, trie_of
+from asrkit.decoding.search import GREEDY, Method, encode
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.evaluation.evaluate import nothing_to_score
@@ -19,10 +20,13 @@ from asrkit.evaluation.result import nothing_left_to_score
 from asrkit.heads import HEADS
 from asrkit.heads.search import decode
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS, too_long
+from asrkit.metrics.phones import PhoneErrors
 from asrkit.metrics.tasks import Pair, Row, TaskScores, pairs_of
+from asrkit.text.lexicon import Lexicon
 from asrkit.text.normalization import Name, Normalizer, normalize_target
 from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.style import Style
+from asrkit.text.tokenizer import text_of
 from asrkit.training.objective import Objective
 from asrkit.training.validation.examples import Examples
 from asrkit.types import Batch, Padded
@@ -52,6 +56,11 @@ class Scorer:
     reference_style: Style = field(default_factory=Style)
     hypothesis_style: Style = field(default_factory=Style)  # of the first head
     unreadable: list[tuple[int, str]] = field(default_factory=list)  # the row and the reason
+    phone_errors: PhoneErrors = field(default_factory=PhoneErrors)
+
+    @property
+    def lexicon(self) -> Lexicon | None:
+        return own if isinstance(own := self.bundle.tokenizer, Lexicon) else None
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -79,12 +88,17 @@ class Scorer:
         prompts = batch.prompts or self.prompter.prompts(fields_of(batch))
         pairs = pairs_of(prompts, len(batch))
         encoded = encode(model, batch.audio, torch.float32, prompts)
-        found = decode(model, encoded, self.heads, prompts=prompts)
-        transcripts = {head: [tokenizer.decode(x.tokens) for x in found[head]] for head in found}
+        method = Method(DEFAULT_BEAM, trie=trie_of(self.lexicon)) if self.lexicon else GREEDY
+        found = decode(model, encoded, self.heads, method, prompts)
+        transcripts = {head: [text_of(tokenizer, x) for x in found[head]] for head in found}
         for head, texts in transcripts.items():
             self.count(head, zip(pairs, batch.texts, texts, strict=True))
             self.faults[head] += sum(bool(x.fault) for x in found[head])
         first = self.heads[0]
+        for text, hypothesis in zip(batch.texts, found[first], strict=True):
+            if greedy := hypothesis.greedy:
+                reference = tokenizer.pronunciations(text)
+                self.phone_errors += PhoneErrors.between(reference, greedy.tokens)
         # One long loop would outweigh the style of all the other hypotheses.
         sound = [n for n, x in enumerate(found[first]) if follows(first, pairs[n]) and not x.fault]
         self.reference_style += Style.of(batch.texts[row] for row in sound)
@@ -133,9 +147,9 @@ class Scorer:
             {head: settled(parts[head]) for head in self.heads}
             for parts in (self.raw_parts, self.normalized_parts)
         ]
-        sums = self.loss_sum, self.loss_count, self.faults, self.unreadable
+        sums = self.loss_sum, self.loss_count, self.phone_errors, self.faults, self.unreadable
         gathered = ranks.gather((*scores, self.reference_style, self.hypothesis_style, *sums))
-        raw, normalized, references, hypotheses, *counts, faults, unreadable = zip(
+        raw, normalized, references, hypotheses, *counts, phones, faults, unreadable = zip(
             *gathered, strict=True
         )
         for head in self.heads:
@@ -144,6 +158,7 @@ class Scorer:
         self.reference_style = sum(references, Style())
         self.hypothesis_style = sum(hypotheses, Style())
         self.loss_sum, self.loss_count = map(sum, counts)
+        self.phone_errors = sum(phones, PhoneErrors())
         self.faults = sum(faults, Counter())
         self.unreadable = [row for rows in unreadable for row in rows]
 

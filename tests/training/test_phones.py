@@ -1,0 +1,180 @@
+"""A model of phones, from training to each command that takes it."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import asrkit
+from asrkit.checkpoint.load import load_bundle
+from asrkit.checkpoint.model_file import write_model_file
+from asrkit.data.dataset import SpeechDataset, batch_loader
+from asrkit.data.index import open_corpus
+from asrkit.errors import UserError
+from asrkit.training.validation.scorer import Scorer
+from tests.helpers import MICRO, assert_refused, metrics, read_rows, write_rows
+
+KEYS = [*(x for x in MICRO if "tokenizer" not in x), "model.encoder.subsampling=4", "heads=ctc"]
+
+
+def write_lexicon(path, words):
+    """In upper case, with a word's first letters as its phones."""
+    lines = [f"{x} {' '.join(x[:size])}\n" for x in map(str.upper, words) for size in (3, 2)]
+    path.write_text("".join(["!SIL SIL\n", *lines]))
+    return path
+
+
+@pytest.fixture(scope="module")
+def words(speech):
+    return sorted({word for row in read_rows(speech) for word in row["text"].split()} - {"door"})
+
+
+@pytest.fixture(scope="module")
+def places(speech, tmp_path_factory):
+    val = tmp_path_factory.mktemp("val") / "val.jsonl"
+    rows = [{**x, "text": x["text"].capitalize() + "."} for x in read_rows(speech)[:4]]
+    return [f"data.train={speech}", f"data.val={write_rows(val, rows)}"]
+
+
+@pytest.fixture(scope="module")
+def val(places):
+    return places[1].partition("=")[2]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, places, words):
+    folder = tmp_path_factory.mktemp("phones")
+    lexicon = write_lexicon(folder / "lexique (1).txt", words)
+    keys = [f"tokenizer.lexicon={lexicon}", f"run_dir={folder / 'run'}", "trainer.max_steps=2"]
+    asrkit.train([*KEYS, *places, *keys])
+    lexicon.unlink()  # the model has it whole
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def talkative(run):
+    """Its outputs vary from frame to frame, and are seldom blank."""
+    bundle = load_bundle(run)
+    output = bundle.model.ctc.output
+    output.weight.data = torch.randn(
+        output.weight.shape, generator=torch.Generator().manual_seed(0)
+    )
+    output.bias.data[-1] = -10
+    write_model_file(bundle, path := run.with_name("talkative.safetensors"))
+    return path
+
+
+def test_start_up_names_the_unknown_words(run):
+    log = (run / "train.log").read_text()
+    assert "optional silence: SIL" in log
+    assert "learnt as <unk>, pronounced SPN: 'door'" in log
+
+
+def test_validation_and_evaluate_give_the_same_rates(cli, run, talkative, val):
+    logged = metrics(run)[-1]
+    scores = json.loads(cli("evaluate", run / "last.safetensors", val, "--json").stdout)
+    assert scores["per"] == pytest.approx(float(logged["val/per"]))
+    assert scores["wer"] == pytest.approx(float(logged["val/val/ctc_wer_raw"]))
+    assert f"PER {scores['per']:.2%}" in (run / "train.log").read_text()
+    assert f"{scores['per']:.2%}" in cli("evaluate", run / "last.safetensors", val).stdout
+    scorer = Scorer(load_bundle(talkative), ["ctc"])
+    for batch in batch_loader(
+        SpeechDataset([open_corpus(val)], sample_rate=16000), [[0, 1, 2, 3]], num_workers=0
+    ):
+        scorer.add(batch)
+    scores = json.loads(cli("evaluate", talkative, val, "--json", "decoding.agc=false").stdout)
+    assert scores["per"] == scorer.phone_errors.rate != 1
+    assert scores["cer"] == scorer.raw["ctc"].main.characters.rate
+
+
+@pytest.mark.parametrize("keys", [{}, {"beam": 4, "nbest": 3}, {"window": 1}])
+def test_transcripts_have_timed_words_of_the_lexicon(talkative, val, words, keys):
+    recognizer = asrkit.load(talkative, **keys)
+    assert recognizer.method.beam == keys.get("beam", 16)
+    for result in recognizer.transcribe([val]):
+        assert result.text.split() == [x.word for x in result.words] != []
+        assert set(result.text.split()) <= {*words, "<unk>"}
+        assert {x.word for x in result.phones} <= {*recognizer.bundle.tokenizer.pieces} - {"SIL"}
+        for timed in (result.words, result.phones):
+            times = [time for x in timed for time in (x.start, x.end)]
+            assert times == sorted(times) != []
+        assert (1 < len({x.text for x in result.nbest}) <= 3) == ("nbest" in keys)
+
+
+def test_lm_writes_a_model_of_words_which_decoding_takes(cli, talkative, val, tmp_path):
+    lm = tmp_path / "words.arpa"
+    (text := tmp_path / "text.txt").write_text("Kitchen kitchen kitchen\n" * 20)
+    assert cli("lm", talkative, text, "-o", lm).returncode == 0
+    found = cli(
+        "transcribe",
+        talkative,
+        val,
+        f"decoding.lm={lm}",
+        "decoding.lm_weight=20",
+        "decoding.beam=128",
+    ).stdout
+    assert set(found.split()) == {"kitchen"}
+
+
+def test_check_lists_unknown_words_which_are_no_problem(cli, run, val):
+    result = cli("check", val, "--model", run, "--json", "data.num_workers=0")
+    assert (result.returncode, json.loads(result.stdout)["unknown_words"]) == (0, {"door": 1})
+
+
+def test_what_phones_cannot_do_is_refused(cli, run, val, tmp_path):
+    assert_refused(cli("transcribe", run, val, "decoding.stream=true"), "phones cannot stream")
+    assert_refused(cli("transcribe", run, val, f"decoding.boost={val}"), "model of phones")
+    with pytest.raises(UserError, match="phones cannot stream"):
+        asrkit.load(run).stream().feed(np.zeros(16000, np.float32))
+    for kind in ("onnx", "transformers", "nemo"):
+        result = cli("export", run, tmp_path / f"out.{kind}", "--format", kind)
+        assert_refused(result, "its tokenizer is lexicon")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["heads=hybrid"], "Add heads=ctc"),
+        (["tokenizer.size=30"], "no effect beside tokenizer.lexicon"),
+        (["tokenizer.path=x.model"], "no effect beside tokenizer.lexicon"),
+        (["tokenizer.lexicon=null", "tokenizer.silence=sp"], "without tokenizer.lexicon"),
+        (["tokenizer.lexicon=absent.txt"], "absent.txt: cannot read it"),
+        ([], "words in data.train"),
+    ],
+)
+def test_bad_configs_are_refused(cli, places, tmp_path, keys, message):
+    lexicon = f"tokenizer.lexicon={write_lexicon(tmp_path / 'lexicon.txt', ['the'])}"
+    assert_refused(cli("train", *KEYS, *places, f"run_dir={tmp_path}/run", lexicon, *keys), message)
+
+
+def test_a_run_resumes_unless_its_lexicon_has_changed(cli, places, words, tmp_path):
+    lexicon = write_lexicon(tmp_path / "lexicon.txt", words)
+    command = ["train", *KEYS, *places, f"run_dir={tmp_path}/run", f"tokenizer.lexicon={lexicon}"]
+    assert cli(*command, "trainer.max_steps=1").returncode == 0
+    write_lexicon(lexicon, [*words, "door"])
+    assert_refused(cli(*command, "trainer.max_steps=2"), lexicon, "has changed")
+    write_lexicon(lexicon, words)
+    assert "Resuming from step 1" in cli(*command, "trainer.max_steps=2").stderr
+
+
+def test_finetune_keeps_the_lexicon_or_takes_another(cli, run, places, words, tmp_path):
+    def finetune(name, *keys):
+        fixed = "trainer.max_steps=0", "data.num_workers=0", "trainer.accelerator=cpu"
+        return cli("finetune", old, *places, f"run_dir={tmp_path / name}", *fixed, *keys)
+
+    old, new = run / "last.safetensors", tmp_path / "new/last.safetensors"
+    lexicon = f"tokenizer.lexicon={write_lexicon(tmp_path / 'more.txt', [*words, 'door', 'aqa'])}"
+    assert_refused(finetune("a", "vocabulary=extend"), "vocabulary=replace")
+    assert_refused(finetune("a", "finetune.add_head=transducer"), "only head is CTC")
+    assert_refused(finetune("a", lexicon), "without vocabulary=replace")
+    assert finetune("kept").returncode == 0
+    assert finetune("new", "vocabulary=replace", lexicon).returncode == 0
+    before, after = load_bundle(old), load_bundle(new)
+    assert "door" in after.tokenizer.entries.keys() - before.tokenizer.entries.keys()
+    rows = [*map(after.tokenizer.pieces.index, before.tokenizer.pieces), -1]
+    assert torch.equal(after.model.ctc.output.weight[rows], before.model.ctc.output.weight)
+    mean = tmp_path / "mean.safetensors"
+    assert_refused(cli("average", old, new, "-o", mean), "cannot be averaged")
+    assert cli("average", old, tmp_path / "kept/last.safetensors", "-o", mean).returncode == 0
+    assert load_bundle(mean).tokenizer.entries == before.tokenizer.entries
