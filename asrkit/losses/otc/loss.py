@@ -1,0 +1,67 @@
+"""Omni-temporal classification (Gao et al., 2023): CTC with a wildcard, star, for flawed text."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from asrkit.losses.otc.backend import Backend, BestPaths
+from asrkit.losses.otc.graph import BYPASS, SELF_LOOP, Graphs
+from asrkit.losses.transducer.lattice import upload
+from asrkit.types import Padded
+
+
+class OtcLosses(NamedTuple):
+    losses: Tensor  # (B,) float32. With no path it is infinite, and its gradient zero
+    stars: Tensor  # (B, 2) how many bypasses and self-loops a path is expected to take
+
+
+def otc_loss(log_probs: Padded, graphs: Graphs, backend: Backend) -> OtcLosses:
+    """`log_probs` (B, T, V + 1) is the output of a log-softmax, with blank last."""
+    with torch.autocast(log_probs.values.device.type, enabled=False):
+        scores = with_star(log_probs, graphs)
+        losses, entries = _SumOverPaths.apply(scores.values, scores.lengths, graphs, backend)
+        is_star = upload(np.equal.outer(graphs.kinds, [BYPASS, SELF_LOOP]), entries.device)
+        owners = upload(graphs.utterances, entries.device)
+        stars = entries.new_zeros(len(losses), 2)
+        return OtcLosses(losses, stars.index_put_((owners,), entries[:, None] * is_star, True))
+
+
+@torch.no_grad()
+def best_paths(log_probs: Padded, graphs: Graphs, backend: Backend) -> BestPaths:
+    return backend.best_paths(with_star(log_probs, graphs), graphs)
+
+
+def with_star(log_probs: Padded, graphs: Graphs) -> Padded:
+    """Star's probability is the mean of the tokens'. It is left out if no state emits it."""
+    values, lengths = log_probs.values.float(), log_probs.lengths
+    batch, frames, classes = values.shape
+    fits = len(lengths) == batch == len(graphs.bounds) - 1
+    if not fits or (lengths < 0).any() or (lengths > frames).any():
+        raise ValueError("the lengths and the graphs do not fit the padded log-probabilities")
+    if graphs.labels.min() < 0 or graphs.labels.max() > classes:
+        raise ValueError(f"a token is not among the {classes} classes")
+    if graphs.labels.max() == classes:
+        star = values[..., :-1].logsumexp(-1, keepdim=True) - math.log(classes - 1)
+        values = torch.cat([values, star], -1)
+    return log_probs.with_values(values.contiguous())
+
+
+class _SumOverPaths(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Tensor, lengths: Tensor, graphs: Graphs, backend: Backend
+    ) -> tuple[Tensor, Tensor]:
+        totals, classes, entries = backend.sum_paths(Padded(scores.detach(), lengths), graphs)
+        ctx.save_for_backward(classes)
+        ctx.mark_non_differentiable(entries)
+        return -totals.float(), entries
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        [classes] = ctx.saved_tensors
+        return classes * -grad_losses[:, None, None], None, None, None
