@@ -127,7 +127,9 @@ class Checker:
                 "train with another tokenizer."
             )
         problems = [*map(utterance.problem, reasons)]
-        return RowResult(utterance, problems, unknown, clamped, differing, form, words)
+        return RowResult(
+            utterance, problems, unknown, clamped, differing, form, unknown_words=words
+        )
 
     def _spelling(self, utterance: Utterance) -> tuple[Counter[str], list[int] | None]:
         """What the model cannot write in the row's language, and the tokens that CTC must fit.
