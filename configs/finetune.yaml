@@ -58,6 +58,11 @@ loss:
   ctc_backend: auto
   intermediate_ctc: 0.0
   consistency: 0.0
+  otc: false
+  bypass_weight: auto
+  self_loop_weight: auto
+  bypass_decay: 0.62
+  self_loop_decay: 1.0
   sigma: null  # null is 0.02 for a TDT
   omega: null  # null is 0.1 for a TDT
   label_smoothing: 0.0  # this and the next are an attention head's

@@ -67,7 +67,9 @@ LATER_KEYS: dict[str, Any] = {
     | {"cache_size": 50, "cache_dir": None}
     | {"augment": {"join_share": 0.0}},
     "scoring": {"normalize": "auto", "substitutions": None},
-    "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0, "ctc_backend": "auto"},
+    "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0, "ctc_backend": "auto"}
+    | {"otc": False, "bypass_weight": "auto", "self_loop_weight": "auto"}
+    | {"bypass_decay": 0.62, "self_loop_decay": 1.0},
 }
 
 

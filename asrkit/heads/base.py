@@ -11,7 +11,7 @@ from asrkit.decoding.search import Method, Search
 from asrkit.decoding.streaming import GreedyStream
 from asrkit.errors import UserError
 from asrkit.nn.model import SpeechModel
-from asrkit.types import Batch, Hypothesis, Padded, Prompt
+from asrkit.types import Batch, Hypothesis, Padded, Prompt, Pronunciations
 
 if TYPE_CHECKING:  # a model is built and trained without SentencePiece
     from asrkit.text.tokenizer import Tokenizer
@@ -29,6 +29,9 @@ class Forward:
             gives only its output.
         outputs: By head. "ctc" is a `Padded` of log-probabilities (B, T, V + 1). "transducer" is
             the joint's two inputs, of shapes (B, T, H) and (B, U + 1, H).
+        progress: The share of the run's steps that is done. It is 0 in validation.
+        pronunciations: The batch's transcripts word by word, if a head's loss needs them.
+        counts: What the heads' terms have counted in each utterance, (B,) by name.
     """
 
     model: SpeechModel
@@ -36,6 +39,9 @@ class Forward:
     encoded: Padded
     states: list[Padded]
     outputs: dict[str, Any] = field(default_factory=dict)
+    progress: float = 0.0
+    pronunciations: list[Pronunciations] = field(default_factory=list)
+    counts: dict[str, Tensor] = field(default_factory=dict)
 
 
 class LossTerm(Protocol):
@@ -51,6 +57,7 @@ class LossTerm(Protocol):
         """
 
 
+NO_PATH = "no_path"  # in `Forward.counts`, in place of CTC's rule for which rows are too short
 WeightedTerms = dict[str, tuple[float, LossTerm]]
 # Builds the module that a section of the model's config names: (section, key, **sizes).
 BuildPart = Callable[..., Any]
@@ -65,6 +72,8 @@ class HeadLoss(NamedTuple):
     views: int = 1  # copies of each utterance, each under masks of its own
     needs_states: bool = False  # of every block
     includes_prompt: bool = False  # among its targets
+    needs_pronunciations: bool = False
+    shares: tuple[str, ...] = ()  # the names of those `Forward.counts` that are logged per word
 
 
 class Head(Protocol):
@@ -112,6 +121,10 @@ class Head(Protocol):
     def section_for(section: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:
         """Its section of the config, for a model that is new or gets another tokenizer."""
         return section
+
+    def loss_over_pronunciations(self, options: Any, model: SpeechModel) -> HeadLoss:
+        """As `loss`, for a tokenizer that `has_alternatives`. By default it learns the first."""
+        return self.loss(options, model)
 
     def align(self, encoded: Tensor, tokens: list[int]) -> Hypothesis | None:
         """The forced alignment of `tokens` with `encoded` (T, dim), or None if T is too small."""

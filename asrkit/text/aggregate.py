@@ -27,6 +27,7 @@ class AggregateTokenizer:
     """
 
     kind = "aggregate"
+    has_alternatives = False
 
     def __init__(self, parts: dict[str, SentencePieceTokenizer]) -> None:
         self.parts = dict(parts)

@@ -34,6 +34,7 @@ class SentencePieceTokenizer:
     """A `Tokenizer` with a BPE, unigram, character or word vocabulary."""
 
     kind = "sentencepiece"
+    has_alternatives = False
 
     def __init__(self, serialized: bytes) -> None:
         if not serialized:

@@ -22,6 +22,10 @@ class Tokenizer(Protocol):
         """The tokenizer's key in `TOKENIZERS`."""
 
     @property
+    def has_alternatives(self) -> bool:
+        """Whether `pronunciations` may allow other tokens than `encode_known` gives."""
+
+    @property
     def serialized(self) -> bytes:
         """All that a model file stores of the tokenizer."""
 

@@ -94,8 +94,8 @@ class SpeechModule(LightningModule):
         self.bundle, self.config, self.scoring = bundle, config, scoring
         self.in_run, self.ranks = ranks is not None, ranks or Ranks()
         self.model = model = bundle.model.train()
-        self.objective = Objective(config.loss, model, loss_terms)
         self.prompter = bundle.prompter(config.decoding.prompt_fields)
+        self.objective = Objective(config.loss, model, loss_terms, bundle.tokenizer, self.prompter)
         self.loss_modules = nn.ModuleList(self.objective.modules.values())
         self.freezing = Freezing(model, config.finetune, config.seed) if config.finetune else None
         for name, saved in (adapters or {}).items():
@@ -254,7 +254,8 @@ class SpeechModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self.is_accumulating, batch = True, self.prompted(batch)
-        losses = self.objective(batch, self.global_step + 1) if len(batch) else None
+        progress = min(1.0, self.global_step / max(1, self.schedule.total_steps))
+        losses = self.objective(batch, self.global_step + 1, progress) if len(batch) else None
         self.step_metrics.add(batch, losses)
         self.too_short = losses.too_short if losses else None
         if losses:

@@ -5,18 +5,22 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from asrkit.errors import UserError
 from asrkit.heads import HEADS, heads_of
-from asrkit.heads.base import Forward, HeadLoss, WeightedTerms
+from asrkit.heads.base import NO_PATH, Forward, HeadLoss, WeightedTerms
 from asrkit.losses.ctc import too_short
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import construct, unknown_key
-from asrkit.types import Batch, Padded, Prompt
+from asrkit.types import Batch, Padded, Prompt, Pronunciations
+
+if TYPE_CHECKING:  # a model is built and trained without SentencePiece
+    from asrkit.text.prompts.prompter import Prompter
+    from asrkit.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,27 @@ class Losses:
     total: Tensor  # the weighted sum of the terms
     terms: dict[str, Tensor]  # unweighted
     too_short: Tensor | None  # (B,) bool: utterances with fewer frames than a head needs
+    words: int  # in the transcripts, if a head's loss takes them word by word
+    counts: list[Tensor]  # for each of `Objective.shares`
 
 
 class Objective:
     def __init__(
-        self, section: Any, model: SpeechModel, user_terms: WeightedTerms | None = None
+        self,
+        section: Any,
+        model: SpeechModel,
+        user_terms: WeightedTerms | None = None,
+        tokenizer: "Tokenizer | None" = None,  # this and the next give the `pronunciations`
+        prompter: "Prompter | None" = None,
     ) -> None:
         options = head_options(section, model)
         self.model, self.heads = model, heads_of(model)
-        self.losses = {name: head.loss(options[name], model) for name, head in self.heads.items()}
+        self.tokenizer, self.prompter = tokenizer, prompter
+        self.losses: dict[str, HeadLoss] = {}
+        for name, head in self.heads.items():
+            has_alternatives = tokenizer is not None and tokenizer.has_alternatives
+            loss_of = head.loss_over_pronunciations if has_alternatives else head.loss
+            self.losses[name] = loss_of(options[name], model)
         self.weights = head_weights(self.losses)
         self.views = max(loss.views for loss in self.losses.values())
         self.needs_states = any(loss.needs_states for loss in self.losses.values())
@@ -42,11 +58,12 @@ class Objective:
         self.names = [name for loss in self.losses.values() for name in loss.terms]
         self.user_terms = checked_terms(user_terms or {}, self.names)
         self.names += self.user_terms
+        self.shares = [name for loss in self.losses.values() for name in loss.shares]
         self.section = section
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For ddp_spawn and copies of the module: the heads' terms are closures."""
-        return Objective, (self.section, self.model, self.user_terms)
+        return Objective, (self.section, self.model, self.user_terms, self.tokenizer, self.prompter)
 
     def prompted(self, batch: Batch, prompts: Sequence[Prompt]) -> Batch:
         """`batch` with `prompts`, whose tokens count as targets if a head's loss includes them."""
@@ -54,8 +71,19 @@ class Objective:
         targets = sum(len(prompt.tokens) - 1 for prompt in prompts) if is_included else 0
         return replace(batch, prompts=[*prompts], prompt_targets=targets)
 
-    def __call__(self, batch: Batch, step: int) -> Losses:
-        model = self.model
+    def pronunciations(self, batch: Batch) -> list[Pronunciations]:
+        """A translation's words do not follow the audio, so it gets none."""
+        if not any(loss.needs_pronunciations for loss in self.losses.values()):
+            return []
+        assert self.tokenizer is not None
+        assert self.prompter is not None
+        languages = map(self.prompter.language, batch.fields or [{}] * len(batch))
+        translations = {n for n, prompt in enumerate(batch.prompts) if prompt.translates}
+        texts = ("" if n in translations else text for n, text in enumerate(batch.texts))
+        return [*map(self.tokenizer.pronunciations, texts, languages)]
+
+    def __call__(self, batch: Batch, step: int, progress: float = 0.0) -> Losses:
+        model, transcripts = self.model, self.pronunciations(batch)
         features, size = model.features(batch.audio), len(batch)
         if self.views > 1:  # SpecAugment then masks each copy differently
             features, batch = features.twice(), batch.twice()
@@ -63,7 +91,8 @@ class Objective:
             states = [*model.encoder.states(model.masked(features))]  # type: ignore[operator]
         else:
             states = [model.encoder(model.masked(features))]
-        forward = Forward(model, features, model.conditioned(states[-1], batch.prompts), states)
+        encoded = model.conditioned(states[-1], batch.prompts)
+        forward = Forward(model, features, encoded, states, {}, progress, transcripts * self.views)
         terms: dict[str, Tensor] = {}
         total: Any = 0.0
         for name, head in self.heads.items():
@@ -71,8 +100,10 @@ class Objective:
             own = self.weighted_sum(self.losses[name].terms, forward, batch, step, terms)
             total = total + self.weights[name] * own
         total = total + self.weighted_sum(self.user_terms, forward, batch, step, terms)
-        short = too_short_to_transcribe(forward.encoded, batch)[:size] if self.skips_short else None
-        return Losses(total, terms, short)
+        short = too_short_to_transcribe(forward, batch)[:size] if self.skips_short else None
+        words = sum(len(transcript.words) for transcript in transcripts)
+        counts = [batch.sum_over_transcripts(forward.counts[x]) / self.views for x in self.shares]
+        return Losses(total, terms, short, words, counts)
 
     def weighted_sum(
         self, terms: WeightedTerms, forward: Forward, batch: Batch, step: int, record: dict
@@ -93,7 +124,8 @@ class Objective:
 
     def validation_loss(self, model: SpeechModel, batch: Batch, encoded: Padded) -> Tensor:
         """The weighted sum of each head's main term, for the model in training or its EMA."""
-        forward = Forward(model, model.features(batch.audio), encoded, [encoded])
+        features, transcripts = model.features(batch.audio), self.pronunciations(batch)
+        forward = Forward(model, features, encoded, [encoded], pronunciations=transcripts)
         total: Any = 0.0
         for name, head in heads_of(model).items():
             forward.outputs[name] = head.outputs(encoded, batch)
@@ -102,7 +134,7 @@ class Objective:
         return total
 
     def without_user_terms(self) -> "Objective":
-        return Objective(self.section, self.model)
+        return Objective(self.section, self.model, None, self.tokenizer, self.prompter)
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -111,8 +143,10 @@ class Objective:
         return {name: term for name, (_, term) in terms if isinstance(term, nn.Module)}
 
 
-def too_short_to_transcribe(encoded: Padded, batch: Batch) -> Tensor:
-    short = too_short(encoded.lengths, batch.tokens)
+def too_short_to_transcribe(forward: Forward, batch: Batch) -> Tensor:
+    if NO_PATH in forward.counts:
+        return forward.counts[NO_PATH]
+    short = too_short(forward.encoded.lengths, batch.tokens)
     if any(translates := [prompt.translates for prompt in batch.prompts]):
         return short & ~torch.tensor(translates).to(short.device, non_blocking=True)
     return short

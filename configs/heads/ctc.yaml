@@ -6,3 +6,8 @@ loss:
   ctc_backend: auto  # or cuda or torch
   intermediate_ctc: 0.0  # InterCTC: the fraction of the CTC loss on the middle block's output
   consistency: 0.0  # CR-CTC, such as 0.2: each batch runs twice, and the two CTC outputs must agree
+  otc: false  # OTC in CTC's place, for transcripts with wrong, missing or extra words
+  bypass_weight: auto  # of OTC's arcs: auto follows the vocabulary's size, and null leaves them out
+  self_loop_weight: auto
+  bypass_decay: 0.62  # the share of each weight that is left at the end of the run
+  self_loop_decay: 1.0

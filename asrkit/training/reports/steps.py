@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SPEED, DATA_WAIT = "train/audio_seconds_per_second", "train/data_wait_share"
+BYPASSED = "train/bypassed_share"
 WERS = {"train/wer": False, "train/translation_wer": True}  # whether its rows translate
 NO_ERRORS = (0, 0) * len(WERS)
 SLOW_LOADER_FRACTION, SECONDS_TO_JUDGE = 0.2, 30
@@ -35,7 +36,8 @@ SECONDS_BETWEEN_LINES = 30  # a file keeps every redraw, so it gets the bar as a
 def training_metric_names(objective: Objective) -> list[str]:
     """The first columns of `metrics.csv`."""
     losses = [f"train/{head}_loss" for head in objective.heads]
-    return ["epoch", "lr", "train/loss", *losses, SPEED, DATA_WAIT, "train/wer"]
+    shares = [f"train/{name}" for name in objective.shares]
+    return ["epoch", "lr", "train/loss", *losses, *shares, SPEED, DATA_WAIT, "train/wer"]
 
 
 class StepMetrics:
@@ -54,6 +56,8 @@ class StepMetrics:
     def reset(self) -> None:
         device, terms = self.module.device, len(self.module.objective.names)
         self.losses = torch.zeros(2 + terms, device=device)  # the count, the total, each term
+        shares = len(self.module.objective.shares)
+        self.counts = torch.zeros(1 + shares, device=device)  # the words, then each share's part
         self.norms = torch.zeros(2, device=device)  # their count and their sum
         self.samples, self.waited, self.started = 0, 0.0, time.perf_counter()
 
@@ -68,6 +72,9 @@ class StepMetrics:
             count = torch.full_like(losses.total, batch.count)
             own = torch.stack([count, losses.total.detach(), *losses.terms.values()])
             self.losses += own.where(own.isfinite().all(), 0.0)  # such a step is skipped
+            if losses.counts:
+                counts = torch.stack([torch.full_like(count, losses.words), *losses.counts])
+                self.counts += counts.where(own.isfinite().all(), 0.0)
 
     def add_gradient_norm(self, norm: Tensor) -> None:
         self.norms += torch.stack([torch.ones_like(norm), norm]).where(norm.isfinite(), 0.0)
@@ -107,6 +114,9 @@ class StepMetrics:
             DATA_WAIT: waited / taken,
             "train/memory_gb": max(memory) / 1e9,
         }
+        if shares := module.objective.shares:
+            words, *found = module.ranks.sum(*self.counts.tolist())
+            metrics |= {f"train/{x}": n / max(1, words) for x, n in zip(shares, found, strict=True)}
         steps, norms = self.norms.tolist()
         if steps:
             metrics["train/grad_norm"] = norms / steps
@@ -157,7 +167,8 @@ def memory_in_use(device: torch.device) -> int:
 
 def describe(metrics: Any) -> str:
     epoch, loss, speed = (float(metrics[name]) for name in ("epoch", "train/loss", SPEED))
-    return f"epoch {epoch:.0f}, loss {loss:.3f}, {speed:.0f} audio s/s"
+    bypassed = f", {float(metrics[BYPASSED]):.1%} of words bypassed" if BYPASSED in metrics else ""
+    return f"epoch {epoch:.0f}, loss {loss:.3f}{bypassed}, {speed:.0f} audio s/s"
 
 
 class Nowhere(io.TextIOBase):

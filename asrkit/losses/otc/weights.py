@@ -1,0 +1,36 @@
+"""The weights of OTC's star arcs: their defaults, and their decay over a run."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from asrkit.losses.otc.graph import StarWeights
+from asrkit.settings import Fraction
+
+Weight = float | Literal["auto"] | None  # None leaves the arc out
+BYPASS_PENALTY, SELF_LOOP_PENALTY = 24.3, 1.54
+
+
+@dataclass(frozen=True)
+class StarSchedule:
+    bypass_weight: Weight = "auto"
+    self_loop_weight: Weight = "auto"
+    bypass_decay: Fraction = 0.62  # the share of the weight that is left at the end of the run
+    self_loop_decay: Fraction = 1.0
+
+    def star_weights(self, tokens: int, progress: float) -> StarWeights:
+        """For a vocabulary of so many `tokens` beside blank, when `progress` of the run is done."""
+        # Star's probability is at most 1 / tokens, so a weight of log(tokens) would make it free.
+        free = math.log(tokens)
+        return StarWeights(
+            _decayed(self.bypass_weight, free - BYPASS_PENALTY, self.bypass_decay**progress),
+            _decayed(
+                self.self_loop_weight, free - SELF_LOOP_PENALTY, self.self_loop_decay**progress
+            ),
+        )
+
+
+def _decayed(weight: Weight, auto: float, factor: float) -> float:
+    if weight is None:
+        return -math.inf
+    return factor * (auto if weight == "auto" else weight)
