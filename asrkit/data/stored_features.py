@@ -6,6 +6,7 @@ import importlib.util
 import json
 import posixpath
 import re
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,8 @@ _KALDI_ENTRY = re.compile(
     r"(.*?)(?::(\d+))?(?:\[(?:(\d+):(\d+)|:)(?:,(?:(\d+):(\d+)|:))?\])?", re.S
 )
 _NPY_START = b"\x93NUMPY"
+_KALDI_FLOATS = b"\0BFM "  # starts a binary matrix of float32
+_KALDI_HEADER = struct.Struct("<5xxixi")  # that, then the numbers of rows and of columns
 
 
 class FeatureFormat(NamedTuple):
@@ -162,12 +165,22 @@ def _read(utterance: Utterance, features: dict[str, Any], first: int, stop: int)
             return np.lib.format.open_memmap(_name(file), "r")[first:stop]
         if kind == "kaldiio":
             entry = kaldi_entry(features["storage_path"])
-            matrix = get_reader(kind)(f"{_name(file)}:{entry.offset}").read(key)
-            return matrix[entry.rows, entry.columns][first:stop]
+            return _kaldi_matrix(file, entry.offset)[entry.rows, entry.columns][first:stop]
         try:
             return get_reader(kind)(file if "hdf5" in kind else _name(file)).read(key, first, stop)
         finally:
             close_cached_file_handles()  # lhotse keeps HDF5 files open, which no fork may inherit
+
+
+def _kaldi_matrix(file: BinaryIO, offset: int) -> np.ndarray:
+    """Mapped if it is of float32, since it may be a whole recording's. Kaldi's reader reads all."""
+    from lhotse.features.io import get_reader
+
+    file.seek(offset)
+    if (header := file.read(_KALDI_HEADER.size)).startswith(_KALDI_FLOATS):
+        return np.memmap(_name(file), "<f4", "r", file.tell(), _KALDI_HEADER.unpack(header))
+    file.seek(0)  # some systems share the position with the file that `_name` opens
+    return get_reader("kaldiio")(f"{_name(file)}:{offset}").read("")
 
 
 def _decode(content: bytes) -> np.ndarray:

@@ -137,19 +137,32 @@ def test_kaldi_folder(files, shift):
     np.testing.assert_array_equal(load_features(b), MATRIX[100:149])
 
 
-def test_kaldi_segments_cut_the_features_of_whole_recordings():
-    segments = "z b 0.2 -1\nx a 0.5 0.7\ny a 0.1 0.4\nlate b 0.6 0.9\nlost c 0 1\n"
-    text = "late -\nlost -\nx one\ny two\nz three\n"
-    *rows, late, lost = read(kaldi_folder(segments=segments, text=text))
+@pytest.mark.parametrize("options", ["ark,scp", "ark,t,scp"])
+def test_kaldi_segments_cut_the_features_of_whole_recordings(options):
+    """A binary matrix is mapped, and one in text goes through Kaldi's reader."""
+
+    def writer(files):
+        return kaldi_native_io.FloatMatrixWriter(files.replace("ark,scp", options))
+
+    segments = "b b 0.2 -1\nx a 0.5 0.7\ny a 0.1 0.4\nlate b 0.6 0.9\nlost c 0 1\n"
+    text = "late -\nlost -\nx one\ny two\nb three\n"
+    folder = kaldi_folder(writer, segments=segments, text=text)
+    [unknown] = read(folder)
+    assert "a file frame_shift" in unknown.reason
+    Path(folder, "frame_shift").write_text("0.01\n")
+    *rows, late, lost = read(folder)
     assert [(x.id, x.text, x.line) for x in rows] == [
-        ("z", "three", 1),
+        ("b", "three", 1),
         ("x", "one", 2),
         ("y", "two", 3),
     ]
     for row, frames in zip(rows, [MATRIX[120:149], MATRIX[50:70], MATRIX[10:40]], strict=True):
-        np.testing.assert_array_equal(load_features(row), frames)
+        np.testing.assert_allclose(load_features(row), frames, rtol=1e-5)
     assert "its features end at 0.49 s" in late.reason
     assert "c is not in" in lost.reason
+    Path("feats.ark").write_bytes(Path("feats.ark").read_bytes()[:-200])
+    with pytest.raises(RowError, match="truncated"):
+        load_features(rows[0])
 
 
 def test_kaldi_compression_ranges_and_commands():

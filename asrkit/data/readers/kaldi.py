@@ -18,6 +18,10 @@ from asrkit.data.stored_features import kaldi_entry, kaldi_shape, require_decode
 
 _ARCHIVE_OFFSET = re.compile(r"\.ark:\d+$")
 _Segment = tuple[str, dict[str, Any]]  # a recording's id, and the fields that select a part of it
+_NO_FRAME_SHIFT = (
+    "its matrices are of whole recordings, and `segments` cannot cut them without their frame "
+    "shift. Write it in seconds, such as 0.02, to a file frame_shift beside it."
+)
 _USUAL_SHIFT = 0.01  # seconds
 _EDGE_FRAMES = 3  # that Kaldi's windows may lose at the ends of an utterance
 _TO_END = -1  # as a segment's end
@@ -114,6 +118,9 @@ def _read_features(folder: AnyPath, options: ReadOptions) -> Items:
     listing = matrices  # the file that lists the utterances
     spans: Iterable[tuple[str, _Segment]] = ((x, (x, {})) for x in matrices.values)
     if _has_whole_recordings(folder, matrices):
+        if not _find(folder, "frame_shift"):  # a wrong guess would give each text other frames
+            yield Problem(matrices.file, 0, None, _NO_FRAME_SHIFT)
+            return
         listing = yield from _read_table(folder, "segments", _segment)
         spans = listing.values.items()
     for name, (matrix, span) in spans if shift else ():
@@ -151,10 +158,10 @@ def _read_features(folder: AnyPath, options: ReadOptions) -> Items:
 
 
 def _has_whole_recordings(folder: AnyPath, matrices: _Table) -> bool:
+    """Whether feats.scp has more of the segments' recordings than of their utterances."""
     file = _find(folder, "segments")
     ids = [line.split()[:2] for line in row_values(read_lines(file))] if file else []
-    is_listed = matrices.lines.__contains__
-    return any(is_listed(x[-1]) for x in ids) and not any(is_listed(x[0]) for x in ids)
+    return sum((x[-1] in matrices.lines) - (x[0] in matrices.lines) for x in ids) > 0
 
 
 def _frame_shift(
