@@ -1,0 +1,92 @@
+"""Train with CTC and with OTC, on a corpus's own text and with half of its words spoilt.
+
+    python -m benchmarks.flawed_text FOLDER TRAIN DEV [--seeds N] [--jobs N] [RUN...] [KEY=VALUE...]
+
+A RUN is ctc-clean, otc-clean, ctc-flawed or otc-flawed. The keys name the recipe, such as
+experiment=digits. One draw for each word deletes it, replaces it or adds a word after it, each a
+sixth of the time. New words are drawn uniformly from the corpus's vocabulary. Each seed spoils
+other words. FOLDER keeps the runs, so the same command again resumes them.
+"""
+
+import argparse
+import csv
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from asrkit.data.index import open_corpus
+from asrkit.data.readers.nemo import manifest_line
+from benchmarks.measure import table
+from benchmarks.processes import asrkit
+from benchmarks.recipes import median_and_each
+
+RUNS = ["ctc-clean", "otc-clean", "ctc-flawed", "otc-flawed"]
+SHARE_OF_EACH_ERROR = 1 / 6
+
+
+def spoilt(text: str, vocabulary: list[str], draws: random.Random) -> str:
+    words = []
+    for word in text.split():
+        while (other := draws.choice(vocabulary)) == word:
+            pass
+        errors = [[], [other], [word, other]]
+        draw = int(draws.random() / SHARE_OF_EACH_ERROR)
+        words += errors[draw] if draw < len(errors) else [word]
+    return " ".join(words)
+
+
+def write_spoilt(data: Path, seed: int, file: Path) -> None:
+    rows, draws = [*open_corpus(data)], random.Random(seed)
+    vocabulary = sorted({word for row in rows for word in row.text.split()})
+    flawed = (replace(row, text=spoilt(row.text, vocabulary, draws)) for row in rows)
+    file.write_bytes(b"".join(map(manifest_line, flawed)))
+
+
+def train(options: argparse.Namespace, keys: list[str], name: str, seed: int) -> list[float]:
+    """The last model's WER and CER, and the words bypassed near the end, in percent."""
+    loss, text = name.split("-")
+    data = options.folder / f"flawed-{seed}.jsonl" if text == "flawed" else options.train
+    run = options.folder / f"{name}-{seed}"
+    keys = [*keys, f"data.train={data}", f"data.val={options.dev}", f"loss.otc={loss == 'otc'}"]
+    asrkit("train", "heads=ctc", *keys, f"seed={seed}", f"run_dir={run}")
+    with (run / "metrics.csv").open() as file:
+        steps = [*csv.DictReader(file)]
+    last = {key: float(x) for step in steps for key, x in step.items() if x}
+    shares = [float(x) for step in steps if (x := step.get("train/bypassed_share"))][-10:]
+    [cer] = (x for key, x in last.items() if key.endswith("ctc_cer"))
+    return [100 * x for x in (last["val/wer"], cer, sum(shares) / max(1, len(shares)))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name in ("folder", "train", "dev"):
+        parser.add_argument(name, type=Path, metavar=name.upper())
+    parser.add_argument("words", nargs="*", metavar="RUN")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    options = parser.parse_intermixed_args()
+    keys = [word for word in options.words if "=" in word]
+    names = [word for word in options.words if "=" not in word] or RUNS
+    if unknown := set(names) - set(RUNS):
+        parser.error(f"there is no run {min(unknown)}")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    seeds = range(options.seeds)
+    for seed in seeds:
+        if not (file := options.folder / f"flawed-{seed}.jsonl").exists():
+            write_spoilt(options.train, seed, file)
+    cases = [*product(names, seeds)]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = dict(zip(cases, pool.map(lambda x: train(options, keys, *x), cases), strict=True))
+    rows = [["run", "WER", "CER", "words bypassed"]]
+    for name in names:
+        columns = zip(*(results[name, seed] for seed in seeds), strict=True)
+        rows.append([name, *map(median_and_each, columns)])
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()
