@@ -34,8 +34,9 @@ def refuse_to_overwrite(output: Path, inputs: Iterable[str | Path], *, text: boo
 
 def refuse_to_overwrite_audio(output: Path, utterances: Iterable["Utterance"]) -> None:
     """For once DATA has been opened. Its audio can have any name, and be anywhere."""
-    names = (x.audio.split() if x.is_command else [x.audio] for x in utterances)
-    _refuse_among(output, (name for own in names for name in own))
+    from asrkit.data.source_files import audio_files  # deferred, so that --help answers at once
+
+    _refuse_among(output, (file for row in utterances for file in audio_files(row)))
 
 
 def refuse_a_runs_file(output: Path) -> None:

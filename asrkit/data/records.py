@@ -103,6 +103,7 @@ class Skipped(Problem):
     """A row that its corpus marks to be left out. It is counted, and is no fault."""
 
     KEY = "_skipme"  # NeMo's, whose value is true, 1 or a reason
+    NOT_DECODED = "not decoded: "  # starts the reason, in hypotheses, for audio that was unreadable
 
     @classmethod
     def is_marked(cls, row: dict[str, Any] | None) -> bool:

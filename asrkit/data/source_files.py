@@ -1,5 +1,7 @@
-"""The files on which the rows of DATA depend, but for plain audio files."""
+"""The files on which the rows of DATA depend."""
 
+import json
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -12,23 +14,44 @@ from asrkit.data.readers.audio_files import has_audio_suffix
 from asrkit.data.readers.detect import folder_reader, is_input_cfg, is_shard_list
 from asrkit.data.readers.folders import MANIFEST_SUFFIXES
 from asrkit.data.readers.lhotse import sets as lhotse_sets
+from asrkit.data.readers.lhotse.rows import objects_with
 from asrkit.data.readers.peers import audiofolder, input_cfg
 from asrkit.data.readers.shards import layout, webdataset
+from asrkit.data.records import Utterance
 from asrkit.data.storage.paths import AnyPath, RemotePath, as_path
 from asrkit.data.storage.patterns import expand
 from asrkit.errors import UserError
+from asrkit.urls import is_url
 
 _WORTH_A_LISTING = 16  # files at a URL, each of which would otherwise take a request
 
 
 def source_files(path: str, options: ReadOptions | None = None) -> list[AnyPath]:
-    """DATA that is faulty gives what was found before the fault, which reading it will report."""
+    """All but plain audio files. Faulty DATA gives what was found before the fault."""
     options = options or ReadOptions(strict=True)
     found: set[AnyPath] = set()
     with suppress(OSError, ValueError):
         for file in _behind(expand(path), options):
             found.add(file)
     return sorted(found, key=str)
+
+
+def audio_files(row: Utterance) -> list[str]:
+    """What may name a file that the row's audio is made from: in a command, that is any word."""
+    sources = [(row.audio, row.is_command)]
+    if row.cut:
+        cut = json.loads(row.cut)
+        sources = [(x["source"], x.get("type") == "command") for x in objects_with("source", cut)]
+        sources += [(x["storage_path"], False) for x in objects_with("storage_path", cut)]
+    return [x for text, is_command in sources for x in (_words(text) if is_command else [text])]
+
+
+def _words(command: str) -> list[str]:
+    """Without URLs, which only the command may know how to reach."""
+    words = command.split()
+    with suppress(ValueError):  # a shell's comment may hold a lone quote
+        words = shlex.split(command)
+    return [word for word in words if not is_url(word)]
 
 
 def files_of_set(folder: AnyPath) -> list[AnyPath]:

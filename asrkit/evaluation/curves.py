@@ -3,10 +3,11 @@
 import csv
 import math
 from contextlib import suppress
-from html import escape
 from pathlib import Path
 
 import numpy as np
+
+from asrkit.evaluation import markup
 
 COLOURS = ("#1764c0", "#c2410c", "#15803d", "#7e22ce", "#596377")
 WIDTH, HEIGHT, LEFT, RIGHT, BOTTOM = 480, 220, 48, 30, 22
@@ -82,6 +83,6 @@ def chart(curves: Curves) -> str:
         width = 1.5 if len(own) > 1 else 6  # a lone point is a dot
         style = f'fill="none" stroke="{colour}" stroke-width="{width}" stroke-linecap="round"'
         parts.append(f'<path d="M{path}h0" {style}/>')
-        legend.append(f'<span style="color:{colour}">{escape(name)}</span>')
+        legend.append(f'<span style="color:{colour}">{markup.text(name)}</span>')
     picture = f'<svg width="{WIDTH}" height="{HEIGHT}" role="img">{"".join(parts)}</svg>'
     return f'{picture}<p class="note" style="max-width:{WIDTH}px">{", ".join(legend)}</p>'

@@ -4,17 +4,16 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.corpus import Corpus
 from asrkit.errors import UserError
-from asrkit.evaluation.manifest import manifest_lines
 from asrkit.evaluation.prompts import describe_prompt, prompt_lines, rows_for_head
 from asrkit.evaluation.result import Result, Scored, normalize
 from asrkit.heads import HEADS
 from asrkit.inference.recognizer import Recognizer
-from asrkit.inference.transcript import Transcript
+from asrkit.inference.transcript import Outcome, Transcript
 from asrkit.metrics.analysis import Comparison
 from asrkit.metrics.phones import PhoneErrors
 from asrkit.metrics.tasks import pairs_of
@@ -23,14 +22,12 @@ from asrkit.text.normalization import Normalizer
 from asrkit.text.prompts.prompter import Prompter
 from asrkit.text.tokenizer import Tokenizer
 
-FAULTS_NAMED = 5
-
 
 @dataclass(frozen=True)
 class Evaluation(Result):
     bundle: ModelBundle
     head: str
-    unreadable: list[str]
+    outcomes: list[Outcome]  # by row
     seconds_taken: float
     prompts: Counter[str]  # in words, with the number of rows that were scored under each
     untranslated: int  # rows that were left out, since the head only transcribes
@@ -48,7 +45,6 @@ class Evaluation(Result):
             "head": self.head,
             **super().summary(),
             "rtfx": float(self.corpus.durations[self.raw.rows].sum()) / self.seconds_taken,
-            "unreadable": len(self.unreadable),
         }
         if errors := self.phone_errors:
             result |= {"phones": errors.reference_length, "per": errors.rate}
@@ -57,18 +53,7 @@ class Evaluation(Result):
         if self.prompts:
             result["prompts"] = [{"prompt": x, "utterances": n} for x, n in self.prompts.items()]
             result["translations_left_out"] = self.untranslated
-        if self.faults is not None:
-            result["faulty"] = len(self.faults)
-            result["faults"] = self.first_faults()
         return result
-
-    def first_faults(self) -> list[dict[str, str]]:
-        """The rows of one clip's several tasks may share an id, so each has its place too."""
-        first = [*(self.faults or {}).items()][:FAULTS_NAMED]
-        return [
-            {"id": self.corpus[row].id, "origin": self.corpus[row].origin, "fault": fault}
-            for row, fault in first
-        ]
 
     def notes(self) -> list[str]:
         notes = []
@@ -76,13 +61,6 @@ class Evaluation(Result):
             notes.append(
                 f"The {self.head} head only transcribes, so the rows that translate are left out: "
                 f"{self.untranslated:,}."
-            )
-        if self.faults:
-            names = ", ".join("{id} ({origin}: {fault})".format(**x) for x in self.first_faults())
-            more = ", and more" if len(self.faults) > FAULTS_NAMED else ""
-            notes.append(
-                f"Faulty hypotheses, which are scored as they are: {len(self.faults):,}, of "
-                f"{names}{more}. A wider decoding.beam may help."
             )
         notes += super().notes()
         if self.mismatch and any("pnc=" in prompt for prompt in self.prompts):
@@ -108,17 +86,9 @@ class Evaluation(Result):
 
 
 def evaluate(
-    recognizer: Recognizer,
-    corpus: Corpus,
-    normalizer: Normalizer | None,
-    *,
-    automatic: bool,
-    manifest: BinaryIO | None = None,
+    recognizer: Recognizer, corpus: Corpus, normalizer: Normalizer | None, *, automatic: bool
 ) -> Evaluation:
-    """With `automatic`, texts that plainly differ in case or punctuation are also normalised.
-
-    The rows are written to `manifest`, with their hypotheses.
-    """
+    """With `automatic`, texts that plainly differ in case or punctuation are also normalised."""
     given, corpus = len(corpus), rows_for_head(recognizer, corpus)
     # The time that a killed job took for the hypotheses which are reused counts too.
     started = time.perf_counter() + recognizer.journal.seconds_saved
@@ -130,8 +100,7 @@ def evaluate(
         raise nothing_to_score(unreadable)
     prompter, head, is_read = recognizer.prompter, recognizer.head, recognizer.prompts.is_read
     result = compare(corpus, found, prompter, normalizer, automatic=automatic)
-    if manifest:
-        manifest.writelines(x.encode() for x in manifest_lines(corpus, outcomes, prompter, result))
+    references = result.raw.comparison.references
     fields = (corpus[row].fields for row in found if prompter.format)
     may_be_faulty = result.faults or prompter.format or HEADS[head].takes_prompt
     return Evaluation(
@@ -142,12 +111,13 @@ def evaluate(
         bundle=recognizer.bundle,
         head=head,
         unreadable=unreadable,
+        outcomes=outcomes,
         seconds_taken=taken,
         prompts=Counter(describe_prompt(prompter, x, whole=is_read) for x in fields),
         untranslated=given - len(corpus),
         faults=result.faults if may_be_faulty else None,
         is_rescored=recognizer.prompts.is_rescored,
-        phone_errors=phone_errors(recognizer.bundle.tokenizer, result.raw.comparison.references, found.values()),
+        phone_errors=phone_errors(recognizer.bundle.tokenizer, references, found.values()),
     )
 
 
@@ -166,7 +136,7 @@ def compare(
     raw, faults = Scored([*found], pairs, texts), {n: x.fault for n, x in found.items() if x.fault}
     reason = raw.mismatch(faults)
     normalized = normalize(raw, normalizer, corpus.path, automatic=automatic and bool(reason))
-    return Result(corpus, raw, normalized, reason, faults)
+    return Result(corpus, raw, normalized, reason, faults, unreadable=[])
 
 
 def phone_errors(

@@ -1,9 +1,10 @@
-"""Read and score a file of references and hypotheses, from any system. No audio is opened."""
+"""Read and score a file of references and hypotheses, from any system."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from asrkit.data.corpus import Corpus
 from asrkit.data.options import ReadOptions
@@ -19,6 +20,7 @@ from asrkit.metrics.error_counts import comparable
 from asrkit.metrics.tasks import NO_PAIR, Pair
 from asrkit.text.normalization import Normalizer
 from asrkit.text.prompts.fields import LANGUAGES, prompt_fields
+from asrkit.urls import is_url
 
 MAX_HYPOTHESIS_LENGTH = 10 * fields.MAX_TRANSCRIPT_LENGTH  # a decoder may loop
 _AS_EVALUATE_READS = ReadOptions(strict=True, text_only=True)
@@ -29,9 +31,12 @@ class Row(NamedTuple):
     hypothesis: str
     part: str  # of a tar or a Parquet file, if the audio lies in one
     fault: str | None
+    local_audio: str  # what the report may play: a file on disk, and never a command or a URL
 
     @property
     def pair(self) -> Pair:
+        if (self.utterance.fields or {}).get("prompted") is False:
+            return NO_PAIR
         given = prompt_fields(self.utterance.fields)
         languages = [given[name] for name in LANGUAGES if name in given]
         return Pair(languages[0], languages[-1]) if languages else NO_PAIR
@@ -42,32 +47,38 @@ class Row(NamedTuple):
         return tuple(sorted(prompt_fields(self.utterance.fields).items()))
 
 
+class Hypotheses(NamedTuple):
+    path: str
+    rows: list[Row]
+    marks: list[str]  # of the rows that are left out
+
+
 @dataclass(frozen=True)
 class FileResult(Result):
     warnings: list[str]  # why the figures may mislead
-    has_audio: ClassVar[bool] = False
 
     def summary(self) -> dict[str, Any]:
         # Scripts that read `evaluate`'s lines find their keys, though a file names no model.
         unknown = dict.fromkeys(["model", "step", "interpolation", "base_model", "head"])
-        summary = {"data": self.corpus.path, **unknown, **super().summary(), "unreadable": 0}
-        return summary | ({"faulty": len(self.faults)} if self.faults else {})
+        return {"data": self.corpus.path, **unknown, **super().summary()}
 
     def notes(self) -> list[str]:
-        faulty = f"Faulty hypotheses, which are scored as they are: {len(self.faults or ()):,}."
-        return [*self.warnings, *([faulty] if self.faults else []), *super().notes()]
+        return [*self.warnings, *super().notes()]
 
 
-def read_hypotheses(path: str) -> list[Row]:
+def read_hypotheses(path: str) -> Hypotheses:
+    rows, marks = [], []
+
     def parse(line: int, row: Json) -> Iterator[Row | Problem]:
         keys = lower_keys(row)
-        if not Skipped.is_marked(row):
+        if Skipped.is_marked(row):
+            marks.append(str(keys[Skipped.KEY]))
+        else:
             hypothesis = _hypothesis(keys)
             row = row | {"audio_filepath": keys.get("audio_filepath") or ""}
             [item] = read_rows(path, [(line, row)], lambda x, _: (x, None), _AS_EVALUATE_READS)
             yield item if isinstance(item, Problem) else _row(item, hypothesis, keys)
 
-    rows = []
     for item in parse_rows(path, read_json_rows(path), parse):
         if isinstance(item, Problem):
             raise UserError(str(item))
@@ -75,7 +86,7 @@ def read_hypotheses(path: str) -> list[Row]:
     if not rows:
         raise UserError(f'{path}: there is no row to score. Give rows with "text" and "pred_text".')
     _refuse_pseudo_labels(rows)
-    return rows
+    return Hypotheses(path, rows, marks)
 
 
 def _hypothesis(row: Json) -> str:
@@ -100,7 +111,10 @@ def _row(utterance: Utterance, hypothesis: str, keys: Json) -> Row:
     others = lower_keys(utterance.fields or {})
     utterance = utterance._replace(id=utterance.id or f"line {utterance.line}", fields=others)
     fault = keys["fault"] if isinstance(keys.get("fault"), str) else None
-    return Row(utterance, hypothesis, str(own.get("member") or own.get("cell") or ""), fault)
+    part = str(own.get("member") or own.get("cell") or "")
+    is_local = utterance.audio and not (own or is_url(utterance.audio) or is_url(utterance.file))
+    audio = str(Path(utterance.file).parent / utterance.audio) if is_local else ""
+    return Row(utterance, hypothesis, part, fault, audio)
 
 
 def _refuse_pseudo_labels(rows: list[Row]) -> None:
@@ -119,10 +133,10 @@ def _refuse_pseudo_labels(rows: list[Row]) -> None:
 
 
 def score_files(
-    files: Sequence[tuple[str, list[Row]]], normalizer: Normalizer | None, *, automatic: bool
+    files: Sequence[Hypotheses], normalizer: Normalizer | None, *, automatic: bool
 ) -> list[FileResult]:
     """All under one normaliser: with `automatic`, if any file's texts plainly differ in style."""
-    results = [_raw_result(path, rows) for path, rows in files]
+    results = [_raw_result(*file) for file in files]
     automatic = automatic and any(x.mismatch for x in results)
     return [
         replace(x, normalized=normalize(x.raw, normalizer, x.corpus.path, automatic=automatic))
@@ -130,15 +144,27 @@ def score_files(
     ]
 
 
-def _raw_result(path: str, rows: list[Row]) -> FileResult:
+def _raw_result(path: str, rows: list[Row], marks: list[str]) -> FileResult:
     texts = Comparison([x.utterance.text for x in rows], [x.hypothesis for x in rows])
     raw = Scored([*range(len(rows))], [x.pair for x in rows], texts)
     faults = {n: x.fault for n, x in enumerate(rows) if x.fault}
-    corpus = replace(Corpus.of(x.utterance for x in rows), path=path)
-    return FileResult(corpus, raw, None, raw.mismatch(faults), faults, [*_warnings(rows)])
+    may_be_faulty = faults or {*raw.pairs} != {NO_PAIR}
+    corpus = Corpus.of(x.utterance._replace(audio=x.local_audio, is_command=False) for x in rows)
+    unreadable = [x for x in marks if x.startswith(Skipped.NOT_DECODED)]
+    return FileResult(
+        corpus=replace(corpus, path=path),
+        raw=raw,
+        normalized=None,
+        mismatch=raw.mismatch(faults),
+        faults=faults if may_be_faulty else None,
+        unreadable=[x.removeprefix(Skipped.NOT_DECODED) for x in unreadable],
+        warnings=[*_warnings(rows, len(marks) - len(unreadable))],
+    )
 
 
-def _warnings(rows: list[Row]) -> Iterator[str]:
+def _warnings(rows: list[Row], skipped: int) -> Iterator[str]:
+    if skipped:
+        yield f"Rows that are marked {Skipped.KEY}, and left out: {skipped:,}."
     if all(x.utterance.text == comparable(x.hypothesis) for x in rows):
         yield (
             'Every hypothesis equals its reference. If "text" holds pseudo-labels from this '

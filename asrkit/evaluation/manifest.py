@@ -9,24 +9,18 @@ from asrkit.data.readers.nemo import manifest_line
 from asrkit.data.records import Skipped, Utterance
 from asrkit.errors import UserError
 from asrkit.evaluation.result import Result
-from asrkit.logs import escape_controls
 from asrkit.inference.transcript import Outcome, Transcript, mean_confidence
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS
+from asrkit.logs import escape_controls
 from asrkit.metrics.error_counts import Score
+from asrkit.text.prompts.fields import LANGUAGES, prompt_fields
 from asrkit.text.prompts.prompter import Prompter
 
 log = logging.getLogger(__name__)
 
-NOT_DECODED = "not decoded: "  # starts the mark of a row whose audio could not be read
 OF_A_HYPOTHESIS = {
-    "pred_text",
-    "confidence",
-    "fault",
-    "words",
-    "errors",
-    "wer",
-    "cer",
-    "normalizers",
+    *("pred_text", "confidence", "fault", "prompted", "words", "errors", "wer", "cer"),
+    *("normalizers", "ins_rate", "del_rate", "sub_rate"),  # NeMo adds the last three
 }
 
 
@@ -38,7 +32,7 @@ def manifest_lines(
     for number, (row, outcome) in enumerate(zip(corpus, outcomes, strict=True)):
         row = row._replace(fields=own_fields(row))
         if isinstance(outcome, UserError):
-            row = skipped(row, f"{NOT_DECODED}{outcome}")
+            row = skipped(row, f"{Skipped.NOT_DECODED}{outcome}")
         elif number in errors:
             row = with_fields(with_hypothesis(row, outcome, prompter), errors[number])
         else:
@@ -74,17 +68,20 @@ def error_fields(result: Result) -> dict[int, dict[str, Any]]:
 def own_fields(row: Utterance) -> dict[str, Any]:
     """Without what an earlier decoding has added."""
     fields = dict(row.fields or {})
-    if str(fields.get(Skipped.KEY)).startswith(NOT_DECODED):
+    if str(fields.get(Skipped.KEY)).startswith(Skipped.NOT_DECODED):
         del fields[Skipped.KEY]
     stale = OF_A_HYPOTHESIS if "pred_text" in fields else ()
     return {name: value for name, value in fields.items() if name not in stale}
 
 
 def with_hypothesis(row: Utterance, found: Transcript, prompter: Prompter) -> Utterance:
-    for prompt in prompter.prompts([row.fields]):  # `asrkit score` has no model to ask
-        languages = {"source_lang": prompt.source_lang, "target_lang": prompt.target_lang}
-        row = with_fields(row, languages)
-    added = {"pred_text": found.text, "confidence": mean_confidence(found.words)}
+    """The row also says which languages were asked for, since `asrkit score` has no model."""
+    added: dict[str, Any] = {"pred_text": found.text, "confidence": mean_confidence(found.words)}
+    if prompter.format:
+        prompt = prompter.prompt(row.fields)
+        added |= {"source_lang": prompt.source_lang, "target_lang": prompt.target_lang}
+    elif prompt_fields(row.fields).keys() & LANGUAGES:
+        added["prompted"] = False
     return with_fields(row, added | ({"fault": found.fault} if found.fault else {}))
 
 

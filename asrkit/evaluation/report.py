@@ -10,7 +10,7 @@ from itertools import pairwise, starmap
 
 import soundfile
 
-from asrkit.data.audio.loading import load_audio
+from asrkit.data.audio.loading import load_audio, with_duration
 from asrkit.data.records import RowError, Utterance
 from asrkit.evaluation.curves import metrics_beside, run_charts
 from asrkit.evaluation.markup import article, articles, columns, long_table, note, page, table, text
@@ -38,7 +38,7 @@ def report_page(name: str, results: Sequence[Result]) -> str:
     return page(f"Errors of {name}", parts)
 
 
-def corpus_section(result: Result) -> Iterator[str]:
+def corpus_section(result: Result, playable: int = MAX_PLAYABLE) -> Iterator[str]:
     normalized = result.normalized
     shown = normalized or result.raw
     pairs = shown.tasks.pairs
@@ -51,22 +51,21 @@ def corpus_section(result: Result) -> Iterator[str]:
     yield from map(note, result.conditions())
     yield from (f"<p>{text(x)}</p>" for x in result.notes())
     kind = f"normalised text ({', '.join(normalized.steps)})" if normalized else "raw text"
-    summary = result.summary()
-    head = f", with the {summary['head']} head" if summary.get("head") else ""
-    unread = f" {summary['unreadable']:,} could not be read." if summary.get("unreadable") else ""
+    head = f", with the {name} head" if (name := result.summary()["head"]) else ""
+    unread = f" {len(result.unreadable):,} could not be read." if result.unreadable else ""
     yield (
         f'<p class="note">{len(result.raw.rows):,} utterances{head}.'
         f"{unread} What follows is of the {kind}.</p>"
     )
     if len(pairs) < 2:
-        yield from errors_of(result, shown)
+        yield from errors_of(result, shown, playable)
         return
     for pair in pairs:
         yield f"<h2>{text(f'{result.corpus.path}: {pair.task} {pair}')}</h2>"
-        yield from errors_of(result, shown.of_pair(pair), len(pairs))
+        yield from errors_of(result, shown.of_pair(pair), playable, len(pairs))
 
 
-def errors_of(result: Result, scored: Scored, sections: int = 1) -> Iterator[str]:
+def errors_of(result: Result, scored: Scored, playable: int, sections: int = 1) -> Iterator[str]:
     """One of a corpus's `sections`, which share the limits on utterances and on audio."""
     utterances, shown = [result.corpus[row] for row in scored.rows], scored.comparison
     confusions = [(confusion(edit), f"{n:,}") for edit, n in shown.confusions().most_common()]
@@ -77,8 +76,8 @@ def errors_of(result: Result, scored: Scored, sections: int = 1) -> Iterator[str
         tables["WER by speaker"] = score_table("speaker", speakers)
     yield columns(tables)
     faults = [(result.faults or {}).get(row) for row in scored.rows]
-    at_first, playable = (-(-x // sections) for x in (UTTERANCES_AT_FIRST, MAX_PLAYABLE))
-    yield from worst_utterances(utterances, shown, faults, at_first, playable * result.has_audio)
+    at_first, playable = (-(-x // sections) for x in (UTTERANCES_AT_FIRST, playable))
+    yield from worst_utterances(utterances, shown, faults, at_first, playable)
 
 
 def confusion(edit: Edit) -> str:
@@ -196,13 +195,15 @@ def marked(edit: Edit) -> str:
 
 
 def player(utterance: Utterance) -> str:
-    if utterance.features:
+    if utterance.features or not utterance.audio:
         return ""
-    if utterance.duration > PLAYED_SECONDS:
-        utterance = utterance.part(0, PLAYED_SECONDS)
     try:
+        if math.isnan(utterance.duration):
+            utterance = with_duration(utterance)
+        if utterance.duration > PLAYED_SECONDS:
+            utterance = utterance.part(0, PLAYED_SECONDS)
         samples = load_audio(utterance, PLAYED_RATE)
-    except RowError:  # the file has gone since it was decoded
+    except RowError:  # the file has gone, or it was decoded on another machine
         return ""
     soundfile.write(encoded := io.BytesIO(), samples.clip(-1, 1), PLAYED_RATE, format="MP3")
     source = f"data:audio/mpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from asrkit.data.corpus import Corpus
 from asrkit.errors import UserError
@@ -12,6 +12,8 @@ from asrkit.metrics.analysis import Comparison
 from asrkit.metrics.tasks import NO_PAIR, Pair, TaskScores, main_rows
 from asrkit.text.normalization import Normalizer
 from asrkit.text.style import Style, mismatch
+
+FAULTS_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,13 @@ class Result:
     normalized: Normalized | None
     mismatch: str | None  # how the raw texts plainly differ in case or punctuation
     faults: dict[int, str] | None  # by row; None where none can arise
-    has_audio: ClassVar[bool] = True  # so the report can play it
+    unreadable: list[str]  # for each row that has no hypothesis, why
 
     def summary(self) -> dict[str, Any]:
         result = {"data": self.corpus.path, **self.raw.figures(), "mismatch": self.mismatch}
+        result["unreadable"] = len(self.unreadable)
+        if self.faults is not None:
+            result |= {"faulty": len(self.faults), "faults": self.first_faults()}
         if normalized := self.normalized:
             result["normalized"] = {
                 "normalizers": normalized.steps,
@@ -108,6 +113,14 @@ class Result:
                 **normalized.figures(),
             }
         return result
+
+    def first_faults(self) -> list[dict[str, str]]:
+        """The rows of one clip's several tasks may share an id, so each has its place too."""
+        first = [*(self.faults or {}).items()][:FAULTS_NAMED]
+        return [
+            {"id": self.corpus[row].id, "origin": self.corpus[row].origin, "fault": fault}
+            for row, fault in first
+        ]
 
     def describe_model(self) -> str | None:
         return None
@@ -119,6 +132,13 @@ class Result:
     def notes(self) -> list[str]:
         """Caveats to print beside the error rates."""
         notes, normalized = [], self.normalized
+        if self.faults:
+            names = ", ".join("{id} ({origin}: {fault})".format(**x) for x in self.first_faults())
+            more = ", and more" if len(self.faults) > FAULTS_NAMED else ""
+            notes.append(
+                f"Faulty hypotheses, which are scored as they are: {len(self.faults):,}, of "
+                f"{names}{more}. A wider decoding.beam may help."
+            )
         if self.mismatch and not normalized:
             notes.append(f"Case and punctuation count as errors, though {self.mismatch}.")
         if not normalized:

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+import lhotse
 import numpy as np
 import pytest
 import soundfile
@@ -53,7 +54,7 @@ def gated(tmp_path):
     for n in range(ROWS):
         audio = noise(tmp_path / f"{n}.wav", seconds := 1 + n / 10, n)
         wait = f"while [ -e {tmp_path}/gate ]; do sleep 0.02; done; " if n == 0 else ""
-        command = f"{wait}echo {n} >> {tmp_path}/reads; cat {audio}"
+        command = f"{wait}echo {n} >>{tmp_path}/reads; cat {audio}"
         row = {"id": n, "audio_filepath": command, "duration": seconds, "text": "a b"}
         rows.append(row | {"asrkit": {"command": True}})
     (tmp_path / "out").mkdir()
@@ -96,6 +97,7 @@ def test_a_resumed_evaluation_counts_the_time_of_what_it_reuses(cli, model, gate
     arguments = ["evaluate", model, gated, *KEYS, "--json", "-o"]
     with Launched([*arguments, out], tmp_path / "log") as job:
         job.wait_until(lambda: kept(out.parent) == ROWS - 1)
+    assert {x.name for x in out.parent.iterdir()} == {journal.name, ".rows.jsonl.lock"}
     assert all(line["seconds"] > 0 for line in read_rows(journal))
     write_rows(journal, [line | {"seconds": 1000} for line in read_rows(journal)])
     (tmp_path / "gate").unlink()
@@ -111,7 +113,7 @@ def interrupted(model, audio, out, **keys):
     """The transcripts of a job that stops before it writes `out`, and whether it reused any."""
     recognizer = asrkit.load(model, device="cpu", **keys)
     with pytest.raises(KeyboardInterrupt), resuming(recognizer, out):  # noqa: PT012
-        found = recognizer.transcribe_corpora([open_input(audio)])
+        found = recognizer.transcribe_corpora([open_input(audio, allow_commands=True)])
         is_reused = recognizer.journal.seconds_saved > 0
         raise KeyboardInterrupt
     return found, is_reused
@@ -152,6 +154,20 @@ def test_nothing_is_reused_once_the_model_a_key_or_the_audio_has_changed(model, 
     assert [reuses(), reuses()] == [False, True]
     write_babbling_model(tmp_path / "m.safetensors")
     assert not reuses()
+
+
+def test_nor_once_a_file_behind_a_command_or_a_mixed_cut_has_changed(model, tmp_path):
+    first, second = (noise(tmp_path / f"{name} b.wav", 1) for name in "ab")
+    row = {"audio_filepath": f"cat '{second}'", "duration": 1, "asrkit": {"command": True}}
+    cuts = [lhotse.Recording.from_file(x).to_cut() for x in (first, second)]
+    lhotse.CutSet([cuts[0].mix(cuts[1])]).to_file(mixed := tmp_path / "cuts.jsonl")
+    for data in (write_rows(tmp_path / "rows.jsonl", [row]), mixed):
+        reused = []
+        for is_changed in (False, False, True):
+            if is_changed:
+                noise(second, 1, seed=1)
+            reused.append(interrupted(model, data, tmp_path / "out.jsonl")[1])
+        assert reused == [False, True, False]
 
 
 def test_audio_at_a_url_is_not_fetched_again_unless_it_has_changed(model, tmp_path, monkeypatch):

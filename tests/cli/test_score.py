@@ -3,8 +3,10 @@
 import json
 import random
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jiwer
 import pytest
@@ -13,6 +15,7 @@ import sacrebleu
 from asrkit.evaluation import markup
 from asrkit.evaluation.curves import ticks
 from tests.browser import needs_browser, run_in_page
+from tests.data.stores import web_server
 from tests.helpers import assert_refused, read_rows, write_rows
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -77,6 +80,15 @@ def test_texts_are_read_as_a_manifests_are(scored):
     rows = [{"Sentence": " cafe\u0301\tnoir ", "Pred_Text": "café  noir"}]
     [found] = scored([*rows, {"text": 42, "pred_text": 42}])
     assert (found["words"], found["wer"], found["cer"]) == (3, 0, 0)
+
+
+def test_nemos_output_is_scored_as_it_is(scored):
+    """Its WER of words against an empty reference is infinite, which is not valid JSON."""
+    rows = without(system(0.2, 1, 9), "id", "speaker")
+    rows[0]["text"] = ""
+    rates = dict.fromkeys(["wer", "ins_rate", "del_rate", "sub_rate"], float("inf"))
+    [found] = scored([x | rates | {"tokens": 3, "word": [{"word": "oh"}]} for x in rows])
+    assert found["wer"] == pytest.approx(jiwer.wer(*sides(rows)))
 
 
 def test_translations_get_bleu_and_are_not_compared(score, scored):
@@ -171,6 +183,7 @@ def test_files_that_do_not_pair_are_refused(score):
     assert_refused(score(first, second[:4]), "a.jsonl:5", "u4", "lacks 2 of these 6")
     assert_refused(score(first[1:], second), "b.jsonl:1", "u0")
     assert_refused(score(first, [*second, second[2]]), "b.jsonl:7", "also on line 3")
+    assert "left out: 1" in score([*second, {"_skipme": 1}]).stdout
     assert "scored again: 1" in score([*second, second[2]]).stdout
     other = [*second[:5], second[5] | {"text": second[5]["text"] + " ten"}]
     assert_refused(score(first, other[::-1]), "b.jsonl:1", "a.jsonl:6", "... ten")
@@ -192,12 +205,18 @@ def test_both_files_are_normalised_if_one_needs_it(score, scored):
     assert third["normalized"]["difference_interval"] == [0, 0]
 
 
-def test_it_loads_no_torch_and_plays_no_audio(speech, tmp_path):
-    rows = write_rows(tmp_path / "a.jsonl", [x | {"pred_text": "oh"} for x in read_rows(speech)])
-    code = "import sys, asrkit.cli.main as m; sys.exit(m.main() or 'torch' in sys.modules)"
-    command = [sys.executable, "-c", code, "score", rows, rows, "--report", tmp_path / "r.html"]
-    assert subprocess.run(command, capture_output=True).returncode == 0
-    assert "<audio" not in (tmp_path / "r.html").read_text()
+def test_it_loads_no_torch_and_plays_only_files_on_disk(speech, tmp_path):
+    clip = Path(shutil.copy(read_rows(speech)[0]["audio_filepath"], tmp_path)).name
+    command = {"audio_filepath": f"touch {tmp_path}/ran", "asrkit": {"command": True}}
+    with web_server(tmp_path) as server:
+        places = [{"audio_filepath": x} for x in (clip, "gone.wav", f"{server.url}/{clip}")]
+        rows = [x | {"text": "one", "pred_text": "oh"} for x in (*places, command)]
+        arguments = write_rows(tmp_path / "a.jsonl", rows), "--report", tmp_path / "r.html"
+        code = "import sys, asrkit.cli.main as m; sys.exit(m.main() or 'torch' in sys.modules)"
+        assert subprocess.run([sys.executable, "-c", code, "score", *arguments]).returncode == 0
+        assert not server.sent
+    assert (tmp_path / "r.html").read_text().count("<audio") == 1
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_page_says_what_it_leaves_out(score, tmp_path, monkeypatch):

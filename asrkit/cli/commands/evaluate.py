@@ -12,7 +12,6 @@ examples:
 import argparse
 import logging
 import os
-from contextlib import nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,7 @@ from asrkit.cli import model_arguments, scoring_arguments
 from asrkit.cli.console import Parser, user_path
 from asrkit.cli.overwriting import refuse_to_overwrite, refuse_to_overwrite_audio
 from asrkit.files import atomic_write, refuse_unwritable, write_text
-from asrkit.logs import as_json, printable
+from asrkit.logs import as_json
 from asrkit.settings import construct
 
 if TYPE_CHECKING:
@@ -55,6 +54,7 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     from asrkit.data.index import open_corpus
     from asrkit.evaluation.describe import describe
     from asrkit.evaluation.evaluate import evaluate
+    from asrkit.evaluation.manifest import manifest_lines
     from asrkit.evaluation.prompts import rows_for_head
     from asrkit.evaluation.report import report_page
     from asrkit.evaluation.scoring import ScoringConfig
@@ -70,19 +70,21 @@ def score(options: argparse.Namespace, recognizer: "Recognizer") -> int:
         refuse_to_overwrite_audio(path, chain(*corpora))
         refuse_unwritable(path)
     evaluations = []
-    with atomic_write(options.output) if options.output in outputs else nullcontext() as rows:
-        for corpus in corpora:
-            evaluation = evaluate(
-                recognizer, corpus, normalizer, automatic=scoring.is_automatic, manifest=rows
-            )
-            evaluations.append(evaluation)
-            if is_rank_zero:
-                for reason in evaluation.unreadable:
-                    log.error("Not scored: %s", reason)
-                text = as_json(evaluation.summary()) if options.json else describe(evaluation)
-                print(text, flush=True)
+    for corpus in corpora:
+        evaluation = evaluate(recognizer, corpus, normalizer, automatic=scoring.is_automatic)
+        evaluations.append(evaluation)
+        if is_rank_zero:
+            for reason in evaluation.unreadable:
+                log.error("Not scored: %s", reason)
+            text = as_json(evaluation.summary()) if options.json else describe(evaluation)
+            print(text, flush=True)
+    if options.output in outputs:
+        with atomic_write(options.output) as file:
+            for x in evaluations:
+                lines = manifest_lines(x.corpus, x.outcomes, recognizer.prompter, x)
+                file.writelines(line.encode() for line in lines)
     if options.report in outputs:
-        write_text(options.report, printable(report_page(options.model, evaluations)))
+        write_text(options.report, report_page(options.model, evaluations))
     for path in outputs:
         log.info("Wrote %s", path)
     return int(any(evaluation.unreadable for evaluation in evaluations))

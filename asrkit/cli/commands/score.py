@@ -1,8 +1,8 @@
 """Score hypotheses from any system, as `evaluate` does, or compare those of two systems.
 
 Each row of FILE has a reference in "text" and a hypothesis in "pred_text", as `evaluate -o` and
-NeMo write them. No audio is read. With two files, a paired bootstrap says whether the difference
-is real. It is over speakers if the rows have a "speaker".
+NeMo write them. No model or audio is needed. With two files, a paired bootstrap says whether the
+difference is real. It is over speakers if the rows have a "speaker".
 
 example:
   asrkit score teacher.jsonl student.jsonl --report differences.html
@@ -13,7 +13,7 @@ import logging
 from asrkit.cli import scoring_arguments
 from asrkit.cli.console import Parser
 from asrkit.config.composition import split_overrides
-from asrkit.files import atomic_write, expand_home
+from asrkit.files import expand_home, write_text
 from asrkit.logs import as_json
 from asrkit.settings import construct
 
@@ -44,15 +44,16 @@ def main(arguments: list[str]) -> int:
     read = [*paths, *filter(None, [scoring.substitutions])]
     scoring_arguments.check_report(parser, options.report, read)
     normalizer = scoring.normalizer()
-    files = [(path, read_hypotheses(path)) for path in paths]
-    partners = pair_rows(files[0][1], files[1][1]) if len(files) == 2 else None
+    files = [*map(read_hypotheses, paths)]
+    partners = pair_rows(files[0].rows, files[1].rows) if len(files) == 2 else None
     results = score_files(files, normalizer, automatic=scoring.is_automatic)
     systems = TwoSystems.of(results[0], results[1], partners) if partners else None
     if options.report:
-        with atomic_write(options.report) as file:
-            page = comparison_page(systems) if systems else report_page(paths[0], results)
-            file.write(page.encode())
+        page = comparison_page(systems) if systems else report_page(paths[0], results)
+        write_text(options.report, page)
     for result in results:
+        for reason in result.unreadable:
+            log.warning("Not scored: %s", reason)
         print(as_json(result.summary()) if options.json else describe(result))
         for warning in result.warnings if options.json else ():
             log.warning("%s: %s", result.corpus.path, warning)

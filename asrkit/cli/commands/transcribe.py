@@ -72,11 +72,8 @@ def as_manifest(
     from asrkit.inference.transcript import Transcript
 
     scoring = construct(ScoringConfig, options.config["scoring"], "scoring")
-    normalizer, automatic, prompter = (
-        scoring.normalizer(),
-        scoring.is_automatic,
-        recognizer.prompter,
-    )
+    normalizer, automatic = scoring.normalizer(), scoring.is_automatic
+    prompter = recognizer.prompter
     if not automatic and not any(x.columns["characters"].any() for x in corpora):
         raise UserError("The scoring keys have no effect, since no row has a text. Leave them out.")
 

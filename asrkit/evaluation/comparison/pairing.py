@@ -59,10 +59,10 @@ def _by_name(first: Sequence[Row], ours: Names, second: Sequence[Row], theirs: N
     for rows, places, lacking, file in ((first, own, other, second), (second, other, own, first)):
         if alone := [rows[n].utterance for name, n in places.items() if name not in lacking]:
             raise UserError(
-                f"{alone[0].origin}: {alone[0].id} has no row in {file[0].utterance.file}, which "
-                f"lacks {len(alone):,} of these {len(rows):,} utterances. Systems are compared on "
-                'the same ones: add those rows (with an empty "pred_text" where the system '
-                "failed), or remove them here."
+                f"{alone[0].origin}: {alone[0].id} has no hypothesis in {file[0].utterance.file}, "
+                f"which lacks {len(alone):,} of these {len(rows):,} utterances. Systems are "
+                'compared on the same ones: add those rows (with an empty "pred_text" where the '
+                "system failed), or remove them here."
             )
     partners = [other[name] for name in own]
     _check_partners(first, [second[n] for n in partners], "Give both files the same references.")

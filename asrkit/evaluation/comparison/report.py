@@ -1,16 +1,19 @@
 """The page that shows where two systems differ, and then each one's errors."""
 
 from collections.abc import Iterator
+from itertools import starmap
 
 from asrkit.evaluation import markup
 from asrkit.evaluation.comparison.difference import Paired, TwoSystems, points
 from asrkit.evaluation.report import (
     LEGEND,
+    MAX_PLAYABLE,
     confusion,
     corpus_section,
     duration_groups,
     facts,
     marked_text,
+    player,
     speaker_groups,
 )
 from asrkit.metrics.error_counts import Score
@@ -19,7 +22,8 @@ ORDERS = ("largest change", "second better", "second worse", "order in the file"
 
 
 def comparison_page(systems: TwoSystems) -> str:
-    each = (x for result in (systems.first, systems.second) for x in corpus_section(result))
+    results = systems.first, systems.second
+    each = (part for result in results for part in corpus_section(result, playable=0))
     return markup.page("{} and {}".format(*systems.names), [*differences(systems), *each])
 
 
@@ -73,12 +77,14 @@ def changed_utterances(paired: Paired) -> Iterator[str]:
     changed = [n for n, (ours, theirs) in enumerate(texts) if ours.split() != theirs.split()]
     changed.sort(key=lambda number: -abs(extra[number]))
 
-    def article(number: int) -> str:
+    def article(place: int, number: int) -> str:
         first, second = (side.scores[number].words for side in sides.values())
         errors = f"from {first.errors} to {second.errors} errors in {first.reference_length} words"
         lines = {name: marked_text(side, number) for name, side in sides.items()}
         keys = -abs(extra[number]), extra[number], -extra[number], number
-        return markup.article([*facts(paired.utterances[number]), errors], lines, keys)
+        utterance = paired.utterances[number]
+        audio = player(utterance) if place < MAX_PLAYABLE else ""
+        return markup.article([*facts(utterance), errors], lines, keys, audio)
 
     better, worse = sum(x < 0 for x in extra), sum(x > 0 for x in extra)
     yield (
@@ -87,4 +93,5 @@ def changed_utterances(paired: Paired) -> Iterator[str]:
         f"more in {worse:,}: {LEGEND}.</p>"
     )
     # Few at first, so that the sections below stay within reach.
-    yield markup.articles(map(article, changed), len(changed), ORDERS, at_first=50)
+    items = starmap(article, enumerate(changed))
+    yield markup.articles(items, len(changed), ORDERS, at_first=MAX_PLAYABLE)

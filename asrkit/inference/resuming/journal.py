@@ -17,14 +17,12 @@ from typing import TYPE_CHECKING, Any
 
 from asrkit.data.dataset import SpeechDataset
 from asrkit.data.records import Utterance
-from asrkit.data.storage.shards import in_threads
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
 from asrkit.files import PARTIAL_SUFFIX, cannot_write, is_stream, refuse_unwritable, remove_partials
-from asrkit.inference.resuming.keys import Keys, file_version
+from asrkit.inference.resuming.keys import Keys
 from asrkit.inference.transcript import Alternative, Transcript, Word
 from asrkit.locks import locked
-from asrkit.urls import is_url
 
 if TYPE_CHECKING:
     from asrkit.inference.recognizer import Recognizer
@@ -32,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEY = "asrkit_key"
-LINE_START = f'{{"{KEY}": '.encode()
+LINE_START = f'{{"{KEY}": "'.encode()
 
 
 @contextmanager
@@ -49,22 +47,22 @@ def resuming(recognizer: "Recognizer", output: Path | None) -> Iterator[None]:
     target = Path(os.path.realpath(output))
     first = target.with_name(target.name + PARTIAL_SUFFIX)
     with ExitStack() as stack:
-        earlier = {}
+        keys, earlier = Keys.of(recognizer), {}
         if ranks.is_rank_zero:
             refuse_unwritable(output)
             take_lock(stack, output, target.with_name(f".{target.name}.lock"))
             remove_partials(target)
-            earlier = read_lines(files_of(first))
+            earlier = read_lines(files := files_of(first), keys.settings)
+            if earlier:
+                log.info("Resuming from %s.", first)
+            elif files:
+                log.info("%s has nothing of this model with these keys, so none is reused.", first)
         ranks.barrier()
         own = first if ranks.is_rank_zero else Path(f"{first}.{ranks.world.rank}")
         # Another node may not see the output's folder.
         kept = own if own.parent.is_dir() else None
-        recognizer.journal = Journal(Keys.of(recognizer), kept, ranks, earlier)
+        recognizer.journal = Journal(keys, kept, ranks, earlier)
         stack.callback(setattr, recognizer, "journal", Journal())
-        if earlier:
-            log.info(
-                "Resuming from %s: what it has of this model, keys and audio is reused.", first
-            )
         yield
         ranks.barrier()
         for file in files_of(first):
@@ -89,9 +87,9 @@ def files_of(first: Path) -> list[Path]:
     return [x for x in (first, *others) if x.exists() and (x == first or x.suffix[1:].isdecimal())]
 
 
-def read_lines(files: Iterable[Path]) -> dict[str, list[bytes]]:
-    """By key. They stay packed until they are needed."""
-    lines: dict[str, list[bytes]] = {}
+def read_lines(files: Iterable[Path], settings: str) -> dict[str, bytes]:
+    """By key, those made under these settings. They stay packed until they are needed."""
+    lines = {}
     for path in files:
         with path.open("rb") as file:
             if not LINE_START.startswith(file.read(len(LINE_START))):
@@ -101,8 +99,9 @@ def read_lines(files: Iterable[Path]) -> dict[str, list[bytes]]:
                 )
             file.seek(0)
             for line in file:
-                with suppress(ValueError, KeyError, TypeError):  # a kill may have cut it short
-                    lines.setdefault(json.loads(line)[KEY], []).append(line)
+                if line.startswith(LINE_START + settings.encode()):
+                    with suppress(ValueError):  # a kill may have cut it short
+                        lines[json.loads(line)[KEY]] = line
     return lines
 
 
@@ -113,7 +112,7 @@ class Journal:
     keys: Keys | None = None
     path: Path | None = None  # this rank's file
     ranks: Ranks = field(default_factory=Ranks)
-    earlier: dict[str, list[bytes]] = field(default_factory=dict)  # on rank zero
+    earlier: dict[str, bytes] = field(default_factory=dict)  # on rank zero
     seconds_saved: float = 0.0  # that the reused results had taken, over all ranks
     clock: float = 0.0  # when the work began that `record` has yet to be given
 
@@ -139,17 +138,8 @@ class Journal:
     def lines_for(self, data: SpeechDataset, rows: Sequence[int]) -> dict[int, bytes]:
         if not (self.keys and self.earlier):
             return {}
-        keyed = ((row, self.keys(x := data.utterance(row)), x.audio) for row in rows)
-        known = [
-            (row, self.earlier[key], audio) for row, key, audio in keyed if key in self.earlier
-        ]
-        versions = versions_of(audio for *_, audio in known)
-        return {
-            row: line
-            for row, lines, audio in known
-            for line in lines
-            if json.loads(line)["audio_version"] == versions[audio]
-        }
+        keys = zip(rows, self.keys([*map(data.utterance, rows)]), strict=True)
+        return {row: self.earlier[key] for row, key in keys if key in self.earlier}
 
     def record(self, data: SpeechDataset, results: Mapping[int, Any], differing: set[str]) -> None:
         """Append the results that this rank has made since the last call, or since `recall`."""
@@ -157,17 +147,15 @@ class Journal:
             return
         started, self.clock = self.clock, time.perf_counter()
         seconds = (self.clock - started) / len(results) / len(self.ranks)
-        utterances = {row: data.utterance(row) for row in results}
-        versions = versions_of(x.audio for x in utterances.values())
+        rows = [*map(data.utterance, results)]
         entries = (
             {
-                KEY: self.keys(x),
-                **packed(results[row]),
-                "audio_version": versions[x.audio],
-                "channels_differ": x.source in differing,
+                KEY: key,
+                **packed(result),
+                "channels_differ": row.source in differing,
                 "seconds": round(seconds, 6),
             }
-            for row, x in utterances.items()
+            for key, row, result in zip(self.keys(rows), rows, results.values(), strict=True)
         )
         self.append(self.path, "".join(f"{json.dumps(x, default=vars)}\n" for x in entries))
 
@@ -180,12 +168,6 @@ class Journal:
                 file.write(b"\n" * is_cut_short + text.encode())
         except OSError as error:
             raise cannot_write(path, error) from error
-
-
-def versions_of(audio: Iterable[str]) -> dict[str, str | None]:
-    files = [*set(audio)]
-    found = in_threads(file_version, files) if any(map(is_url, files)) else map(file_version, files)
-    return dict(zip(files, found, strict=True))
 
 
 def packed(result: Transcript | list[Utterance]) -> dict[str, Any]:

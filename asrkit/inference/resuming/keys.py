@@ -1,14 +1,18 @@
 """All that a transcript depends on, as a key under which to keep it."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from asrkit import __version__
 from asrkit.data.records import Utterance
+from asrkit.data.source_files import audio_files
 from asrkit.data.storage.paths import as_path, version_of
+from asrkit.data.storage.shards import in_threads
 from asrkit.text.prompts.prompter import Prompter
+from asrkit.urls import is_url
 
 if TYPE_CHECKING:
     from asrkit.inference.recognizer import Recognizer
@@ -18,7 +22,7 @@ if TYPE_CHECKING:
 class Keys:
     """A row's text and place are not in its key, nor are the batch size and the devices."""
 
-    settings: str
+    settings: str  # with which every key starts
     prompter: Prompter
 
     @classmethod
@@ -33,18 +37,29 @@ class Keys:
         settings = __version__, model, decoding, recognizer.method.timed, precision
         return cls(digest(settings), recognizer.prompter)
 
-    def __call__(self, row: Utterance) -> str:
+    def __call__(self, rows: Sequence[Utterance]) -> list[str]:
+        sources = [*map(audio_files, rows)]
+        files = [*{file for own in sources for file in own}]
+        each = in_threads if any(map(is_url, files)) else map
+        versions = dict(zip(files, each(file_version, files), strict=True))
+        return [
+            self.settings + digest((self.inputs(row), [versions[file] for file in own]))
+            for row, own in zip(rows, sources, strict=True)
+        ]
+
+    def inputs(self, row: Utterance) -> tuple[object, ...]:
         place = row.audio, row.member, row.cell, row.cut, row.features
         part = row.offset, row.duration, row.to_end, row.channels, row.speed
-        return digest((self.settings, place, part, self.prompter.prompts([row.fields])))
+        return place, part, self.prompter.prompts([row.fields])
 
 
-def file_version(path: str) -> str | None:
-    """What changes with the file's content. None for a command, and for a file that is gone."""
+def file_version(path: str) -> tuple[int, object] | None:
+    """What changes with the file's content, if there is such a file."""
     with suppress(OSError, ValueError):
-        return digest(version_of(as_path(path)))
+        if (file := as_path(path)).is_file():
+            return version_of(file)
     return None
 
 
 def digest(value: object) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=12).hexdigest()
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
