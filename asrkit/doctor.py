@@ -107,6 +107,7 @@ def loss() -> Iterator[Finding]:
     from asrkit.distributed.cuda_builds import missing_kernels
     from asrkit.distributed.device import named_device
     from asrkit.losses import transducer_loss
+    from asrkit.losses.otc.selection import select_backend as select_otc_backend
     from asrkit.losses.transducer.backend import select_backend
 
     chosen = named_device("auto", warns=False)
@@ -123,11 +124,12 @@ def loss() -> Iterator[Finding]:
     nll = transducer_loss(encoded, predicted, weight, bias, targets, frames, labels)
     nll.backward()
     torch.testing.assert_close(torch.exp(-nll).item(), 2 * 0.5**3, rtol=1e-5, atol=0)
-    if backend.fallback_reason:
-        fix = "pip install --force-reinstall numba"
-        if chosen.type == "cuda":
-            fix = "install the same build of torch with pip, which brings NVRTC and cuda-bindings"
-        remedy = f"Training works, but more slowly. If a library is at fault: {fix}"
-        yield Finding("loss", f"{backend.name} back end, since {backend.fallback_reason}", remedy)
-    else:
-        yield Finding("loss", f"{backend.name} back end, passed its self-test on {chosen}")
+    fix = "pip install --force-reinstall numba"
+    if chosen.type == "cuda":
+        fix = "install the same build of torch with pip, which brings NVRTC and cuda-bindings"
+    remedy = f"Training works, but more slowly. If a library is at fault: {fix}"
+    for label, own in (("loss", backend), ("OTC loss", select_otc_backend(chosen))):
+        if own.fallback_reason:
+            yield Finding(label, f"{own.name} back end, since {own.fallback_reason}", remedy)
+        else:
+            yield Finding(label, f"{own.name} back end, passed its self-test on {chosen}")

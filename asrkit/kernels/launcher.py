@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -106,6 +107,13 @@ def launcher(program: Program, device: torch.device) -> Launcher:
     if device.type not in LAUNCHERS:
         raise RuntimeError("it runs on NVIDIA GPUs only")
     return LAUNCHERS[device.type](program, device)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work queued there."""
+    if device.type != "cuda":
+        return torch.from_numpy(array).to(device)
+    return torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
 
 
 def dense(x: Tensor) -> Tensor:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from asrkit.kernels.launcher import WARP, ceil_div, launcher
+from asrkit.kernels.launcher import WARP, ceil_div, launcher, upload
 from asrkit.kernels.nvrtc import Program
-from asrkit.losses.transducer.lattice import upload
 from asrkit.types import Padded
 
 PROGRAM = Program(Path(__file__).with_suffix(".cu"), ("ctc_alpha_beta", "ctc_gradient"), {})

@@ -55,11 +55,11 @@ def test_an_unknown_command(cli):
 @pytest.mark.slow
 def test_doctor_tries_the_loss_and_names_a_broken_package(tmp_path):
     healthy = run_process("doctor", CUDA_VISIBLE_DEVICES="")
-    assert "numba back end, passed its self-test" in healthy.stdout
+    assert healthy.stdout.count("numba back end, passed its self-test") == 2
     (tmp_path / "numba.py").write_text("raise ImportError('built for another numpy')")
     result = run_process("doctor", PYTHONPATH=str(tmp_path), CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1
-    assert result.stdout.count("built for another numpy") == 2
+    assert result.stdout.count("built for another numpy") == 3
     assert "torch back end" in result.stdout
     assert "pip install --force-reinstall numba" in result.stdout
 

@@ -9,12 +9,14 @@ import pytest
 import torch
 
 from asrkit.losses import ctc_cuda
+from asrkit.losses.otc import cuda as otc
 from asrkit.losses.transducer.backend import LOADERS
 from asrkit.losses.transducer.cuda import source as transducer
 from asrkit.losses.transducer.cuda.backend import CudaBackend
 from asrkit.nn import ConformerEncoder, Padded
 from asrkit.nn.cuda import block, subsampling
 from tests.kernels.host.build import PROGRAMS, HostLauncher, build, kernels_on_the_cpu
+from tests.losses import otc_reference
 from tests.losses.reference import fused, random_case
 
 # Rows and lattices that end inside a pack, a warp and a block, and some that span several blocks.
@@ -43,7 +45,7 @@ class RecordingLauncher(HostLauncher):
 
 @pytest.fixture(scope="module")
 def launches(host_library):
-    """Those of the self-test, which has every number format, an RNN-T, a TDT and an encoder."""
+    """Those of the self-test in every number format, an RNN-T, a TDT, OTC and an encoder."""
     launcher = RecordingLauncher(host_library)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(LOADERS, "recorded", lambda device: CudaBackend(launcher))
@@ -51,6 +53,9 @@ def launches(host_library):
             for shape in SHAPES:
                 case = random_case(*shape, durations=durations)
                 fused(case, backend="recorded", durations=durations, dropout=0.1)
+    # The last utterance has the most frames, and its states span several warps.
+    batch = otc_reference.random_batch(1, frames=(0, 1, 5, 35), words=(0, 2, 1, 6))
+    otc_reference.results(*batch, otc.CudaBackend(launcher))
     with kernels_on_the_cpu(lambda _: launcher):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             train_an_encoder(dtype)
@@ -97,6 +102,9 @@ def test_the_kernels_are_clean(launches, tmp_path, sanitizer):
     [
         ("thread", ctc_cuda.PROGRAM, "ctc_alpha_beta", "__syncthreads();"),
         ("address", subsampling.PROGRAM, "later_stage<Float32>", " && f < bands"),
+        pytest.param("thread", otc.PROGRAM, "otc_alpha_beta", "__syncthreads();", marks=SLOW),
+        pytest.param("thread", otc.PROGRAM, "otc_viterbi", "\n    __syncthreads();", marks=SLOW),
+        pytest.param("address", otc.PROGRAM, "otc_entries", "state >= own.stop || ", marks=SLOW),
         pytest.param("thread", transducer.PROGRAM, "alpha_beta", "__syncthreads();", marks=SLOW),
         pytest.param(
             "address", transducer.PROGRAM, "scatter<Float32>", "row + 1 == stop || ", marks=SLOW

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from asrkit.losses.otc import cuda as otc
 from asrkit.losses.transducer.backend import select_backend
 from asrkit.losses.transducer.cuda.source import PROGRAM
 from tests.kernels.host.build import AS_DRIVER, build_library, offer_as_backend
@@ -9,7 +10,9 @@ from tests.kernels.host.build import AS_DRIVER, build_library, offer_as_backend
 @pytest.fixture(scope="session")
 def stand_in_driver(compiler, nvrtc, tmp_path_factory):
     return build_library(
-        tmp_path_factory.mktemp("driver") / "libcuda.so.1", *AS_DRIVER, programs=[PROGRAM]
+        tmp_path_factory.mktemp("driver") / "libcuda.so.1",
+        *AS_DRIVER,
+        programs=[PROGRAM, otc.PROGRAM],
     )
 
 

@@ -64,7 +64,7 @@ def test_training_and_doctor_use_the_kernels(start, stand_in_driver):
     auto, named, doctor = start(stand_in_driver)
     for code, output in (auto, named):
         assert (code, "loss back end cuda" in output) == (0, True), output
-    assert "cuda back end, passed its self-test" in doctor[1]
+    assert doctor[1].count("cuda back end, passed its self-test") == 2
 
 
 @pytest.mark.slow

@@ -1,9 +1,11 @@
 """What a back end computes over a batch's graphs."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from torch import Tensor
 
+from asrkit.losses.backends import Selectable
 from asrkit.losses.otc.graph import Graphs
 from asrkit.types import Padded
 
@@ -17,15 +19,15 @@ class Posteriors(NamedTuple):
 
 
 class BestPaths(NamedTuple):
-    scores: Tensor  # (B,) float64, or -inf where there is no path
-    states: Tensor  # (B, T) int64, with `NO_STATE` in the padding and where there is no path
+    scores: Tensor  # (B,) float64, or -inf where there is no path, or NaN
+    states: Tensor  # (B, T) int64, with `NO_STATE` in the padding and where the score is not finite
 
 
-class Backend(Protocol):
+class Backend(Selectable, ABC):
     """`scores` are (B, T, C) contiguous float32, with star's last. Results are on their device."""
 
-    name: str
-
+    @abstractmethod
     def sum_paths(self, scores: Padded, graphs: Graphs) -> Posteriors: ...
 
+    @abstractmethod
     def best_paths(self, scores: Padded, graphs: Graphs) -> BestPaths: ...

@@ -1,50 +1,68 @@
 """The numba back end: the forward-backward and Viterbi algorithms, an utterance at a time."""
 
 import math
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import is_jitted
 from numpy import ndarray
+from torch import Tensor
 
-from asrkit.losses.otc.backend import BestPaths, Posteriors
+from asrkit.losses.jit import kernel, require_jit
+from asrkit.losses.otc.backend import Backend, BestPaths, Posteriors
 from asrkit.losses.otc.graph import NO_STATE, Graphs
-from asrkit.losses.transducer.cpu.kernels import kernel
+from asrkit.threads import available_threads, map_on_threads
 from asrkit.types import Padded
 
 LOG_NEGLIGIBLE = -25.0  # of a sum, or of all paths
 NEGLIGIBLE = math.exp(LOG_NEGLIGIBLE)
+MIN_SHARED_CELLS = 10**5  # frames times states: less is not worth waking other threads for
 
 
-class NumbaBackend:
+class NumbaBackend(Backend):
     name = "numba"
 
-    def __init__(self) -> None:
-        if not is_jitted(_forward_backward):
-            raise RuntimeError("NUMBA_DISABLE_JIT is set")
+    def __init__(self, device: torch.device) -> None:
+        require_jit(device)
 
     def sum_paths(self, scores: Padded, graphs: Graphs) -> Posteriors:
-        classes, entries = torch.zeros_like(scores.values), torch.zeros(len(graphs.labels))
-        totals = [
-            _forward_backward(*trellis, classes.numpy()[b], entries.numpy()[states])
-            for b, (states, trellis) in enumerate(_trellises(scores, graphs))
-        ]
-        return Posteriors(torch.tensor(totals, dtype=torch.float64), classes, entries)
+        classes = torch.zeros_like(scores.values)
+        entries = classes.new_zeros(len(graphs.labels))
+
+        def total(b: int, states: slice, *trellis: Any) -> float:
+            frames, count = len(trellis[0]), states.stop - states.start
+            scratch = np.empty((frames + 1, count)), np.empty((2, count))
+            return _forward_backward(
+                *trellis, *scratch, classes.numpy()[b], entries.numpy()[states]
+            )
+
+        return Posteriors(_for_each_utterance(total, scores, graphs), classes, entries)
 
     def best_paths(self, scores: Padded, graphs: Graphs) -> BestPaths:
         paths = np.full(scores.values.shape[:2], NO_STATE)
-        best = [_viterbi(*own, paths[b]) for b, (_, own) in enumerate(_trellises(scores, graphs))]
-        return BestPaths(torch.tensor(best, dtype=torch.float64), torch.from_numpy(paths))
+
+        def best(b: int, states: slice, *trellis: Any) -> float:
+            frames, count = len(trellis[0]), states.stop - states.start
+            scratch = np.empty((2, count)), np.zeros((frames, count), np.int16)
+            return _viterbi(*trellis, *scratch, paths[b])
+
+        return BestPaths(_for_each_utterance(best, scores, graphs), torch.from_numpy(paths))
 
 
-def _trellises(scores: Padded, graphs: Graphs) -> Iterator[tuple[slice, tuple[Any, ...]]]:
-    """Each utterance's states, and the arguments that both kernels start with."""
+def _for_each_utterance(work: Callable[..., float], scores: Padded, graphs: Graphs) -> Tensor:
+    """`work` gets an utterance's index, its states, and both kernels' first arguments."""
+    values, lengths = scores.values.numpy(), scores.lengths.numpy()
     columns = graphs.labels, graphs.predecessors, graphs.weights, graphs.finals
-    for own, (first, stop) in zip(scores.unbind(), pairwise(graphs.bounds), strict=True):
-        yield slice(first, stop), (own.numpy(), first, *(x[first:stop] for x in columns))
+
+    def run(b: int) -> float:
+        states = slice(*graphs.bounds[b : b + 2])
+        own = (column[states] for column in columns)
+        return work(b, states, values[b, : lengths[b]], states.start, *own)
+
+    is_shared = available_threads() > 1 and lengths @ np.diff(graphs.bounds) >= MIN_SHARED_CELLS
+    results = (map_on_threads if is_shared else map)(run, range(len(values)))
+    return torch.tensor([*results], dtype=torch.float64)
 
 
 @kernel
@@ -55,17 +73,19 @@ def _forward_backward(
     predecessors: ndarray,
     weights: ndarray,
     finals: ndarray,
+    alpha: ndarray,  # (T + 1, S)
+    occupancy: ndarray,  # (2, S): at the even and the odd frames
     classes: ndarray,
     entries: ndarray,
 ) -> float:
     """Occupancy is passed back in the shares by which alpha came, so no beta is needed."""
     frames, (count, ways) = len(scores), predecessors.shape
-    alpha = np.empty((frames + 1, count))
     for state in range(count):
         alpha[0, state] = -math.inf if state else 0.0
     for t in range(frames):
         for state in range(count):
-            peak, rest = alpha[t, state], 0.0  # the sum so far is exp(peak) * (1 + rest)
+            # The sum so far is exp(peak) * (1 + rest). A NaN stays in its state to the end.
+            peak, rest = alpha[t, state], 0.0
             for way in range(ways):
                 before = predecessors[state, way]
                 if before != NO_STATE:
@@ -75,21 +95,19 @@ def _forward_backward(
                         rest = (1 + rest) * math.exp(gap) if gap > LOG_NEGLIGIBLE else 0.0
                     elif score - peak > LOG_NEGLIGIBLE:
                         rest += math.exp(score - peak)
-                    elif math.isnan(score):
-                        peak = score
-            alpha[t + 1, state] = peak + (math.log(1 + rest) if rest else 0.0)
-            alpha[t + 1, state] += scores[t, labels[state]]
+            reached = peak + math.log(1 + rest) if rest else peak
+            alpha[t + 1, state] = reached + scores[t, labels[state]]
     total = -math.inf
     for state in range(count):
         total = np.logaddexp(total, alpha[frames, state] + finals[state])
-    if not math.isfinite(total):
+    if total == -math.inf:
         return total
-    occupancy = np.zeros((2, count))  # at the even and the odd frames
     for state in range(count):
         occupancy[frames % 2, state] = math.exp(alpha[frames, state] + finals[state] - total)
     for t in range(frames - 1, -1, -1):
         earlier = occupancy[t % 2]
-        earlier.fill(0.0)
+        for state in range(count):
+            earlier[state] = 0.0
         for state in range(count):
             share = occupancy[1 - t % 2, state]
             if share < NEGLIGIBLE:
@@ -114,23 +132,27 @@ def _viterbi(
     predecessors: ndarray,
     weights: ndarray,
     finals: ndarray,
+    alpha: ndarray,  # (2, S): at the even and the odd frames
+    moves: ndarray,  # (T, S) zeros: 0 is to stay, and 1 + k to come from predecessor k
     path: ndarray,
 ) -> float:
     frames, (count, ways) = len(scores), predecessors.shape
-    moves = np.zeros((frames, count), np.int16)  # 0 is to stay
-    alpha, following = np.full(count, -math.inf), np.empty(count)
-    alpha[0] = 0.0
+    for state in range(count):
+        alpha[0, state] = -math.inf if state else 0.0
     for t in range(frames):
+        earlier = alpha[t % 2]
         for state in range(count):
-            peak = alpha[state]
+            peak = earlier[state]
             for way in range(ways):
                 before = predecessors[state, way]
-                if before != NO_STATE and alpha[before - first] + weights[state] > peak:
-                    peak, moves[t, state] = alpha[before - first] + weights[state], way + 1
-            following[state] = peak + scores[t, labels[state]]
-        alpha, following = following, alpha
-    state = np.argmax(alpha + finals)
-    best = alpha[state] + finals[state]
+                if before != NO_STATE and earlier[before - first] + weights[state] > peak:
+                    peak, moves[t, state] = earlier[before - first] + weights[state], way + 1
+            alpha[1 - t % 2, state] = peak + scores[t, labels[state]]
+    best, state = -math.inf, 0
+    for last in range(count):
+        score = alpha[frames % 2, last] + finals[last]
+        if score > best or math.isnan(score):
+            best, state = score, last
     for t in range(frames - 1 if best > -math.inf else -1, -1, -1):
         path[t] = first + state
         if moves[t, state]:

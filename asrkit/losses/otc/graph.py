@@ -72,6 +72,12 @@ class Graphs:
         """(S,) to which each state belongs."""
         return np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
 
+    @cached_property
+    def rows(self) -> ndarray:
+        """(B, the most states): each utterance's states, padded with `NO_STATE`."""
+        places = self.bounds[:-1, None] + np.arange(np.diff(self.bounds).max())
+        return np.where(places < self.bounds[1:, None], places, NO_STATE)
+
 
 def _neighbours(labels: ndarray, own_nodes: ndarray, their_nodes: ndarray) -> ndarray:
     """The states that meet each one at its node. Equal labels need a blank between them."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from asrkit.kernels.launcher import upload
 from asrkit.losses.otc.backend import Backend, BestPaths
-from asrkit.losses.otc.graph import BYPASS, SELF_LOOP, Graphs
-from asrkit.losses.transducer.lattice import upload
+from asrkit.losses.otc.graph import BLANK, BYPASS, NO_STATE, SELF_LOOP, SILENCE, TOKEN, Graphs
 from asrkit.types import Padded
 
 
@@ -24,10 +24,10 @@ def otc_loss(log_probs: Padded, graphs: Graphs, backend: Backend) -> OtcLosses:
     with torch.autocast(log_probs.values.device.type, enabled=False):
         scores = with_star(log_probs, graphs)
         losses, entries = _SumOverPaths.apply(scores.values, scores.lengths, graphs, backend)
-        is_star = upload(np.equal.outer(graphs.kinds, [BYPASS, SELF_LOOP]), entries.device)
-        owners = upload(graphs.utterances, entries.device)
-        stars = entries.new_zeros(len(losses), 2)
-        return OtcLosses(losses, stars.index_put_((owners,), entries[:, None] * is_star, True))
+        kinds = np.where(graphs.rows == NO_STATE, BLANK, graphs.kinds[graphs.rows])
+        is_star = upload(np.equal.outer(kinds, [BYPASS, SELF_LOOP]), entries.device)
+        by_utterance = entries[upload(graphs.rows, entries.device)]
+        return OtcLosses(losses, by_utterance[..., None].where(is_star, 0.0).sum(1))
 
 
 @torch.no_grad()
@@ -42,8 +42,9 @@ def with_star(log_probs: Padded, graphs: Graphs) -> Padded:
     fits = len(lengths) == batch == len(graphs.bounds) - 1
     if not fits or (lengths < 0).any() or (lengths > frames).any():
         raise ValueError("the lengths and the graphs do not fit the padded log-probabilities")
-    if graphs.labels.min() < 0 or graphs.labels.max() > classes:
-        raise ValueError(f"a token is not among the {classes} classes")
+    blank, tokens = graphs.labels[0], graphs.labels[np.isin(graphs.kinds, [TOKEN, SILENCE])]
+    if blank != classes - 1 or (tokens < 0).any() or (tokens >= blank).any():
+        raise ValueError(f"blank must be the last of the {classes} classes, and tokens the others")
     if graphs.labels.max() == classes:
         star = values[..., :-1].logsumexp(-1, keepdim=True) - math.log(classes - 1)
         values = torch.cat([values, star], -1)

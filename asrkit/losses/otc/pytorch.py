@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from asrkit.losses.otc.backend import BestPaths, Posteriors
+from asrkit.kernels.launcher import upload
+from asrkit.losses.otc.backend import Backend, BestPaths, Posteriors
 from asrkit.losses.otc.graph import NO_STATE, Graphs
-from asrkit.losses.transducer.lattice import upload
 from asrkit.types import Padded
 
 
@@ -30,9 +30,7 @@ class _Trellis:
             upload(x.astype(np.float32 if device.type == "mps" else np.float64), device)
             for x in (starts, graphs.weights, graphs.finals)
         )
-        # Each utterance's states, as a row.
-        places = graphs.bounds[:-1, None] + np.arange(np.diff(graphs.bounds).max())
-        self.rows = upload(np.where(places < graphs.bounds[1:, None], places, NO_STATE), device)
+        self.rows = upload(graphs.rows, device)
 
     def emitted(self, frame: int) -> Tensor:
         return self.scores[self.utterances, frame, self.labels].to(self.dtype)
@@ -50,7 +48,7 @@ def _at(scores: Tensor, states: Tensor) -> Tensor:
     return pad(scores, (0, 1), value=-math.inf)[states]
 
 
-class TorchBackend:
+class TorchBackend(Backend):
     name = "torch"
 
     def sum_paths(self, scores: Padded, graphs: Graphs) -> Posteriors:

@@ -13,7 +13,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from asrkit.kernels.dropout import Dropout
-from asrkit.losses.transducer.lattice import Cells, Lattices, upload
+from asrkit.kernels.launcher import upload
+from asrkit.losses.transducer.lattice import Cells, Lattices
 from asrkit.losses.transducer.primitives import BLANK, LABEL, NUM_SCORES, Backend, Gradients, Joint
 from asrkit.nn.cpu.products import onednn_linear, weight_gradient
 from asrkit.nn.dispatch import takes_onednn

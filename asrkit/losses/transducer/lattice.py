@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asrkit.kernels.launcher import upload
+
 
 @dataclass(frozen=True)
 class Lattices:
@@ -58,10 +60,3 @@ class Cells:
     def select(self, indices: Tensor) -> Self:
         frames, states = self.frames.index_select(0, indices), self.states.index_select(0, indices)
         return type(self)(frames, states)
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work queued there."""
-    if device.type != "cuda":
-        return torch.from_numpy(array).to(device)
-    return torch.from_numpy(array).pin_memory().to(device, non_blocking=True)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from asrkit.kernels.dropout import Dropout
+from asrkit.losses.backends import Selectable
 from asrkit.losses.transducer.lattice import Cells, Lattices
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid")
@@ -57,12 +58,10 @@ class Gradients(NamedTuple):
     bias: Tensor
 
 
-class Backend(ABC):
-    name: str
+class Backend(Selectable, ABC):
     chunk_bytes: int  # the budget for one chunk's hidden vectors and logits
     alignment = 1
     self_test_dtypes: tuple[torch.dtype, ...] = (torch.float32,)  # those with their own kernels
-    fallback_reason: str | None = None  # why the device's preferred back end is not in use
 
     @abstractmethod
     def gather(self, joint: Joint, cells: Cells, hidden: Tensor) -> None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from asrkit.kernels.launcher import upload
 from asrkit.kernels.tf32 import exact_product
-from asrkit.losses.transducer.lattice import Lattices, upload
+from asrkit.losses.transducer.lattice import Lattices
 from asrkit.losses.transducer.primitives import Backend
 
 SIMPLE_LOSS_SCALE = 0.5  # the weight of the simple joint's gradient

@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from asrkit.kernels.dropout import Dropout
+from asrkit.kernels.launcher import upload
 from asrkit.kernels.tf32 import allow_tf32
 from asrkit.losses.transducer.autograd import FusedLoss, Options
-from asrkit.losses.transducer.lattice import Lattices, upload
+from asrkit.losses.transducer.lattice import Lattices
 from asrkit.losses.transducer.primitives import Backend
 from asrkit.losses.transducer.pytorch.backend import TorchBackend
 

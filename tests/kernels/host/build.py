@@ -13,6 +13,8 @@ import torch
 from asrkit.kernels.launcher import LAUNCHERS, Launcher, launcher
 from asrkit.kernels.nvrtc import HEADER
 from asrkit.losses import ctc, ctc_cuda
+from asrkit.losses.otc import cuda as otc
+from asrkit.losses.otc.selection import select_backend as select_otc
 from asrkit.losses.transducer import backend as backends
 from asrkit.losses.transducer.cuda import source as transducer
 from asrkit.losses.transducer.cuda.backend import CudaBackend
@@ -21,7 +23,7 @@ from asrkit.nn.cuda import attention, convolution, residual, subsampling
 BUILT = Path(__file__).parents[3] / "build"
 AS_DRIVER = ["-DAS_DRIVER", "-Wl,-soname,libcuda.so.1"]
 ENCODER = [part.PROGRAM for part in (attention, convolution, residual, subsampling)]
-PROGRAMS = [transducer.PROGRAM, ctc_cuda.PROGRAM, *ENCODER]
+PROGRAMS = [transducer.PROGRAM, ctc_cuda.PROGRAM, otc.PROGRAM, *ENCODER]
 
 
 class Extent(ctypes.Structure):
@@ -76,8 +78,9 @@ class HostLauncher(Launcher):
 
 
 def offer_as_backend(library):
-    """From now on, `backend="host"` is the CUDA back end on the CPU."""
+    """From now on, `backend="host"` is each loss's CUDA back end on the CPU."""
     backends.LOADERS["host"] = lambda device: CudaBackend(HostLauncher(library))
+    select_otc.loaders["host"] = lambda device: otc.CudaBackend(HostLauncher(library))
 
 
 @contextmanager

@@ -11,6 +11,9 @@ from types import SimpleNamespace
 import torch
 
 from asrkit.kernels.launcher import GpuLauncher
+from asrkit.losses.backends import PREFERRED
+from asrkit.losses.otc import cuda as otc
+from asrkit.losses.otc.selection import select_backend as select_otc
 from asrkit.losses.transducer import backend as backends
 from asrkit.losses.transducer.cuda.backend import CudaBackend
 from asrkit.losses.transducer.cuda.source import PROGRAM
@@ -25,5 +28,6 @@ def pretend_gpu(driver):
     gpu = SimpleNamespace(major=9, minor=0, multi_processor_count=4, total_memory=2**30)
     torch.cuda.get_device_properties = lambda device: gpu
     torch.cuda.current_stream = lambda device: SimpleNamespace(cuda_stream=STREAM)
-    backends.PREFERRED["cpu"] = "cuda"
+    PREFERRED["cpu"] = "cuda"
     backends.LOADERS["cuda"] = lambda device: CudaBackend(GpuLauncher(PROGRAM, device))
+    select_otc.loaders["cuda"] = lambda device: otc.CudaBackend(GpuLauncher(otc.PROGRAM, device))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import is_jitted
 from torch import Tensor
 
+from asrkit.losses.jit import require_jit
 from asrkit.losses.transducer.cpu import kernels
 from asrkit.losses.transducer.cpu.lattice import forward_backward, tdt_forward_backward
 from asrkit.losses.transducer.lattice import Cells, Lattices
@@ -35,10 +35,7 @@ class NumbaBackend(Backend):
     min_shard_work = 10**8  # enough to pay for a shard's own gradient sums
 
     def __init__(self, device: torch.device) -> None:
-        if device.type != "cpu":
-            raise RuntimeError("it runs on the CPU only")
-        if not is_jitted(kernels.gather):
-            raise RuntimeError("NUMBA_DISABLE_JIT is set")
+        require_jit(device)
 
     def gather(self, joint: Joint, cells: Cells, hidden: Tensor) -> None:
         is_float32 = hidden.dtype == torch.float32

@@ -1,18 +1,16 @@
 """The primitives other than the lattice, as serial loops that release the GIL.
 
 Inner loops are written for LLVM's vectoriser: float32 throughout, no calls into libm, and selects
-for branches. Nothing is cached on disk, which may be read-only or shared between ranks.
+for branches.
 """
 
 import math
-from typing import Any
 
-import numba
 import numpy as np
-from numba.extending import register_jitable
 from numpy import float32, int32, ndarray, uint32
 
 from asrkit.kernels.dropout import MIX_FIRST, MIX_SECOND, UNIT_STRIDE
+from asrkit.losses.jit import inlined, inlined_sum, kernel
 from asrkit.losses.transducer.primitives import (
     ACTIVATIONS,
     BLANK,
@@ -22,11 +20,6 @@ from asrkit.losses.transducer.primitives import (
     NUM_ARCS,
     NUM_SCORES,
 )
-
-# Full fastmath would assume that NaN never occurs, and reordering would undo `_exp`'s rounding.
-kernel: Any = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"})
-inlined: Any = register_jitable(forceinline=True, error_model="numpy", fastmath={"contract"})
-inlined_sum: Any = register_jitable(forceinline=True, fastmath={"reassoc"})
 
 RELU, TANH = ACTIVATIONS.index("relu"), ACTIVATIONS.index("tanh")
 ZERO, ONE, TWO = float32(0), float32(1), float32(2)

@@ -5,7 +5,8 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from asrkit.losses.transducer.cpu.kernels import LOG_NEGLIGIBLE, inlined, kernel
+from asrkit.losses.jit import inlined, kernel
+from asrkit.losses.transducer.cpu.kernels import LOG_NEGLIGIBLE
 from asrkit.losses.transducer.primitives import BLANK, LABEL, NEGLIGIBLE, NUM_ARCS, NUM_SCORES
 
 

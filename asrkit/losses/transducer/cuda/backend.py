@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.kernels.launcher import BLOCK, WARP, Argument, Extent, Launcher, ceil_div
+from asrkit.kernels.launcher import BLOCK, WARP, Argument, Extent, Launcher, ceil_div, upload
 from asrkit.kernels.nvrtc import PACK_BYTES, TYPE_NAMES, typed
 from asrkit.losses.transducer.cuda.source import SCATTER_CELLS, SCATTER_UNITS
-from asrkit.losses.transducer.lattice import Cells, Lattices, upload
+from asrkit.losses.transducer.lattice import Cells, Lattices
 from asrkit.losses.transducer.primitives import ACTIVATIONS, NUM_ARCS, Backend, Gradients, Joint
 from asrkit.losses.transducer.pytorch.backend import TorchBackend
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from asrkit.losses.transducer.lattice import Lattices, upload
+from asrkit.kernels.launcher import upload
+from asrkit.losses.transducer.lattice import Lattices
 from asrkit.losses.transducer.primitives import BLANK, LABEL, NUM_ARCS, NUM_SCORES
 
 
