@@ -43,6 +43,7 @@ def test_its_core_needs_only_torch_numpy_and_pytest(tmp_path):
         "agreement": "passed",
         **dict.fromkeys(["memcheck", "synccheck", "ranks", "demo in bf16"], "skipped"),
         **dict.fromkeys(["tiny random", "tiny peaked", "tiny, float32"], "measured"),
+        **dict.fromkeys(["OTC, tiny, random", "OTC, tiny, peaked"], "measured"),
     }
 
 
