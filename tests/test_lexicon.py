@@ -25,7 +25,10 @@ FORMS = {
     "windows": {"lexicon.txt": "\ufeff" + PLAIN.replace(" ", "\t").replace("\n", " \r\n\r\n")},
     "repeated": {"lexicon.txt": PLAIN + PLAIN},
     "probabilities": {
-        "lexiconp.txt": "!SIL 1 SIL\nONE 1 W AH N\nONE 5e-02 HH W AH N\nWON 1.0 W AH N\nA 1 AH\n"
+        "lexiconp.txt": "!SIL 1 SIL\nONE 1 W AH N\nONE 5E-02 HH W AH N\nWON 1.0 W AH N\nA 1 AH\n"
+    },
+    "silence probabilities": {
+        "lexicon.txt": "!SIL SIL\nONE\t0.99\t0.2\t1.1\t1.0\tW AH N\nONE\t1\tHH W AH N\nA\tAH\n"
     },
     "disambiguated": {"lexicon.txt": PLAIN.replace(" N\n", " N #1\n") + "<star> <star>\n#0 #0\n"},
     "cmudict": {
@@ -59,6 +62,7 @@ def test_every_form_gives_the_same_phones(tmp_path, form):
     lexicon = read(tmp_path, FORMS[form])
     assert lexicon.pieces == ["AH", "HH", "N", "SIL", "SPN", "W"]
     assert spelt(lexicon, "ONE TEN A") == [["W AH N", "HH W AH N"], ["SPN"], ["AH"]]
+    assert spelt(lexicon, "<unk> [noise]") == [["SPN"]]
     assert lexicon.pronunciations("ONE").silence == 3
     assert lexicon.encode_known("ONE TEN A") == [5, 0, 2, 4, 0]
 
@@ -80,8 +84,11 @@ def test_the_silence_can_be_named_or_left_out(tmp_path):
     [
         ({"lexicon.txt": "A AH\nONE\n"}, "lexicon.txt:2: 'ONE' has no phones"),
         ({"lexicon.txt": "A AH\nONE <eps>\n"}, "lexicon.txt:2: <eps> is no phone"),
+        ({"lexicon.txt": "A AH 0.5\n"}, "lexicon.txt:1: 0.5 is no phone"),
         ({"lexicon.txt": "\n"}, "it has no words"),
         ({"lexicon.txt": "<eps> 0\nA 1\nONE 2\n"}, "symbol table"),
+        ({"lexicon.txt": "A\tAH\nNEW YORK\tN UW Y AO R K\n"}, ":2: 'NEW YORK' before the tab"),
+        ({"lexicon.txt": "".join(f"w{n} /{n}/\n" for n in range(10_001))}, "spaces between the"),
         ({"words.txt": "A 1\n"}, "has none of lexicon.txt"),
     ],
 )

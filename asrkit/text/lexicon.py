@@ -112,6 +112,8 @@ class Lexicon:
             for word in [part] if is_tag else part.split():
                 if entry := self._entry(word):
                     yield word, entry
+                elif word.lower() == UNKNOWN:  # which a Kaldi folder may call <oov>
+                    yield word, self.unknown_word
                 elif not is_tag:
                     bare = word.strip('.,;:!?"()')  # which keeps "well-known," and "'em." whole
                     parts = [bare] if self._entry(bare) else without_punctuation(word).split()

@@ -4,9 +4,12 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from pathlib import Path
+from statistics import median
+from textwrap import shorten
 
 from asrkit.data.readers.lines import text_lines
 from asrkit.errors import UserError
@@ -23,12 +26,13 @@ ALIGN_LEXICON = "phones/align_lexicon.txt"  # of Kaldi's data/lang; it has each 
 FILES = ("lexicon.txt", "lexiconp.txt", ALIGN_LEXICON)
 NO_WORDS = {"<eps>", "<blk>", "<star>", "<s>", "</s>", "#0"}
 MOST_UNKNOWN = 0.5  # of the training text's words
+MOST_WHOLE_WORDS = 10_000  # a small lexicon may have a unit for each word, or for each syllable
 LAYOUT = "Write a word and its phones on each line, with spaces between."
 _COMMENT = re.compile(r"^;;;.*|\s#\s(?=.*[a-z]{3}).*")  # CMUdict's; elsewhere # may be a phone
 _VARIANT = re.compile(r"(?<=.)\(\d+\)$")  # CMUdict's WORD(2)
-_DISAMBIGUATION = re.compile(r"#\d+")
+_DISAMBIGUATION = re.compile(r"#\d+$")
 _POSITION = re.compile(r"_[BIES]$")  # in the word
-_FRACTION = re.compile(r"\d*\.\d+(e-?\d+)?|\d+e-\d+")
+_FRACTION = re.compile(r"\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+", re.IGNORECASE)
 
 
 def read_lexicon(path: str, silence: str | None = "auto") -> Lexicon:
@@ -59,27 +63,45 @@ def lexicon_file(place: Path) -> Path:
 
 
 def read_entries(file: Path) -> dict[str, list[list[str]]]:
-    lines = ((n, _COMMENT.sub("", composed(text)).split()) for n, text in text_lines(str(file)))
-    rows = [(n, fields[0], fields[1:]) for n, fields in lines if fields]
+    rows = [*rows_of(file)]
+    if rows and all(len(rest) == 1 and rest[0].isdigit() for *_, rest in rows):
+        raise UserError(f"{file}: this is a symbol table. Give the lexicon.txt, or its folder.")
     # A digit may be a phone, as in X-SAMPA, so 1 is a probability only in a column of those.
-    has_probabilities = all(x and (x[0] == "1" or _FRACTION.fullmatch(x[0])) for *_, x in rows)
+    firsts = {rest[0] for *_, rest in rows if rest}
+    has_probabilities = firsts == {"1"} or any(map(_FRACTION.fullmatch, firsts))
     has_words_twice = all(rest[:1] == [word] and rest[1:] for _, word, rest in rows)
     entries: dict[str, list[list[str]]] = {}
     for line, word, rest in rows:
         if word in NO_WORDS:
             continue
-        rest = rest[1:] if has_probabilities or has_words_twice else rest
-        phones = [x for x in rest if not (_DISAMBIGUATION.fullmatch(x) or _FRACTION.fullmatch(x))]
+        if has_words_twice or (has_probabilities and rest[:1] == ["1"]):
+            rest = rest[1:]
+        phones = [x for x in dropwhile(_FRACTION.fullmatch, rest) if not _DISAMBIGUATION.match(x)]
         if not phones:
             raise UserError(f"{file}:{line}: {word!r:.60} has no phones. {LAYOUT}")
-        if reserved := NO_WORDS.intersection(phones):
-            raise UserError(f"{file}:{line}: {min(reserved)} is no phone. Remove it.")
+        if wrong := [x for x in phones if x in NO_WORDS or _FRACTION.fullmatch(x)]:
+            raise UserError(f"{file}:{line}: {wrong[0]} is no phone. {LAYOUT}")
         entries.setdefault(_VARIANT.sub("", word), []).append(phones)
     if not entries:
         raise UserError(f"{file}: it has no words. {LAYOUT}")
-    if all(len(rest) == 1 and rest[0].isdigit() for *_, rest in rows):
-        raise UserError(f"{file}: this is a symbol table. Give the lexicon.txt, or its folder.")
+    if len(entries) > MOST_WHOLE_WORDS and median(len(x[0]) for x in entries.values()) == 1:
+        raise UserError(f"{file}: most of its words have one phone. Put spaces between the phones.")
     return entries
+
+
+def rows_of(file: Path) -> Iterator[tuple[int, str, list[str]]]:
+    """Each line's number, its word, and its other fields."""
+    for line, text in text_lines(str(file)):
+        text = _COMMENT.sub("", composed(text)).strip()
+        first, tab, _ = text.partition("\t")
+        if tab and len(first.split()) > 1:  # its second word would pass for a phone
+            raise UserError(
+                f"{file}:{line}: {first!r:.60} before the tab is more than one word. Give each "
+                "word a line, or join them with _ here and in the transcripts."
+            )
+        if text:
+            word, *rest = text.split()
+            yield line, word, rest
 
 
 def first_line_of(folder: Path, *names: str) -> str | None:
@@ -116,8 +138,10 @@ def for_training(lexicon: Lexicon, texts: Sequence[str], name: str, remedy: str)
     silence = "none" if lexicon.silence is None else lexicon.pieces[lexicon.silence]
     log.info(
         f"Lexicon    {len(lexicon.entries):,} words, {sum(map(len, lexicon.entries.values())):,} "
-        f"pronunciations, {len(lexicon):,} phones; optional silence: {silence}"
+        f"pronunciations; optional silence: {silence}"
     )
+    shown = shorten(" ".join(lexicon.pieces), 400, placeholder=" ...")
+    log.info(f"           {len(lexicon):,} phones: {shown}")
     if unknown:
         log.warning(
             f"The lexicon {lacks}, which are learnt as {lexicon.unknown_word}, pronounced "
@@ -125,7 +149,21 @@ def for_training(lexicon: Lexicon, texts: Sequence[str], name: str, remedy: str)
         )
     else:
         log.info(f"           it has all {total:,} words in data.train")
+    if unheard := unheard_phones(counted):
+        log.warning(
+            "No word in data.train has these phones, so the model will not learn them. If they "
+            f"are no phones, correct {name}. With the number of its words that have each: "
+            f"{listed(unheard)}."
+        )
     return counted
+
+
+def unheard_phones(lexicon: Lexicon) -> Counter[str]:
+    """The phones of no counted word, silence and noise aside, with the words that have each."""
+    heard = {phone for word in lexicon.counts for one in lexicon.entries[word] for phone in one}
+    unheard = set(range(len(lexicon))) - heard - {lexicon.silence, lexicon.unknown_id}
+    of_words = (set().union(*own) & unheard for own in lexicon.entries.values())
+    return Counter(lexicon.pieces[phone] for own in of_words for phone in sorted(own))
 
 
 def refuse_changed_lexicon(config: TokenizerConfig, stored: Tokenizer) -> None:
