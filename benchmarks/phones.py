@@ -4,10 +4,11 @@
 
 DIGITS holds the Kaldi folders `train` and `dev`. A RUN is one of:
 
-  ctc       the recipe with a CTC head and a lexicon of the ten words
-  otc       the same with OTC
-  otc-ssl   OTC on the third layer of facebook/wav2vec2-base-960h. Its Kaldi folders have a matrix
-            for each whole recording, their `segments` in random order, and no audio
+  ctc, otc          the recipe with a CTC head, a lexicon of the ten words, and that loss
+  ctc-ssl, otc-ssl  the same on the third layer of facebook/wav2vec2-base-960h. The Kaldi folders
+                    have a matrix for each whole recording, `segments` in random order, and no audio
+  ctc-ssl-flawed, otc-ssl-flawed
+                    those with half of the training words spoilt, as in benchmarks.flawed_text
 
 FOLDER keeps the features and the runs, so the same command again resumes.
 """
@@ -21,16 +22,13 @@ from pathlib import Path
 import kaldi_native_io
 import soundfile
 
+from benchmarks.flawed_text import spoilt
 from benchmarks.measure import table
 from benchmarks.processes import asrkit
 from benchmarks.recipes import median_and_each
 from benchmarks.stored_features import Wav2Vec2
 
-RUNS = {
-    "ctc": [],
-    "otc": ["loss.otc=true"],
-    "otc-ssl": ["loss.otc=true", "features=precomputed"],
-}
+RUNS = [loss + data for data in ("", "-ssl", "-ssl-flawed") for loss in ("ctc", "otc")]
 SSL_LAYERS = 3
 LEXICON = """\
 !SIL SIL
@@ -69,17 +67,30 @@ def with_ssl_features(source: Path, folder: Path) -> Path:
     return folder
 
 
+def with_flawed_text(source: Path, folder: Path, seed: int) -> Path:
+    """A copy of the Kaldi folder `source` that shares its archive."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.ark"), dirs_exist_ok=True)
+    rows = [line.split(maxsplit=1) for line in (source / "text").read_text().splitlines()]
+    vocabulary, draws = sorted({x for _, text in rows for x in text.split()}), random.Random(seed)
+    lines = (f"{name} {spoilt(text, vocabulary, draws)}\n" for name, text in rows)
+    (folder / "text").write_text("".join(lines))
+    return folder
+
+
 def train_and_score(
     folder: Path, digits: Path, name: str, seed: int, overrides: list[str]
 ) -> tuple[float, float]:
     """The last model's WER and PER, in percent."""
     train, dev = digits / "train", digits / "dev"
-    if "features=precomputed" in RUNS[name]:
+    keys = ["heads=ctc", f"tokenizer.lexicon={folder / 'lexicon.txt'}", f"loss.otc={'otc' in name}"]
+    if "ssl" in name:
+        keys.append("features=precomputed")
         train, dev = (with_ssl_features(x, folder / f"ssl-{x.name}") for x in (train, dev))
+    if "flawed" in name:
+        train = with_flawed_text(train, folder / f"flawed-{seed}", seed)
     run = folder / f"{name}-{seed}"
-    keys = [f"data.train={train}", f"data.val={dev}", f"seed={seed}", f"run_dir={run}"]
-    keys += ["heads=ctc", f"tokenizer.lexicon={folder / 'lexicon.txt'}", *RUNS[name], *overrides]
-    asrkit("train", "experiment=digits", *keys)
+    keys += [f"data.train={train}", f"data.val={dev}", f"seed={seed}", f"run_dir={run}"]
+    asrkit("train", "experiment=digits", *keys, *overrides)
     scores = json.loads(asrkit("evaluate", run / "last.safetensors", dev, "--json"))
     return 100 * scores["wer"], 100 * scores["per"]
 
@@ -94,7 +105,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_intermixed_args()
     overrides = [word for word in options.words if "=" in word]
-    names = [word for word in options.words if "=" not in word] or [*RUNS]
+    names = [word for word in options.words if "=" not in word] or RUNS
     if unknown := set(names) - set(RUNS):
         parser.error(f"there is no run {min(unknown)}")
     folder, digits = options.folder.resolve(), options.digits.resolve()
