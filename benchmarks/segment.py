@@ -8,7 +8,8 @@ chapters that are not in the hour, with headings, capitals and punctuation. A se
 its text is the true words that lie wholly in it, and no true word lies partly in it. Their times
 are those of `asrkit align` on the utterances as they were before they were joined.
 
-With --memory: the peak for one hour and for ten, each as one file with its text.
+With --memory: the peak for one hour and for ten, each one file of DATA's utterances in random
+order, with its spoilt text.
 """
 
 import argparse
@@ -18,25 +19,18 @@ import re
 import tempfile
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import soundfile
+from more_itertools import peekable, repeatfunc
 
-from asrkit.config.composition import split_overrides
-from asrkit.data.audio.loading import native_rate
-from asrkit.data.audio.vad import measure_levels
-from asrkit.data.corpus import Corpus
-from asrkit.data.index import open_corpus, open_input
+from asrkit.data.audio.loading import load_audio, native_rate
+from asrkit.data.index import open_corpus
 from asrkit.data.records import Utterance
-from asrkit.inference.transcript import Transcript, Word
-from asrkit.segmentation.loose_text import transcript_of
-from asrkit.segmentation.options import SegmentOptions
-from asrkit.segmentation.segments import find_segments
-from benchmarks.long_audio import joined, peak_of
+from benchmarks.long_audio import peak_of
 from benchmarks.measure import table
 from benchmarks.processes import asrkit
 
@@ -53,13 +47,14 @@ def chapter_of(utterance: Utterance) -> str:
     return Path(utterance.audio).stem.rpartition("-")[0]
 
 
-def join(corpus: Corpus, minutes: int, path: Path) -> list[tuple[float, Utterance]]:
+def join(utterances: Iterable[Utterance], hours: int, path: Path) -> list[tuple[float, Utterance]]:
     """Write the recording, and return each utterance with its start."""
-    starts = []
-    with soundfile.SoundFile(path, "w", native_rate(corpus[0]), 1) as file:
-        for start, utterance, samples in joined(corpus, minutes):
-            file.write(samples)
-            starts.append((start, utterance))
+    starts, utterances = [], peekable(utterances)
+    rate = native_rate(utterances.peek())
+    with soundfile.SoundFile(path, "w", rate, 1) as file:
+        for utterance in takewhile(lambda _: file.frames < 3600 * hours * rate, utterances):
+            starts.append((file.frames / rate, utterance))
+            file.write(load_audio(utterance, rate))
     return starts
 
 
@@ -116,40 +111,22 @@ def true_words(
     return utterances
 
 
-def cut_again(audio: Path, hypothesis: Path, keys: list[str]) -> list[dict]:
-    """As the command does, from what `asrkit transcribe` has made of the recording."""
-    [recording], row = open_input(audio), json.loads(hypothesis.read_text())
-    heard = Transcript("", row["text"], [Word(**word) for word in row["words"]])
-    options = SegmentOptions(**split_overrides(keys, "segment")[1]["segment"])
-    text, levels = transcript_of(recording), measure_levels(recording)
-    segments, tally = find_segments(heard, text, levels, recording.duration, options)
-    print(tally.describe(), end="\n\n")
-    return [asdict(x) | {"offset": x.start, "duration": x.end - x.start} for x in segments]
-
-
 def accuracy(options: argparse.Namespace, folder: Path) -> str:
     audio, output, corpus = folder / "hour.wav", folder / "hour.jsonl", open_corpus(options.data)
-    starts = join(corpus, 60, audio)
+    starts = join(corpus, 1, audio)
     spoken = [utterance for _, utterance in starts]
     chapters = {*map(chapter_of, spoken)}
     others = open_corpus(options.unspoken or options.data)
     unspoken = [x.text for x in others if chapter_of(x) not in chapters]
-    if len(spoken) > len(corpus) or len(unspoken) < SPOILT * len(spoken):
+    if soundfile.info(audio).duration < 3600 or len(unspoken) < SPOILT * len(spoken):
         raise SystemExit("DATA needs an hour, and it or --unspoken needs other chapters too.")
     text, dropped = spoil(spoken, unspoken, options.seed)
     audio.with_suffix(".txt").write_text(text, "utf-8")
-    rows = [["figure", "value"]]
-    if options.hypothesis:
-        segments = cut_again(audio, options.hypothesis, options.keys)
-    else:
-        printed = asrkit("segment", options.model, audio, "-o", output, "--json", *options.keys)
-        segments, summary = (
-            [*map(json.loads, output.read_bytes().splitlines())],
-            json.loads(printed),
-        )
-        matching, decoding = summary["matching_seconds"], summary["decoding_seconds"]
-        ratio = f"{matching / decoding:.2%} ({matching:.1f} s of {decoding:.0f} s)"
-        rows.append(["matching time over decoding time", ratio])
+    printed = asrkit("segment", options.model, audio, "-o", output, "--json", *options.keys)
+    segments, summary = [*map(json.loads, output.read_bytes().splitlines())], json.loads(printed)
+    matching, decoding = summary["matching_seconds"], summary["decoding_seconds"]
+    ratio = f"{matching / decoding:.2%} ({matching:.1f} s of {decoding:.0f} s)"
+    rows = [["figure", "value"], ["matching time over decoding time", ratio]]
     if options.aligned:
         aligned = options.aligned.read_text("utf-8")
     else:
@@ -165,17 +142,19 @@ def accuracy(options: argparse.Namespace, folder: Path) -> str:
 
 
 def memory(options: argparse.Namespace, folder: Path) -> str:
-    corpus, rows = open_corpus(options.data), [["hours", "peak MB", "hours kept", "matching s"]]
-    unspoken = [" ".join(x.text.split()[::-1]) for x in corpus] * 100  # DATA may be used up
+    corpus, rng = [*open_corpus(options.data)], random.Random(options.seed)
+    rows = [["hours", "words", "peak MB", "hours kept", "matching s", "decoding s"]]
     for hours in (1, 10):
         audio, output = folder / "long.w64", folder / "long.jsonl"
-        text, _ = spoil([x for _, x in join(corpus, 60 * hours, audio)], unspoken, options.seed)
+        spoken = [x for _, x in join(repeatfunc(rng.choice, None, corpus), hours, audio)]
+        text, _ = spoil(spoken, [x.text for x in rng.choices(corpus, k=len(spoken))], options.seed)
         audio.with_suffix(".txt").write_text(text, "utf-8")
         [done], peak = peak_of(
             "segment", options.model, audio, "-o", output, "--json", *options.keys
         )
-        figures = f"{peak:.0f}", f"{done['hours_kept']:.2f}", f"{done['matching_seconds']:.1f}"
-        rows.append([str(hours), *figures])
+        times = (f"{done[key]:.1f}" for key in ("matching_seconds", "decoding_seconds"))
+        kept = f"{done['hours_kept']:.2f}"
+        rows.append([str(hours), f"{done['words']:,}", f"{peak:.0f}", kept, *times])
     return table(rows)
 
 
@@ -188,11 +167,6 @@ def main() -> None:
     parser.add_argument("keys", metavar="KEY=VALUE", nargs="*", help="for `asrkit segment`")
     parser.add_argument("--unspoken", metavar="DATA", help="other chapters, if DATA has too few")
     parser.add_argument("--aligned", type=Path, help="the jsonl of `asrkit align MODEL DATA`")
-    parser.add_argument(
-        "--hypothesis",
-        type=Path,
-        help="that of `asrkit transcribe` for the hour, to decode nothing",
-    )
     parser.add_argument("--folder", type=Path, help="in which to keep the hour and its segments")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--memory", action="store_true")

@@ -10,6 +10,7 @@ from asrkit.errors import UserError
 from asrkit.logs import printable
 from asrkit.urls import redacted
 
+SHORTEST_REPEAT, LONGEST_REPEAT = 3, 100  # words, if not whole lines. Speakers often repeat fewer
 _TIME = r"-?(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"{_TIME}\s*-->\s*{_TIME}(?:\s.*)?")
 _LIKE_TIMING = re.compile(rf"{_TIME}\W+{_TIME}|.*(?:\d\s*-->|-->\s*\d)")
@@ -50,13 +51,15 @@ def read_cues(path: str, *, is_vtt: bool) -> list[list[str]]:
 
 
 def without_repeats(cues: Iterable[list[str]]) -> Iterator[str]:
-    """The cues' lines. A rolling caption starts with the last lines of the one before it."""
+    """The cues' lines. A rolling caption starts with the last lines or words of the one before."""
     previous: list[str] = []
     for cue in filter(None, cues):
         text = "\n".join(cue)
-        endings = (" ".join(previous[n:]) for n in range(len(previous)))
+        words = " ".join(previous).split()[-LONGEST_REPEAT:]
+        endings = [" ".join(previous[n:]) for n in range(len(previous))]
+        endings += [" ".join(words[-n:]) for n in range(SHORTEST_REPEAT, len(words))]
         start = f"{' '.join(cue)} "
-        repeated = next((ending for ending in endings if start.startswith(f"{ending} ")), "")
+        repeated = max((x for x in endings if start.startswith(f"{x} ")), key=len, default="")
         yield from filter(None, text[len(repeated) :].strip().split("\n"))
         previous = cue
 

@@ -2,9 +2,9 @@
 
 import html
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import regex
 
@@ -18,28 +18,35 @@ from asrkit.files import TRANSCRIPT_SUFFIXES
 from asrkit.inference.words import UNIT, join_texts
 from asrkit.segmentation.captions import read_cues, without_repeats
 from asrkit.text.composition import composed
-from asrkit.text.matching import tokens_of
+from asrkit.text.matching import match_words, tokens_of
 from asrkit.urls import redacted
 
 # Tags of HTML and WebVTT, with a ruby's reading; SubStation's {\an8}; Markdown's emphasis.
 _MARKUP = regex.compile(
-    r"<rt>[^<>]*</rt>|<(?!br\b)/?\w[^<>\n]{0,200}>|\{\\[^{}]*\}|[\u2060\ufeff]"
+    r"<rt>[^<>]*</rt>|<(?!br\b)/?\w[^<>\n]{0,200}>|\{\\[^{}]*\}|[\xad\u2060\ufeff]"
     r"|(?<![\w*])[*_]+|[*_]++(?!\w)"
 )
 _ENTITY = regex.compile(r"&#?\w+;")  # `html.unescape` alone would also take the &not of "yes&not"
 _TAG = r"\[[^\[\]]{0,200}\]|\{[^{}]{0,200}\}"
-_TAG_BEFORE_MARK = regex.compile(rf" ?(?:{_TAG})(?=[.,;:!?])")
+_UNSPACED_TAG = regex.compile(rf" ?(?:{_TAG})(?=\p{{Terminal_Punctuation}}|{UNSPACED.pattern})")
 _NOT_SPEECH = regex.compile(rf"{_TAG}|<br\b[^<>]{{0,9}}>|>>+|[♪♫♬♩]|\\[Nh]")
 _LINE_MARK = regex.compile(
-    r"^(?:[-\u2013\u2014•#>:]+(?!\d)|\(?\d+:\d\d:\d\d\S*)\s*", regex.MULTILINE
+    r"^(?:(?:[-\u2013\u2014•#>:]+(?!\d)|\(?\d+:\d\d:\d\d\S*)\s*)+", regex.MULTILINE
 )
 # A row's text has no lines, so a label may also follow the end of a sentence.
 _LABEL = regex.compile(
-    r"(?<=^|\p{Sentence_Terminal}\p{Pf}? )"
-    r"((?:[\p{Lu}\p{Lo}][\w'.-]{0,20})(?: [\p{Lu}\d(][\w'.()-]{0,20}){0,3})(?::(?=\s|$)|\uff1a)",
+    r"(?<=^|\p{Sentence_Terminal}[\p{Pf}\"]? )"
+    r"((?i:(?:mrs?|ms|dr|prof)\. )?\p{L}[\w'-]{0,20}(?: [\p{Lu}\d][\w'-]{0,20}){0,3})"
+    r"(?: \([^()\n]{1,20}\))?(?::(?=\s|$)|\uff1a)",
     regex.MULTILINE,
 )
-_PUNCTUATION = regex.compile(r"\p{P}")
+# What may or may not have been said: a parenthesis, a label, a line without letters, a time.
+_ASIDE = regex.compile(
+    rf"[(\uff08][^()\uff08\uff09]{{0,200}}[)\uff09]|{_LABEL.pattern}|^[^\p{{L}}\n]+$|^\d+:\d\d\b",
+    regex.MULTILINE,
+)
+_HYPHENATED = regex.compile(r"\b(\p{L}++)-\n(\p{Ll}++)")
+_SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}[\p{Pe}\p{Pf}\"' ]*$")
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 
 
@@ -47,23 +54,18 @@ _OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 class LooseText:
     """In a script without spaces, each character is a word. Punctuation is part of a word."""
 
-    name: str  # in messages
     text: str
     spans: list[tuple[int, int]]  # of the words in `text`
     line_ends: set[int]  # places in `text`
 
     @classmethod
-    def of(cls, name: str, lines: Iterable[str]) -> Self:
-        """`lines` have no markup."""
-        text = _LINE_MARK.sub("", "\n".join(lines))
-        labels = Counter(_LABEL.findall(text))
-        # Other words before a colon may have been said. If not, matching leaves them out.
-        text = _LABEL.sub(lambda x: "" if x[1].isupper() or labels[x[1]] > 1 else x[0], text)
-        lines = _tidy(text)
+    def of(cls, text: str, heard: Sequence[str]) -> Self:
+        """`text` is `plain`. The words that were `heard` settle what its form leaves open."""
+        lines = _tidy(_without_unheard_asides(_dehyphenated(text, heard), heard)).splitlines()
         text, line_ends = join_texts(lines), [0]
         for line in lines:
             line_ends.append(text.index(line, line_ends[-1]) + len(line))
-        return cls(name, text, _word_spans(text), set(line_ends))
+        return cls(text, _word_spans(text), set(line_ends))
 
     @property
     def words(self) -> list[str]:
@@ -72,25 +74,36 @@ class LooseText:
     def excerpt(self, words: range) -> str:
         return self.text[self.spans[words[0]][0] : self.spans[words[-1]][1]]
 
-    def has_break_after(self, word: int) -> bool:
-        """Punctuation, or the end of a line."""
-        end = self.spans[word][1]
-        return end in self.line_ends or bool(_PUNCTUATION.match(self.text, end - 1))
+    def starts_sentence(self, word: int) -> bool:
+        """Or follows a heading. The text's end counts too."""
+        if word in (0, len(self.spans)):
+            return True
+        start, end = self.spans[word - 1]
+        is_new_line = end in self.line_ends and not self.text[self.spans[word][0]].islower()
+        return is_new_line or bool(_SENTENCE_END.search(self.text[start:end]))
 
 
-def transcript_of(recording: Utterance) -> LooseText | None:
+class Written(NamedTuple):
+    """A recording's transcript."""
+
+    name: str  # in messages
+    text: str  # in lines, without markup
+
+
+def transcript_of(recording: Utterance) -> Written | None:
     """Its row's text, or else the file beside it. An empty or malformed one raises `UserError`."""
     if recording.text:
-        name, lines = recording.origin, plain_lines(recording.text)
+        name, text = recording.origin, plain(recording.text)
     elif path := file_beside(recording):
-        name, lines = redacted(path), read_transcript(path)
+        name, text = redacted(path), read_transcript(path)
     else:
         return None
-    if not (transcript := LooseText.of(name, lines)).spans:
+    text = without_labels(text)
+    if not any(map(tokens_of, text.split())):
         raise UserError(
             f"{name}: this transcript has no words. Fill it in, or remove it to get pseudo-labels."
         )
-    return transcript
+    return Written(name, text)
 
 
 def file_beside(recording: Utterance) -> str | None:
@@ -103,22 +116,48 @@ def file_beside(recording: Utterance) -> str | None:
     return next((str(file) for file in files if file.exists() or file.is_symlink()), None)
 
 
-def read_transcript(path: str) -> list[str]:
+def read_transcript(path: str) -> str:
     suffix = as_path(path).suffix.lower()
     if suffix == ".txt":
-        return plain_lines("\n".join(line for _, line in text_lines(path)))
+        return plain("\n".join(line for _, line in text_lines(path)))
     cues = read_cues(path, is_vtt=suffix == ".vtt")
-    return [*without_repeats(plain_lines("\n".join(cue)) for cue in cues)]
+    return "\n".join(without_repeats(plain("\n".join(cue)).splitlines() for cue in cues))
 
 
-def plain_lines(text: str) -> list[str]:
+def plain(text: str) -> str:
     """Without markup, and without what stands for a sound, such as [music]."""
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _MARKUP.sub("", text))
-    return _tidy(composed(_NOT_SPEECH.sub(" ", _TAG_BEFORE_MARK.sub("", text))))
+    return _LINE_MARK.sub("", _tidy(composed(text)))
 
 
-def _tidy(text: str) -> list[str]:
-    return [" ".join(line.split()) for line in text.splitlines() if line.strip()]
+def without_labels(text: str) -> str:
+    """Those that are in capitals or recur. Other words before a colon may have been said."""
+    labels = Counter(label for label in _LABEL.findall(text) if not label.islower())
+    return _tidy(_LABEL.sub(lambda x: "" if x[1].isupper() or labels[x[1]] > 1 else x[0], text))
+
+
+def _without_unheard_asides(text: str, heard: Sequence[str]) -> str:
+    """Left in, each would cost the speech around it."""
+    if not _ASIDE.search(text):
+        return text
+    spans = _word_spans(text)
+    matches = match_words([text[start:end] for start, end in spans], heard)
+    starts = {spans[word][0] for match in matches for word in match.reference}
+    return _ASIDE.sub(lambda x: "[]" if starts.isdisjoint(range(*x.span())) else x[0], text)
+
+
+def _dehyphenated(text: str, heard: Sequence[str]) -> str:
+    """A word that is broken over two lines keeps its hyphen, unless it was heard as one."""
+    whole = {*map(tokens_of, heard)}
+    return _HYPHENATED.sub(
+        lambda x: x[1] + "-" * (tokens_of(x[1] + x[2]) not in whole) + x[2], text
+    )
+
+
+def _tidy(text: str) -> str:
+    """Without tags, blank lines and runs of spaces."""
+    lines = _NOT_SPEECH.sub(" ", _UNSPACED_TAG.sub("", text)).splitlines()
+    return "\n".join(" ".join(line.split()) for line in lines if line.strip())
 
 
 def _word_spans(text: str) -> list[tuple[int, int]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 
@@ -76,14 +76,19 @@ def with_text(phrases: list[Phrase], found: list[Agreement], text: LooseText) ->
             yield replace(phrase, fault=Reason.DIFFERS if is_written else Reason.UNWRITTEN)
             continue
         written = range(own[0].written.start, own[-1].written.stop)
-        before = range(found[first - 1].written.stop if first else 0, written.start)
+        before = range(written.start, found[first - 1].written.stop if first else 0, -1)
         after = range(written.stop, found[place].written.start if place < len(found) else count)
-        if _may_be_missed(text, before, written.start) or _may_be_missed(text, after, written.stop):
+        if _may_be_missed(text, before) or _may_be_missed(text, after):
             yield replace(phrase, fault=Reason.DIFFERS)
         else:
             yield replace(phrase, written=written, errors=sum(x.errors for x in own))
 
 
-def _may_be_missed(text: LooseText, unheard: range, edge: int) -> bool:
-    """Whether words beside a phrase may be in its audio. `edge` is the later side's first word."""
-    return 0 < len(unheard) <= MOST_MISSED and not text.has_break_after(edge - 1)
+def _may_be_missed(text: LooseText, unheard: range) -> bool:
+    """Whether a few words of a phrase's own sentence were not heard, and may be in its audio.
+
+    `unheard` has the places between words, from the phrase's edge to the next word that agrees.
+    """
+    return (
+        0 < len([*takewhile(lambda word: not text.starts_sentence(word), unheard)]) <= MOST_MISSED
+    )

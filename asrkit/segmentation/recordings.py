@@ -1,5 +1,6 @@
 """Decode recordings and cut them, a few hours at a time, so that memory does not grow."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,11 +20,14 @@ from asrkit.inference.aligning import NO_ALIGNER
 from asrkit.inference.prompts import asks_for, to_transcribe
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Outcome, describe_fault
-from asrkit.segmentation.loose_text import LooseText, transcript_of
+from asrkit.segmentation.loose_text import Written, transcript_of
 from asrkit.segmentation.options import SegmentOptions
 from asrkit.segmentation.segments import Segment, find_segments
 from asrkit.segmentation.tally import Reason, Tally
 
+log = logging.getLogger(__name__)
+
+NAMED = 5  # recordings, in a message
 SECONDS_AT_ONCE = 2 * 3600  # for each rank: enough to batch short recordings by length
 OF_THE_WHOLE = ("words", "errors", "wer", "fault")  # fields that would be wrong for a part of a row
 
@@ -72,14 +76,18 @@ def _segment_group(
 ) -> Iterable[Result]:
     ranks = recognizer.ranks
     results: dict[int, Result] = {}
-    transcripts: dict[int, LooseText | None] = {}
+    transcripts: dict[int, Written | None] = {}
     started = time.perf_counter()
     for n in range(len(group))[ranks.shard]:  # first, so that a bad one costs no decoding
         try:
             transcripts[n] = transcript_of(group[n]) if options.transcripts else None
         except UserError as error:
             results[n] = _failed(group[n], error)
+    unwritten = ranks.merge({n: group[n].origin for n, x in transcripts.items() if not x})
+    if unwritten and options.transcripts and ranks.is_rank_zero:
+        log.info(_describe_unwritten([unwritten[n] for n in sorted(unwritten)]))
     unusable, read = ranks.merge(results), time.perf_counter()
+    saved = recognizer.journal.seconds_saved
     usable = [n for n in range(len(group)) if n not in unusable]
     dataset = recognizer.dataset_of([Corpus.of(group[n]._replace(text="") for n in usable)])
     outcomes = dict(zip(usable, recognizer.transcribe_rows(dataset) if usable else [], strict=True))
@@ -90,13 +98,23 @@ def _segment_group(
         except UserError as error:
             results[n] = _failed(group[n], error)
     results = ranks.merge(results)
-    results[0].tally.decoding = decoded - read
+    # The time that a killed job took for the hypotheses which are reused counts too.
+    results[0].tally.decoding = decoded - read + recognizer.journal.seconds_saved - saved
     results[0].tally.matching = time.perf_counter() - decoded + read - started
     return [results[n] for n in range(len(group))]
 
 
+def _describe_unwritten(names: list[str]) -> str:
+    """A transcript with another name, such as talk.en.srt, must not go unnoticed."""
+    more = f" and {len(names) - NAMED:,} more" if len(names) > NAMED else ""
+    return (
+        f"Pseudo-labels for {', '.join(names[:NAMED])}{more}: no text was given, and no .txt, .srt "
+        "or .vtt file has the audio's name."
+    )
+
+
 def _segmented(
-    recording: Utterance, outcome: Outcome, transcript: LooseText | None, options: SegmentOptions
+    recording: Utterance, outcome: Outcome, transcript: Written | None, options: SegmentOptions
 ) -> Result:
     if isinstance(outcome, UserError):
         raise outcome

@@ -11,7 +11,7 @@ from asrkit.errors import UserError
 from asrkit.inference.subtitles import CLOSING, SENTENCE_END
 from asrkit.inference.transcript import Transcript, mean_confidence
 from asrkit.segmentation.agreement import agreements, is_same_speech
-from asrkit.segmentation.loose_text import LooseText
+from asrkit.segmentation.loose_text import LooseText, Written
 from asrkit.segmentation.options import SegmentOptions
 from asrkit.segmentation.phrases import Phrase, find_phrases, timed_words, with_text
 from asrkit.segmentation.tally import Reason, Tally
@@ -33,19 +33,20 @@ class Segment:
 
 def find_segments(
     hypothesis: Transcript,
-    transcript: LooseText | None,
+    source: Written | None,
     levels: np.ndarray,
     duration: float,
     options: SegmentOptions,
 ) -> tuple[list[Segment], Tally]:
     """Without a transcript the text is the hypothesis. That of other speech raises `UserError`."""
     words, found = timed_words(hypothesis, duration), []
+    transcript = source and LooseText.of(source.text, [x.word for x in words])
     written = transcript.words if transcript else []
-    if transcript:
+    if source:
         found = agreements(written, words, options.tolerance)
         if not is_same_speech(found, len(written), len(words)):
             raise UserError(
-                f"{transcript.name}: this transcript does not match its recording: next to none of "
+                f"{source.name}: this transcript does not match its recording: next to none of "
                 f"its {len(written):,} words are among the {len(words):,} that were recognised, in "
                 "order. Check that it is of this recording, and that MODEL knows the language."
             )

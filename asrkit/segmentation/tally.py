@@ -52,7 +52,8 @@ class Tally:
         total, matched = self.kept + dropped, self.recordings - self.pseudo_labelled - self.failed
 
         def amount(seconds: float) -> str:
-            return f"{seconds / 3600:,.{2 if total >= 3600 else 4}f} hours ({seconds / total:.1%})"
+            share = seconds / total if total else 0  # a missing file has no duration
+            return f"{seconds / 3600:,.{2 if total >= 3600 else 4}f} hours ({share:.1%})"
 
         lines = [
             f"Recordings: {matched:,} matched with a transcript, {self.pseudo_labelled:,} "

@@ -19,6 +19,7 @@ from asrkit.text.normalization import FOR_SCORES, english, normalized_words
 ANCHOR_LENGTHS = (3, 6, 12)  # the longer are for a small vocabulary, in which few trigrams are rare
 LONGEST_RESPELLING = 12  # words, such as those of a number that is read out
 _TOKEN = regex.compile(rf"(?={UNSPACED.pattern})\X|(?:(?!{UNSPACED.pattern})\S)+")
+_NO_BRACKETS = str.maketrans("", "", "()[]<>")
 
 Pair = tuple[int, int]  # a place in the reference, and one in the hypothesis
 
@@ -69,8 +70,11 @@ def _is_respelling(written: Sequence[str], heard: Sequence[str]) -> bool:
     """Whether they differ only in spaces, or in English in numbers, titles and British spelling."""
     if letters_of(written) == letters_of(heard):
         return bool(letters_of(written))
-    first, second = (english(" ".join(words)).replace(" ", "") for words in (written, heard))
-    return bool(first) and first == second
+    # The normaliser would delete what is in brackets, and fillers such as "um".
+    sides = [" ".join(words).translate(_NO_BRACKETS) for words in (written, heard)]
+    first, second = (english(side).replace(" ", "") for side in sides)
+    words = filter(tokens_of, " ".join(sides).split())
+    return bool(first) and first == second and all(map(english, words))
 
 
 def _whole_words(reference: Sequence[str], hypothesis: Sequence[str]) -> Iterator[Match]:
