@@ -1,6 +1,6 @@
 """How often `asrkit score` calls two simulated systems different, by the number of speakers.
 
-    python -m benchmarks.significance [--pairs 1000] [--speakers 2 4 6 8 20 40]
+    python -m benchmarks.significance [--pairs 1000] [--speakers 2 4 6 7 8 20 0]
 
 Equally good systems should be called different in 5% of the pairs. The last rows are the power,
 and the rates of two simpler tests. With 0 speakers, none is known and utterances are resampled.
@@ -79,7 +79,7 @@ OTHERS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=1000)
-    parser.add_argument("--speakers", type=int, nargs="+", default=[2, 4, 6, 8, 20, 40, 0])
+    parser.add_argument("--speakers", type=int, nargs="+", default=[2, 4, 6, 7, 8, 20, 0])
     options = parser.parse_args()
     cases = {name: (x, as_in_score) for name, x in EQUALLY_GOOD.items()} | OTHERS
     rows = []
@@ -88,7 +88,8 @@ def main() -> None:
             simulation.share_called_different(n, options.pairs, test) for n in options.speakers
         )
         rows.append([name, *(f"{share:.1%}" for share in shares)])
-    print(table([["systems", *(f"{n} speakers" for n in options.speakers)], *rows]))
+    heads = (f"{n} speakers" if n else "none known" for n in options.speakers)
+    print(table([["systems", *heads], *rows]))
 
 
 if __name__ == "__main__":

@@ -48,8 +48,10 @@ def columns(parts: dict[str, str]) -> str:
     return f'<div class="columns">{cells}</div>'
 
 
-def table(head: Iterable[str], rows: Iterable[Iterable[str]], at_first: int | None = None) -> str:
-    heads = "".join(f"<th><button>{text(name)}</button></th>" for name in head)
+def table(head: Iterable[str], rows: Sequence[Iterable[str]], at_first: int | None = None) -> str:
+    """With several rows, each heading is a button that sorts them."""
+    heading = "<th><button>{}</button></th>" if len(rows) > 1 else "<th>{}</th>"
+    heads = "".join(heading.format(text(name)) for name in head)
     lines = (f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in row)}</tr>" for row in rows)
     body = "".join(_hidden_after(at_first, lines))
     return f"<table><thead><tr>{heads}</tr></thead><tbody>{body}</tbody></table>"

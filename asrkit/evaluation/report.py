@@ -106,14 +106,14 @@ def overview(result: Result) -> str:
     sides = {"raw": figures(result.raw.main.comparison)}
     if result.normalized:
         sides["normalised"] = figures(result.normalized.main.comparison)
-    rows = []
+    rows, is_mixed = [], any("mer" in found for found in sides.values())
     for name, found in sides.items():
         ends = [f"{end:.2%}" for end in found["wer_interval"] or ()]
         rates = [f"{found['wer']:.2%}", " to ".join(ends) or "-"]
-        rates += [f"{found['cer']:.2%}", f"{found['mer']:.2%}" if "mer" in found else "-"]
+        rates += [f"{found['cer']:.2%}", *[f"{found.get('mer', found['wer']):.2%}"] * is_mixed]
         counts = (found[kind] for kind in ("words", "substitutions", "deletions", "insertions"))
         rows.append([name, *rates, *(f"{count:,}" for count in counts)])
-    header = ["text", "WER", "95% interval", "CER", "mixed"]
+    header = ["text", "WER", "95% interval", "CER", *["mixed"] * is_mixed]
     return table([*header, "words", "substituted", "deleted", "inserted"], rows)
 
 
@@ -178,7 +178,7 @@ def facts(utterance: Utterance) -> list[str | None]:
         f"from {utterance.offset:.1f} s" if utterance.offset and not utterance.has_own_id else None
     )
     length = None if math.isnan(utterance.duration) else f"{utterance.duration:.1f} s"
-    return [utterance.id, start, utterance.speaker, length]
+    return [utterance.id, start, utterance.speaker and f"speaker {utterance.speaker}", length]
 
 
 def marked_text(comparison: Comparison, number: int) -> str:

@@ -9,7 +9,7 @@ from scipy.special import stdtr, stdtrit
 
 from asrkit.metrics.analysis import resampled_rates
 
-RESAMPLES = 5000
+RESAMPLES = 2000
 LEVEL = 0.05
 
 

@@ -159,7 +159,7 @@ def test_the_difference_in_figures_and_in_words(score, scored):
 def test_what_one_speaker_shows_is_not_said_of_all(score, scored):
     good = system(0.05, 1)
     uneven = [b if b["speaker"] == "s0" else a for a, b in zip(good, system(0.9, 2), strict=True)]
-    assert "It is real for these 8 speakers" in score(good, uneven).stdout
+    assert "may not hold for other speakers: these 8" in score(good, uneven).stdout
     assert scored(without(good, "speaker"), uneven)[2]["p_value"] > 0.2
     for label in ({"speaker": None}, {"speaker": "only"}):
         third = scored(*([row | label for row in rows] for rows in (good, uneven)))[2]

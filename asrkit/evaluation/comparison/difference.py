@@ -77,13 +77,13 @@ class Paired:
             return [figures, f"The difference is real: {better} is better."]
         if not any(self.extra_errors):
             return [figures, "There is no difference: both have as many errors in each utterance."]
-        verdict = "The difference may be chance: these data do not show that either is better."
         if self.over_utterances.is_significant:
-            verdict += (
-                f" It is real for these {self.speakers:,} speakers ({p_value(self.over_utterances)}"
-                " over utterances), but they are too few, or vary too much, to say so of others."
-            )
-        return [figures, verdict]
+            return [
+                figures,
+                f"The difference may not hold for other speakers: these {self.speakers:,} are too "
+                f"few, or vary too much. For them alone, {p_value(self.over_utterances)}.",
+            ]
+        return [figures, "The difference may be chance: these data do not show which is better."]
 
     def method(self) -> str:
         if self.speakers > 1:

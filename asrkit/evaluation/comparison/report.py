@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import starmap
 
 from asrkit.evaluation import markup
-from asrkit.evaluation.comparison.difference import Paired, TwoSystems, points
+from asrkit.evaluation.comparison.difference import Paired, TwoSystems
 from asrkit.evaluation.report import (
     LEGEND,
     MAX_PLAYABLE,
@@ -67,7 +67,8 @@ def by_group(name: str, first: dict[str, Score], second: dict[str, Score]) -> st
     rows = []
     for key in keys:
         rates = (f"{side[key].words.rate:.1%}" for side in (first, second))
-        rows.append((key, f"{first[key].words.reference_length:,}", *rates, points(changes[key])))
+        change = f"{100 * changes[key]:+.1f}"
+        rows.append((key, f"{first[key].words.reference_length:,}", *rates, change))
     return markup.long_table([name, "words", "first", "second", "change"], rows)
 
 
