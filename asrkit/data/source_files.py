@@ -20,6 +20,7 @@ from asrkit.data.readers.shards import layout, webdataset
 from asrkit.data.records import Utterance
 from asrkit.data.storage.paths import AnyPath, RemotePath, as_path
 from asrkit.data.storage.patterns import expand
+from asrkit.data.stored_features import storage_of
 from asrkit.errors import UserError
 from asrkit.urls import is_url
 
@@ -42,7 +43,7 @@ def audio_files(row: Utterance) -> list[str]:
     if row.cut:
         cut = json.loads(row.cut)
         sources = [(x["source"], x.get("type") == "command") for x in objects_with("source", cut)]
-        sources += [(x["storage_path"], False) for x in objects_with("storage_path", cut)]
+        sources += map(storage_of, objects_with("storage_type", cut))
     return [x for text, is_command in sources for x in (_words(text) if is_command else [text])]
 
 

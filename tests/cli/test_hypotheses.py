@@ -136,16 +136,8 @@ def test_split_channels_of_a_folder_become_rows_that_pass_the_check(cli, model, 
     (folder := tmp_path / "calls").mkdir()
     soundfile.write(folder / "a.wav", np.random.default_rng(0).random((16000, 2)) - 0.5, 16000)
     out = tmp_path / "out.jsonl"
-    cli(
-        "transcribe",
-        model,
-        folder,
-        "data.channels=split",
-        "decoding.head=ctc",
-        *MANIFEST,
-        "-o",
-        out,
-    )
+    keys = "data.channels=split", "decoding.head=ctc"
+    cli("transcribe", model, folder, *keys, *MANIFEST, "-o", out)
     assert [row.channels for row in open_corpus(out)] == [(0,), (1,)]
     [report] = printed(cli("check", out, "--json", "filter.min_confidence=0"))
     assert report["utterances"] == 2

@@ -67,7 +67,12 @@ def kept(folder):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "number", "code"), [(1, signal.SIGKILL, -signal.SIGKILL), (2, signal.SIGTERM, 75)]
+    ("ranks", "number", "code"),
+    [
+        pytest.param(1, signal.SIGUSR1, 75, marks=pytest.mark.slow),
+        pytest.param(1, signal.SIGKILL, -signal.SIGKILL, marks=pytest.mark.slow),
+        (2, signal.SIGTERM, 75),
+    ],
 )
 def test_a_killed_job_decodes_only_the_rest(cli, model, gated, tmp_path, ranks, number, code):
     out = tmp_path / "out" / "rows.jsonl"

@@ -85,8 +85,5 @@ def test_with_prompts_and_translations(agreed, speech, test_data):
     clips = read_rows(speech)[:2]
     rows = [x | task for x in clips for task in tasks]
     found = agreed(model, [x | {"id": n} for n, x in enumerate(rows)])
-    assert ([x["task"] for x in found["tasks"]], found["utterances"]) == (
-        ["transcribe", "translate"],
-        4,
-    )
+    assert [x["utterances"] for x in found["tasks"]] == [4, 2]
     assert {"bleu", "faulty"} <= found.keys()
