@@ -4,6 +4,7 @@ import json
 import pickle
 from itertools import chain, product
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -142,3 +143,12 @@ def test_phone_errors_are_those_of_the_closest_pronunciation(words, hypothesis):
     errors, length = min((Levenshtein.distance(x, spoken), -len(x)) for x in references)
     found = PhoneErrors.between(Pronunciations(words, silence=0), hypothesis)
     assert found == PhoneErrors(errors, -length)
+
+
+def test_icefalls_lang_folder_gives_icefalls_phones(test_data, tmp_path):
+    arrays = np.load(test_data / "otc/otc.npz")
+    files = {f"{name}.txt": "\n".join(arrays[f"phone_{name}"]) for name in ("lexicon", "tokens")}
+    lexicon = read(tmp_path, files)
+    tokens = [line.split()[0] for line in arrays["phone_tokens"]]
+    assert lexicon.pieces == tokens[1 : tokens.index("<star>")]
+    assert lexicon.pieces[lexicon.silence] == "SIL"

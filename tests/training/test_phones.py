@@ -1,7 +1,9 @@
 """A model of phones, from training to each command that takes it."""
 
 import json
+from itertools import chain
 
+import kaldi_native_io
 import numpy as np
 import pytest
 import torch
@@ -45,7 +47,7 @@ def val(places):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, places, words):
     folder = tmp_path_factory.mktemp("phones")
-    lexicon = write_lexicon(folder / "lexique (1).txt", words)
+    lexicon = write_lexicon(folder / "lexique (1).txt", [*words, "zq", "zz"])
     keys = [f"tokenizer.lexicon={lexicon}", f"run_dir={folder / 'run'}", "trainer.max_steps=2"]
     asrkit.train([*KEYS, *places, *keys])
     lexicon.unlink()  # the model has it whole
@@ -69,6 +71,8 @@ def test_start_up_names_the_unknown_words(run):
     log = (run / "train.log").read_text()
     assert "optional silence: SIL" in log
     assert "learnt as <unk>, pronounced SPN: 'door'" in log
+    assert "will not learn them" in log
+    assert "have each: 'Z' (2), 'Q' (1)." in log
 
 
 def test_validation_and_evaluate_give_the_same_rates(cli, run, talkative, val):
@@ -94,7 +98,7 @@ def test_transcripts_have_timed_words_of_the_lexicon(talkative, val, words, keys
     assert recognizer.method.beam == keys.get("beam", 16)
     for result in recognizer.transcribe([val]):
         assert result.text.split() == [x.word for x in result.words] != []
-        assert set(result.text.split()) <= {*words, "<unk>"}
+        assert set(result.text.split()) <= {*words, "zq", "zz", "<unk>"}
         assert {x.word for x in result.phones} <= {*recognizer.bundle.tokenizer.pieces} - {"SIL"}
         for timed in (result.words, result.phones):
             times = [time for x in timed for time in (x.start, x.end)]
@@ -111,7 +115,7 @@ def test_lm_writes_a_model_of_words_which_decoding_takes(cli, talkative, val, tm
         talkative,
         val,
         f"decoding.lm={lm}",
-        "decoding.lm_weight=20",
+        "decoding.lm_weight=1000",
         "decoding.beam=128",
     ).stdout
     assert set(found.split()) == {"kitchen"}
@@ -164,7 +168,9 @@ def test_finetune_keeps_the_lexicon_or_takes_another(cli, run, places, words, tm
         return cli("finetune", old, *places, f"run_dir={tmp_path / name}", *fixed, *keys)
 
     old, new = run / "last.safetensors", tmp_path / "new/last.safetensors"
-    lexicon = f"tokenizer.lexicon={write_lexicon(tmp_path / 'more.txt', [*words, 'door', 'aqa'])}"
+    lexicon = (
+        f"tokenizer.lexicon={write_lexicon(tmp_path / 'more.txt', [*words, 'door', 'zq', 'xj'])}"
+    )
     assert_refused(finetune("a", "vocabulary=extend"), "vocabulary=replace")
     assert_refused(finetune("a", "finetune.add_head=transducer"), "only head is CTC")
     assert_refused(finetune("a", lexicon), "without vocabulary=replace")
@@ -175,6 +181,54 @@ def test_finetune_keeps_the_lexicon_or_takes_another(cli, run, places, words, tm
     rows = [*map(after.tokenizer.pieces.index, before.tokenizer.pieces), -1]
     assert torch.equal(after.model.ctc.output.weight[rows], before.model.ctc.output.weight)
     mean = tmp_path / "mean.safetensors"
+    assert finetune("pieces", "vocabulary=replace", "tokenizer.size=40").returncode == 0
+    assert load_bundle(tmp_path / "pieces/last.safetensors").tokenizer.kind == "sentencepiece"
     assert_refused(cli("average", old, new, "-o", mean), "cannot be averaged")
     assert cli("average", old, tmp_path / "kept/last.safetensors", "-o", mean).returncode == 0
     assert load_bundle(mean).tokenizer.entries == before.tokenizer.entries
+
+
+def write_untrimmed(folder, lexicon, count, added_share):
+    """Two recordings' features, which show each phone, cut by shuffled segments.
+
+    The text has a word that was never said after `added_share` of those that were.
+    """
+    folder.mkdir()
+    draws, phones = np.random.default_rng(count), sorted(set("".join(lexicon)))
+    frames, segments, texts = {"a": [], "b": []}, [], []
+    for number in range(count):
+        own = frames[recording := "ab"[number % 2]]
+        start, spoken = len(own), draws.choice(lexicon, 3)
+        own += [x for phone in "".join(spoken) for x in [phones.index(phone)] * 4 + [-1] * 2]
+        segments.append(f"u{number} {recording} {start / 50} {len(own) / 50}\n")
+        own += [0] * 10  # speech of no segment
+        added = [draws.choice(lexicon) * (draws.random() < added_share) for _ in spoken]
+        texts.append(f"u{number} {' '.join(chain(*zip(spoken, added, strict=True)))}\n")
+    with kaldi_native_io.FloatMatrixWriter(f"ark,scp:{folder}/ark,{folder}/feats.scp") as ark:
+        for recording, own in frames.items():
+            ark.write(recording, np.eye(len(phones) + 1, dtype=np.float32)[own])
+    (folder / "segments").write_text("".join(draws.permutation(segments)))
+    (folder / "text").write_text("".join(texts))
+    (folder / "frame_shift").write_text("0.02\n")
+    return folder
+
+
+def test_otc_learns_phones_from_stored_features_and_untrimmed_segments(cli, tmp_path):
+    words = ["cat", "tack", "act", "kit"]
+    train = write_untrimmed(tmp_path / "train", words, 40, added_share=0.3)
+    dev = write_untrimmed(tmp_path / "dev", words, 6, added_share=0)
+    lines = [f"{word} {' '.join(word)}\n" for word in words]
+    (lexicon := tmp_path / "lexicon.txt").write_text("".join([*lines, "cat k a t\n!SIL SIL\n"]))
+    run = asrkit.train(
+        [
+            *(x for x in MICRO if not any(y in x for y in ("tokenizer", "mels", "augment"))),
+            *("heads=ctc", "features=precomputed", f"tokenizer.lexicon={lexicon}"),
+            *("loss.otc=true", "loss.bypass_weight=-6", "model.encoder.subsampling=2"),
+            *(f"data.train={train}", f"data.val={dev}", f"run_dir={tmp_path / 'run'}"),
+            *("model.augment=null", "optim.lr=0.02", "schedule.warmup=5", "trainer.max_steps=60"),
+            "trainer.val_check_interval=60",
+        ]
+    )
+    scores = json.loads(cli("evaluate", run.best_model, dev, "--json").stdout)
+    assert (scores["words"], scores["wer"], scores["per"]) == (18, 0, 0)
+    assert 0.1 < run.metrics["train/bypassed_share"] < 0.4  # 0.3 of 1.3 words were added
