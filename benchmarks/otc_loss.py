@@ -78,13 +78,19 @@ def compare(shape: Shape, peak: float, backend: Backend, device: torch.device) -
 
     def otc(log_probs: Padded) -> None:
         graphs = Graphs.of(transcripts, shape.vocabulary, STARS)
-        torch.autograd.grad(otc_loss(log_probs, graphs, backend).losses.sum(), log_probs.values)
+        losses, _ = otc_loss(log_probs, graphs, backend)
+        torch.autograd.grad(losses.sum(), log_probs.values)
 
     by_frame = short.values.detach().transpose(0, 1)
     peers = [ctc(x, tokens.to(device), frames) for x in (by_frame, by_frame.contiguous())]
     own, *theirs = seconds(device, 9, partial(otc, short), *peers)
+
+    def ten_short() -> None:
+        for _ in range(10):
+            otc(short)
+
     # Ten of the short batch, so that both timings last alike and meet the same noise.
-    ten, longer = seconds(device, 3, lambda: [otc(short) for _ in range(10)], partial(otc, long))
+    ten, longer = seconds(device, 3, ten_short, partial(otc, long))
     ratios = f"{own / min(theirs):.2f}x", f"{10 * longer / ten:.1f}x"
     return [f"{1e3 * own:.1f}", f"{1e3 * min(theirs):.1f}", *ratios]
 

@@ -105,6 +105,16 @@ def test_order_and_padding_change_nothing(otc):
             )
 
 
+def test_nan_in_the_padding_reaches_nothing(otc):
+    logits, transcripts, stars = random_batch(1)
+    graphs, outcomes = Graphs.of(transcripts, BLANK, stars), []
+    for padding in (0.0, math.nan):
+        values = logits.values.log_softmax(2).where(logits.mask()[..., None], padding)
+        losses, counts = otc_loss(logits.with_values(values.requires_grad_()), graphs, otc)
+        outcomes.append([losses, counts, *torch.autograd.grad(losses.sum(), values)])
+    torch.testing.assert_close(*outcomes, atol=0, rtol=0)
+
+
 def test_each_utterances_gradient_has_its_own_scale(otc):
     logits, transcripts, stars = random_batch(0)
     values, scales = logits.values.requires_grad_(), torch.tensor([2.0, 1.0, -3.0, 0.5])
@@ -128,11 +138,12 @@ def test_nan_stays_nan_and_in_its_own_utterance(otc, stars, frame):
     assert (actual["best path"][1] == -1).all()
 
 
-def test_a_masked_token_has_no_path_through_it(otc):
+@pytest.mark.parametrize("masked", [np.s_[..., 1], np.s_[:, 1, :BLANK]], ids=["token", "frame"])
+def test_masked_tokens_have_no_path_through_them(otc, masked):
     logits, transcripts, stars = random_batch(0)
-    logits.values[..., 1] = -1e4
+    logits.values[masked] = -1e4
     expected = results(logits, transcripts, stars, otc)
-    logits.values[..., 1] = -math.inf
+    logits.values[masked] = -math.inf
     torch.testing.assert_close(results(logits, transcripts, stars, otc), expected)
 
 

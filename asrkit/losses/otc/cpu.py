@@ -27,17 +27,18 @@ class NumbaBackend(Backend):
         require_jit(device)
 
     def sum_paths(self, scores: Padded, graphs: Graphs) -> Posteriors:
-        classes = torch.zeros_like(scores.values)
-        entries = classes.new_zeros(len(graphs.labels))
+        # numpy asks for huge pages, so that a large array costs fewer page faults.
+        classes, entries = (
+            np.zeros(x, np.float32) for x in (scores.values.shape, len(graphs.labels))
+        )
 
         def total(b: int, states: slice, *trellis: Any) -> float:
             frames, count = len(trellis[0]), states.stop - states.start
             scratch = np.empty((frames + 1, count)), np.empty((2, count))
-            return _forward_backward(
-                *trellis, *scratch, classes.numpy()[b], entries.numpy()[states]
-            )
+            return _forward_backward(*trellis, *scratch, classes[b], entries[states])
 
-        return Posteriors(_for_each_utterance(total, scores, graphs), classes, entries)
+        totals = _for_each_utterance(total, scores, graphs)
+        return Posteriors(totals, torch.from_numpy(classes), torch.from_numpy(entries))
 
     def best_paths(self, scores: Padded, graphs: Graphs) -> BestPaths:
         paths = np.full(scores.values.shape[:2], NO_STATE)

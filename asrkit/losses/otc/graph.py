@@ -46,7 +46,8 @@ class Graphs:
 
     @classmethod
     def of(cls, transcripts: Sequence[Pronunciations], blank: int, stars: StarWeights) -> Self:
-        builder, bounds, ends = _Builder(blank, stars), [0], {}
+        builder, bounds = _Builder(blank, stars), [0]
+        ends: dict[int, float] = {}
         for transcript in transcripts:
             ends |= builder.add(transcript)
             bounds.append(len(builder.states))

@@ -22,8 +22,8 @@ class OtcLosses(NamedTuple):
 def otc_loss(log_probs: Padded, graphs: Graphs, backend: Backend) -> OtcLosses:
     """`log_probs` (B, T, V + 1) is the output of a log-softmax, with blank last."""
     with torch.autocast(log_probs.values.device.type, enabled=False):
-        scores = with_star(log_probs, graphs)
-        losses, entries = _SumOverPaths.apply(scores.values, scores.lengths, graphs, backend)
+        values = log_probs.values.float()
+        losses, entries = _SumOverPaths.apply(values, log_probs.lengths, graphs, backend)
         kinds = np.where(graphs.rows == NO_STATE, BLANK, graphs.kinds[graphs.rows])
         is_star = upload(np.equal.outer(kinds, [BYPASS, SELF_LOOP]), entries.device)
         by_utterance = entries[upload(graphs.rows, entries.device)]
@@ -32,10 +32,10 @@ def otc_loss(log_probs: Padded, graphs: Graphs, backend: Backend) -> OtcLosses:
 
 @torch.no_grad()
 def best_paths(log_probs: Padded, graphs: Graphs, backend: Backend) -> BestPaths:
-    return backend.best_paths(with_star(log_probs, graphs), graphs)
+    return backend.best_paths(_with_star(log_probs, graphs), graphs)
 
 
-def with_star(log_probs: Padded, graphs: Graphs) -> Padded:
+def _with_star(log_probs: Padded, graphs: Graphs) -> Padded:
     """Star's probability is the mean of the tokens'. It is left out if no state emits it."""
     values, lengths = log_probs.values.float(), log_probs.lengths
     batch, frames, classes = values.shape
@@ -45,19 +45,31 @@ def with_star(log_probs: Padded, graphs: Graphs) -> Padded:
     blank, tokens = graphs.labels[0], graphs.labels[np.isin(graphs.kinds, [TOKEN, SILENCE])]
     if blank != classes - 1 or (tokens < 0).any() or (tokens >= blank).any():
         raise ValueError(f"blank must be the last of the {classes} classes, and tokens the others")
-    if graphs.labels.max() == classes:
-        star = values[..., :-1].logsumexp(-1, keepdim=True) - math.log(classes - 1)
-        values = torch.cat([values, star], -1)
-    return log_probs.with_values(values.contiguous())
+    if graphs.labels.max() == blank:
+        return log_probs.with_values(values.contiguous())
+    # A log-sum-exp that works in the result's memory: page faults cost more than its arithmetic.
+    scores = values.new_empty(batch, frames, classes + 1)
+    peak = values[..., :-1].amax(-1, keepdim=True).nan_to_num(neginf=0.0)
+    mean = torch.sub(values[..., :-1], peak, out=scores[..., :-2]).exp_().mean(-1, keepdim=True)
+    return log_probs.with_values(torch.cat([values, peak + mean.log()], -1, out=scores))
 
 
 class _SumOverPaths(torch.autograd.Function):
+    """Star is differentiated here, in place. With many classes autograd's copies would dominate."""
+
     @staticmethod
     def forward(
-        ctx: Any, scores: Tensor, lengths: Tensor, graphs: Graphs, backend: Backend
+        ctx: Any, log_probs: Tensor, lengths: Tensor, graphs: Graphs, backend: Backend
     ) -> tuple[Tensor, Tensor]:
-        totals, classes, entries = backend.sum_paths(Padded(scores.detach(), lengths), graphs)
-        ctx.save_for_backward(classes)
+        scores = _with_star(Padded(log_probs.detach(), lengths), graphs)
+        blank = log_probs.shape[2] - 1
+        totals, classes, entries = backend.sum_paths(scores, graphs)
+        if ctx.needs_input_grad[0] and classes.shape[2] > blank + 1:
+            # The tokens share star's posterior by their probabilities. Padding may hold anything.
+            tokens, star = scores.values[..., :blank], scores.values[..., -1:]
+            shares = tokens.sub_(star + math.log(blank)).exp_().nan_to_num_()
+            classes[..., :blank].addcmul_(shares, classes[..., -1:])
+        ctx.save_for_backward(classes[..., : blank + 1])
         ctx.mark_non_differentiable(entries)
         return -totals.float(), entries
 
