@@ -12,7 +12,6 @@ import argparse
 import csv
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -40,7 +39,7 @@ def spoilt(text: str, vocabulary: list[str], draws: random.Random) -> str:
 def write_spoilt(data: Path, seed: int, file: Path) -> None:
     rows, draws = [*open_corpus(data)], random.Random(seed)
     vocabulary = sorted({word for row in rows for word in row.text.split()})
-    flawed = (replace(row, text=spoilt(row.text, vocabulary, draws)) for row in rows)
+    flawed = (row._replace(text=spoilt(row.text, vocabulary, draws)) for row in rows)
     file.write_bytes(b"".join(map(manifest_line, flawed)))
 
 
