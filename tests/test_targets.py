@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import sentencepiece
 
-from asrkit.inference.aligning import spell_out
+from asrkit.inference.aligning.utterance import spell_out
 from asrkit.text.extension import extend, with_tags
 from asrkit.text.sentencepiece import SentencePieceTokenizer
 from asrkit.text.tags import MOST_TAGS, tags_to_learn, without_tags

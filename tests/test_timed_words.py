@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.data.records import Utterance
-from asrkit.inference.aligning import spell_out
+from asrkit.inference.aligning.utterance import spell_out
 from asrkit.inference.formats import render, subtitles
 from asrkit.inference.stream import Stream
 from asrkit.inference.transcript import Transcript, Word

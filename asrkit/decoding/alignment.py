@@ -1,38 +1,65 @@
 """Forced alignment: the Viterbi path of one utterance's frames through given tokens."""
 
+import math
 from collections.abc import Iterator
+from itertools import accumulate, groupby, pairwise, starmap
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from asrkit.errors import UserError
+from asrkit.losses.otc.graph import BYPASS, NO_STARS, SELF_LOOP, TOKEN, Graphs, StarWeights
+from asrkit.losses.otc.loss import best_paths
+from asrkit.losses.otc.pytorch import TorchBackend
 from asrkit.nn.heads import Joint, Transducer
-from asrkit.types import Hypothesis
+from asrkit.types import Hypothesis, Padded, Pronunciations
 
 NODES_AT_ONCE = 4096
 
 
+class WordAlignment(NamedTuple):
+    """A bypassed word keeps its first pronunciation, with log-probabilities of -inf."""
+
+    path: Hypothesis  # without silence
+    spans: list[slice]  # each word's, of the path's tokens
+    self_loops: list[range]  # at each boundary that has any, from the first's frame to the last's
+
+
 def align_ctc(log_probs: Tensor, tokens: list[int]) -> Hypothesis | None:
     """`log_probs` is (T, classes). None if there are too few frames."""
-    labels = np.full(2 * len(tokens) + 1, log_probs.shape[1] - 1)  # a blank around each token
-    labels[1::2] = tokens
-    emitted = log_probs.float().numpy(force=True)
-    may_skip = np.concatenate([[False, False], labels[2:] != labels[:-2]])[: len(labels)]
-    best = np.full(len(labels) + 2, -np.inf)  # the first two are for looking back past the start
-    best[2], moves = 0.0, np.zeros((len(emitted), len(labels)), np.int8)
-    for frame, row in enumerate(emitted):
-        ways = np.stack([best[2:], best[1:-1], np.where(may_skip, best[:-2], -np.inf)])
-        moves[frame], best[2:] = ways.argmax(0), ways.max(0) + row[labels]
-    place = len(labels) - 1 - int(best[-2] > best[-1])
-    if (score := best[place + 2]) == -np.inf:
+    found = align_graph(log_probs, Pronunciations([[tokens]] if tokens else []), NO_STARS)
+    return found.path if found else None
+
+
+def align_graph(
+    log_probs: Tensor, transcript: Pronunciations, stars: StarWeights
+) -> WordAlignment | None:
+    """As `align_ctc`, through any of each word's pronunciations and OTC's star arcs."""
+    emitted = log_probs.float().cpu()
+    graphs = Graphs.of([transcript], emitted.shape[1] - 1, stars)
+    # Plain torch, since one utterance does not repay a kernel's compilation and self-test.
+    [score], [states] = best_paths(Padded.stack([emitted]), graphs, TorchBackend())
+    if score == -math.inf:
         return None
-    frames = [0] * len(tokens)
-    for frame in reversed(range(len(emitted))):
-        if place % 2:
-            frames[place // 2] = frame
-        place -= int(moves[frame, place])
-    return Hypothesis(tokens, frames, emitted[frames, tokens].tolist(), score)
+    words: list[list[tuple[int, int, float]]] = [[] for _ in transcript.words]
+    self_loops: dict[int, range] = {}
+    frame = 0
+    for state, run in groupby(states.tolist()):
+        first, frame = frame, frame + len([*run])
+        kind, word, token = (int(x[state]) for x in (graphs.kinds, graphs.words, graphs.labels))
+        if kind == TOKEN:
+            words[word].append((token, first, float(emitted[first, token])))
+        elif kind == BYPASS:
+            words[word] = [(token, first, -math.inf) for token in transcript.words[word][0]]
+        elif kind == SELF_LOOP:
+            self_loops[word] = range(self_loops[word].start if word in self_loops else first, frame)
+    said = [each for word in words for each in word]
+    tokens, frames, scores = [x[0] for x in said], [x[1] for x in said], [x[2] for x in said]
+    spans = [*starmap(slice, pairwise(accumulate(map(len, words), initial=0)))]
+    path = Hypothesis(tokens, frames, scores, float(score))
+    return WordAlignment(path, spans, [*self_loops.values()])
 
 
 def align_transducer(

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from asrkit.decoding.alignment import WordAlignment
 from asrkit.decoding.search import Method, Search
 from asrkit.decoding.streaming import GreedyStream
 from asrkit.errors import UserError
+from asrkit.losses.otc.graph import StarWeights
 from asrkit.nn.model import SpeechModel
 from asrkit.types import Batch, Hypothesis, Padded, Prompt, Pronunciations
 
@@ -90,6 +92,7 @@ class Head(Protocol):
     takes_prompt: ClassVar[bool] = False  # if not, it only transcribes, and learns no translation
     gives_times: ClassVar[bool] = True  # if not, a head that does aligns its hypotheses
     can_rescore: ClassVar[bool] = False  # if so, it has `score`, for another head's n-best
+    can_align_words: ClassVar[bool] = False  # if so, it has `align_words`
     format_version: ClassVar[int] = 1  # of a model file that holds it
 
     def __init__(self, module: Any) -> None: ...
@@ -129,6 +132,12 @@ class Head(Protocol):
     def align(self, encoded: Tensor, tokens: list[int]) -> Hypothesis | None:
         """The forced alignment of `tokens` with `encoded` (T, dim), or None if T is too small."""
         raise UserError(f"The {self.name} head cannot align. Choose another with decoding.head.")
+
+    def align_words(
+        self, encoded: Tensor, transcript: Pronunciations, stars: StarWeights
+    ) -> WordAlignment | None:
+        """As `align`, through any of each word's pronunciations and OTC's star arcs."""
+        raise UserError(f"The {self.name} head aligns only one spelling. Choose a CTC head.")
 
     def score(
         self, encoded: Tensor, candidates: Sequence[list[int]], prompt: Prompt | None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asrkit.decoding.alignment import align_ctc
+from asrkit.decoding.alignment import WordAlignment, align_ctc, align_graph
 from asrkit.decoding.ctc_beam import beam_ctc
 from asrkit.decoding.greedy import greedy_ctc
 from asrkit.decoding.lexicon_beam import beam_lexicon
@@ -17,13 +17,13 @@ from asrkit.decoding.streaming import CtcStream
 from asrkit.errors import UserError
 from asrkit.heads.base import NO_PATH, BuildPart, Forward, Head, HeadLoss, WeightedTerms
 from asrkit.losses.ctc import KERNELS, CtcBackend, consistency_loss, ctc_loss, uses_kernels
-from asrkit.losses.otc.graph import NO_STARS, Graphs
+from asrkit.losses.otc.graph import NO_STARS, Graphs, StarWeights
 from asrkit.losses.otc.loss import otc_loss
 from asrkit.losses.otc.selection import select_backend
 from asrkit.losses.otc.weights import StarSchedule
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import Fraction, NonNegative
-from asrkit.types import Batch, Hypothesis, Padded, Prompt
+from asrkit.types import Batch, Hypothesis, Padded, Prompt, Pronunciations
 
 STAR_SHARES = "bypassed_share", "self_loop_share"
 # From log-probabilities, each utterance's loss, and what else it counts for `Forward.counts`.
@@ -50,6 +50,7 @@ class Ctc(Head):
     one_token_a_frame = True
     Options = CtcOptions
     alignment_priority = 2
+    can_align_words = True
     title = "CTC"
 
     def __init__(self, module: nn.Module) -> None:
@@ -122,6 +123,11 @@ class Ctc(Head):
 
     def align(self, encoded: Tensor, tokens: list[int]) -> Hypothesis | None:
         return align_ctc(self.module(Padded.stack([encoded])).values[0], tokens)
+
+    def align_words(
+        self, encoded: Tensor, transcript: Pronunciations, stars: StarWeights
+    ) -> WordAlignment | None:
+        return align_graph(self.module(Padded.stack([encoded])).values[0], transcript, stars)
 
     def stream(self) -> CtcStream:
         return CtcStream(self.module)

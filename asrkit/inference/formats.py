@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 SUBTITLES = ("srt", "vtt")
 TIMED = (*SUBTITLES, "ctm")  # the formats that cannot do without word times
-LEFT_OUT_IF_EMPTY = ("nbest", "left_out", "fault", "phones")
+LEFT_OUT_IF_EMPTY = ("nbest", "left_out", "fault", "phones", "unsupported", "untranscribed")
 # A space ends a field, and ;; starts a comment.
 NOT_IN_A_CTM_ID = re.compile(rf"\s|^;|{CONTROL_CHARACTERS.pattern}")
 

@@ -26,18 +26,31 @@ class Word:
             it is None in a translation, and where no head of the model could align the word.
         end: Seconds from the start of the utterance to the end of the frame of its last token.
         confidence: The probability of its least likely token, from 0 to 1.
+        unsupported: Whether `align --otc` found that the audio does not support it.
     """
 
     word: str
     start: float | None
     end: float | None
     confidence: float
+    unsupported: bool = False
 
     def later_by(self, seconds: float) -> Self:
         """The same word with both timestamps shifted by `seconds`."""
         if self.start is None or self.end is None:
             return self
         return replace(self, start=round(self.start + seconds, 3), end=round(self.end + seconds, 3))
+
+
+@dataclass(frozen=True)
+class Span:
+    """In seconds from the start of the utterance."""
+
+    start: float
+    end: float
+
+    def later_by(self, seconds: float) -> "Span":
+        return Span(round(self.start + seconds, 3), round(self.end + seconds, 3))
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,7 @@ class Transcript:
         left_out: Seconds of long audio that the VAD took for silence, and that were not decoded.
         fault: Why `text` is no proper text, if the search looped or ran to its length limit.
         phones: With a lexicon, the phones that greedy search finds without it, timed as words are.
+        untranscribed: The `start` and `end` of the speech for which `align --otc` found no text.
     """
 
     id: str
@@ -76,6 +90,7 @@ class Transcript:
     left_out: float = 0.0
     fault: str | None = None
     phones: list[Word] = field(default_factory=list)
+    untranscribed: list[Span] = field(default_factory=list)
 
     @classmethod
     def from_hypothesis(
@@ -93,14 +108,17 @@ class Transcript:
         tokens, frames = hypothesis.tokens, hypothesis.frames
         spelling = spelling or words_of(tokenizer, hypothesis)
         for word, span in (x for own in spelling for x in split_unspaced(tokenizer, tokens, *own)):
-            confidence = round(math.exp(min(hypothesis.log_probs[span])), 4)
+            lowest = min(hypothesis.log_probs[span])
+            confidence = round(math.exp(lowest), 4)
             if not frames:
                 words.append(Word(word, None, None, confidence))
                 continue
             first, last = spoken_ends(tokenizer, tokens, word, span)
             end = min((frames[last] + 1) * frame_seconds, duration)
             start = min(frames[first] * frame_seconds, max(0, end - frame_seconds / 2))
-            words.append(Word(word, round(start, 3), round(end, 3), confidence))
+            words.append(
+                Word(word, round(start, 3), round(end, 3), confidence, lowest == -math.inf)
+            )
         alternatives: dict[str, Alternative] = {}  # different tokens can spell one text
         if nbest > 1:
             for other in [hypothesis, *hypothesis.runners_up]:
@@ -128,7 +146,9 @@ class Transcript:
         nbest = [Alternative(text, round(sum(scores), 4), fault)] if scores else []
         left_out += sum(chunk.left_out for _, chunk in chunks)
         phones = [phone.later_by(start) for start, chunk in chunks for phone in chunk.phones]
-        return cls(utterance_id, text, words, nbest, max(0.0, round(left_out, 1)), fault, phones)
+        spans = [x.later_by(start) for start, chunk in chunks for x in chunk.untranscribed]
+        left_out = max(0.0, round(left_out, 1))
+        return cls(utterance_id, text, words, nbest, left_out, fault, phones, spans)
 
 
 def mean_confidence(words: Sequence[Word]) -> float:

@@ -16,7 +16,7 @@ from asrkit.data.readers.nemo import manifest_line
 from asrkit.data.records import RowError, Utterance
 from asrkit.errors import UserError
 from asrkit.heads import default_aligner, heads_of
-from asrkit.inference.aligning import NO_ALIGNER
+from asrkit.inference.aligning.refusals import NO_ALIGNER
 from asrkit.inference.prompts import asks_for, to_transcribe
 from asrkit.inference.recognizer import Recognizer
 from asrkit.inference.transcript import Outcome, describe_fault

@@ -20,7 +20,7 @@ from asrkit.data.audio.levels import HOP
 from asrkit.data.audio.loading import load_audio
 from asrkit.data.audio.vad import find_chunks
 from asrkit.data.index import open_corpus
-from asrkit.inference.aligning import spell_out
+from asrkit.inference.aligning.utterance import spell_out
 from asrkit.inference.formats import lines_of, subtitles
 from asrkit.inference.transcript import Transcript, Word
 from asrkit.text.sentencepiece import SentencePieceTokenizer

@@ -2,10 +2,11 @@
 
 It uses the CTC head where the model has one, unless decoding.head says otherwise. An attention
 head cannot align, and no head aligns a translation. Of the decoding keys below, it takes only head,
-source_lang and target_lang.
+source_lang and target_lang. A row may be a recording of any length.
 
-example:
+examples:
   asrkit align runs/digits data/dev.jsonl -o dev.ctm
+  asrkit align nvidia/parakeet-ctc-0.6b talks.jsonl --otc -o marked.jsonl
 """
 
 import argparse
@@ -24,8 +25,15 @@ KEYS = ("head", "source_lang", "target_lang")  # of `decoding`, those that have 
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("align", __doc__, "MODEL DATA [-o FILE] [--format jsonl|ctm] [KEY=VALUE...]")
+    usage = "MODEL DATA [-o FILE] [--format jsonl|ctm] [--otc] [KEY=VALUE...]"
+    parser = Parser("align", __doc__, usage)
     output.add_arguments(parser, FORMATS)
+    parser.add_argument(
+        "--otc",
+        action="store_true",
+        help="for flawed text: mark the words that the audio does not support, and speech that "
+        "has no text",
+    )
     options = model_arguments.parse(parser, arguments, "DATA", "a corpus with transcripts")
     keys = options.config["decoding"]
     for key, default in defaults("inference")["decoding"].items():
@@ -38,13 +46,15 @@ def main(arguments: list[str]) -> int:
 def align(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     # These imports are deferred, so that --help answers at once.
     from asrkit.data.index import open_corpus
-    from asrkit.inference.aligning import align_corpus, refuse_unalignable
+    from asrkit.inference.aligning.corpus import align_corpus
+    from asrkit.inference.aligning.refusals import refuse_unalignable
 
     keys = model_arguments.reader_keys(options, recognizer)
-    corpora = [open_corpus(path, **keys) for path in options.inputs]
-    refuse_unalignable(recognizer, corpora)
+    corpora = [open_corpus(path, **keys, long_texts=True) for path in options.inputs]
+    refuse_unalignable(recognizer, corpora, otc=options.otc)
 
     def work() -> list["Outcome"]:
-        return [outcome for corpus in corpora for outcome in align_corpus(recognizer, corpus)]
+        each = (align_corpus(recognizer, corpus, otc=options.otc) for corpus in corpora)
+        return [outcome for outcomes in each for outcome in outcomes]
 
     return output.write(options, corpora, work, is_rank_zero=recognizer.ranks.is_rank_zero)

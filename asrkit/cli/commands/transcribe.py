@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
 
 def transcribe(options: argparse.Namespace, recognizer: "Recognizer") -> int:
     # These imports are deferred, so that --help answers at once.
-    from asrkit.inference.aligning import refuse_untimed
+    from asrkit.inference.aligning.refusals import refuse_untimed
     from asrkit.inference.formats import TIMED
 
     corpora = model_arguments.open_inputs(options, recognizer)

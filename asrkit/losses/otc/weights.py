@@ -30,6 +30,11 @@ class StarSchedule:
         )
 
 
+def alignment_weights(tokens: int) -> StarWeights:
+    """For the best path under a trained model."""
+    return StarWeights(math.log(tokens) - 10, math.log(tokens) - 4)
+
+
 def _decayed(weight: Weight, auto: float, factor: float) -> float:
     if weight is None:
         return -math.inf

@@ -1,0 +1,1 @@
+"""Forced alignment of references with their audio."""
