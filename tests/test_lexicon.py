@@ -133,6 +133,14 @@ def test_it_is_stored_whole_and_damage_is_found(tmp_path):
             load_tokenizer("lexicon", json.dumps(stored | damage).encode())
 
 
+def test_the_form_that_model_files_of_version_2_hold_still_opens():
+    stored = b"""{"pieces":["AH","EY","SIL","SPN"],"entries":{"a":[[0],[1]],"<unk>":[[3]]},
+        "unknown_word":"<unk>","silence":2,"counts":{"a":7},"source":"00"}"""
+    lexicon = load_tokenizer("lexicon", stored)
+    assert lexicon.pronunciations("a b") == Pronunciations([[[0], [1]], [[3]]], silence=2)
+    assert lexicon.counts == {"a": 7}
+
+
 phones = st.lists(st.integers(0, 3), min_size=1, max_size=3)
 
 

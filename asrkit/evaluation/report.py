@@ -46,12 +46,14 @@ def corpus_section(result: Result, playable: int = MAX_PLAYABLE) -> Iterator[str
     if len(result.raw.main.rows) < len(result.raw.rows):
         yield f"<h3>The {len(result.raw.main.rows):,} utterances that transcribe</h3>"
     yield overview(result)
+    if "per" in (summary := result.summary()):
+        yield note("PER {per:.2%}, of {phones:,} phones, by greedy search.".format(**summary))
     if len(pairs) > 1 or result.raw.tasks.quality:
         yield from by_pair(result)
     yield from map(note, result.conditions())
     yield from (f"<p>{text(x)}</p>" for x in result.notes())
     kind = f"normalised text ({', '.join(normalized.steps)})" if normalized else "raw text"
-    head = f", with the {name} head" if (name := result.summary()["head"]) else ""
+    head = f", with the {name} head" if (name := summary["head"]) else ""
     unread = f" {len(result.unreadable):,} could not be read." if result.unreadable else ""
     yield (
         f'<p class="note">{len(result.raw.rows):,} utterances{head}.'

@@ -81,7 +81,9 @@ def test_validation_and_evaluate_give_the_same_rates(cli, run, talkative, val):
     assert scores["per"] == pytest.approx(float(logged["val/per"]))
     assert scores["wer"] == pytest.approx(float(logged["val/val/ctc_wer_raw"]))
     assert f"PER {scores['per']:.2%}" in (run / "train.log").read_text()
-    assert f"{scores['per']:.2%}" in cli("evaluate", run / "last.safetensors", val).stdout
+    printed = cli("evaluate", run / "last.safetensors", val, "--report", run / "report.html").stdout
+    assert f"PER {scores['per']:.2%}" in printed
+    assert f"PER {scores['per']:.2%}" in (run / "report.html").read_text()
     scorer = Scorer(load_bundle(talkative), ["ctc"])
     for batch in batch_loader(
         SpeechDataset([open_corpus(val)], sample_rate=16000), [[0, 1, 2, 3]], num_workers=0
