@@ -11,6 +11,7 @@ from asrkit.inference.transcript import Word
 from asrkit.text.matching import Match, between, letters_of, match_words
 
 LONGEST_ERROR = 4  # words in a row, on either side
+LEAST_CONFIDENCE = 0.6  # or an unsure "uh" could stand for any word, such as a heading
 # A transcript is of its recording if this share of the shorter side agrees, in runs of so many
 # words. Shorter runs agree by chance.
 LEAST_SHARE, CONVINCING_RUN = 0.1, 6
@@ -49,7 +50,8 @@ def is_misrecognised(written: list[str], words: list[Word], tolerance: float) ->
         if any(_distance(rest, other) < distance for rest in shorter):
             return False  # one side has a word that the other lacks
     similarity = Levenshtein.normalized_similarity(ours, theirs)
-    return similarity + tolerance >= fmean(word.confidence for word in words)
+    confidence = fmean(word.confidence for word in words)
+    return similarity + tolerance >= max(confidence, LEAST_CONFIDENCE)
 
 
 def follows(before: Agreement, after: Agreement) -> bool:

@@ -13,6 +13,7 @@ from asrkit.segmentation.options import SegmentOptions
 
 CONTEXT = 500  # hops on each side, in which the levels of speech and of the background are found
 QUIET = 0.4  # of the way from the background's level to that of speech, in dB
+SHORTEST_QUIET = 10  # hops of smoothed levels. The closure of a stop is quiet too, but more briefly
 # In seconds. Under music no pause is quiet, but no word lasts for CERTAIN after its timestamps.
 CERTAIN, LONGEST_ENDING, LONGEST_ONSET = 0.7, 0.5, 0.25
 
@@ -34,9 +35,8 @@ def pause_between(
         return None
     background, speech = np.percentile(around, [2, 90])
     quiet = low + np.flatnonzero(levels[low:high] <= background + QUIET * (speech - background))
-    if len(quiet):
-        # The longest quiet run, since the closure of a stop is quiet too.
-        run = max(np.split(quiet, np.flatnonzero(np.diff(quiet) > 1) + 1), key=len)
+    run = max(np.split(quiet, np.flatnonzero(np.diff(quiet) > 1) + 1), key=len)
+    if len(run) >= SHORTEST_QUIET:
         begins, ends = float(run[0] * HOP), float((run[-1] + 1) * HOP)
     elif first - last >= CERTAIN:
         begins = ends = last + (first - last) * LONGEST_ENDING / (LONGEST_ENDING + LONGEST_ONSET)

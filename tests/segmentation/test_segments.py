@@ -35,7 +35,7 @@ def speak(script, background=-60.0):
         levels += [-20.0] * round(100 * WORD)
         spans.append((start, start + WORD))
         if word[0] != "~":
-            confidence = 0.5 if word[0] == "?" else 1.0
+            confidence = 0.2 if word[0] == "?" else 1.0
             words.append(Word(word.lstrip("?"), start + 0.08, start + 0.16, confidence))
     heard = Transcript("", " ".join(word.word for word in words), words)
     return heard, np.array(levels + [background] * 100), spans
@@ -88,6 +88,10 @@ def test_the_text_is_the_transcripts_own(spoken, written):
         ("~oh we had good men on board", "Oh, we had good men on board."),
         ("~oh we had good men on board", "This was never said.\nOh, we had good men on board."),
         ("we had good men on board ~too", "We had good men on board,\ntoo. This was never said."),
+        (
+            "we had good men on board ?uh they worked hard",
+            "We had good men on board.\nII\nThey worked hard.",
+        ),
         ("?whee ?hat ?goad ?man", "We had good men."),
     ],
 )
@@ -127,6 +131,14 @@ def test_pseudo_labels_are_cut_at_the_ends_of_sentences():
     assert all(x.pred_text == x.text for x in found)
     assert tally.pseudo_labelled == 1
     assert cut("||")[0] == []
+
+
+def test_a_cut_needs_a_quiet_pause_or_under_music_a_long_one():
+    heard, levels, _ = speak("one two three four five six")
+    levels[166:176] = -60  # as long as the closure of a stop
+    found, tally = segments.find_segments(heard, None, levels, 3.9, options(max_duration=2.5))
+    assert (found, tally.dropped[Reason.TOO_LONG] > 2.4) == ([], True)
+    assert texts("one two || three four", background=-20.0) == ["one two", "three four"]
 
 
 def test_a_script_without_spaces_keeps_its_form():
