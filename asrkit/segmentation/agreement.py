@@ -8,7 +8,7 @@ from more_itertools import split_when
 from rapidfuzz.distance import Levenshtein
 
 from asrkit.inference.transcript import Word
-from asrkit.text.matching import Match, between, letters_of, match_words
+from asrkit.text.matching import letters_of, match_words, substitutions
 
 LONGEST_ERROR = 4  # words in a row, on either side
 LEAST_CONFIDENCE = 0.6  # or an unsure "uh" could stand for any word, such as a heading
@@ -29,13 +29,10 @@ def agreements(written: Sequence[str], heard: Sequence[Word], tolerance: float) 
     """In order. A word that is in none was not spoken, or was not written."""
     matches = match_words(written, [word.word for word in heard])
     found = [Agreement(*match) for match in matches]
-    first = Match(range(0), range(0))
-    last = Match(range(len(written), len(written)), range(len(heard), len(heard)))
-    for ours, theirs in map(between, [first, *matches], [*matches, last]):
-        if 0 < len(ours) <= LONGEST_ERROR and 0 < len(theirs) <= LONGEST_ERROR:
-            text, words = [written[n] for n in ours], [heard[n] for n in theirs]
-            if is_misrecognised(text, words, tolerance):
-                found.append(Agreement(ours, theirs, _distance(text, [x.word for x in words])))
+    for ours, theirs in substitutions(matches, len(written), len(heard), LONGEST_ERROR):
+        text, words = [written[n] for n in ours], [heard[n] for n in theirs]
+        if is_misrecognised(text, words, tolerance):
+            found.append(Agreement(ours, theirs, _distance(text, [x.word for x in words])))
     return sorted(found, key=lambda agreement: agreement.heard.start)
 
 

@@ -13,7 +13,8 @@ from asrkit.urls import redacted
 SHORTEST_REPEAT, LONGEST_REPEAT = 3, 100  # words, if not whole lines. Speakers often repeat fewer
 _TIME = r"-?(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"{_TIME}\s*-->\s*{_TIME}(?:\s.*)?")
-_LIKE_TIMING = re.compile(rf"{_TIME}\W+{_TIME}|.*(?:\d\s*-->|-->\s*\d)")
+# A cue's text may have times of day, as in "9:30 - 10:30", and arrows.
+_LIKE_TIMING = re.compile(rf"{_TIME}(?<=[.,]\d{{3}})\W+{_TIME}|.*(?:{_TIME}\s*-->|-->\s*{_TIME})")
 _NO_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")  # WebVTT's other blocks
 
 

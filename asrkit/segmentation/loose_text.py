@@ -21,10 +21,11 @@ from asrkit.text.composition import composed
 from asrkit.text.matching import match_words, tokens_of
 from asrkit.urls import redacted
 
-# Tags of HTML and WebVTT, with a ruby's reading; SubStation's {\an8}; Markdown's emphasis.
+# Tags of HTML and WebVTT, with a ruby's reading; SubStation's {\an8}; Markdown's emphasis; and
+# invisible marks for hyphenation and the direction of writing.
 _MARKUP = regex.compile(
-    r"<rt>[^<>]*</rt>|<(?!br\b)/?\w[^<>\n]{0,200}>|\{\\[^{}]*\}|[\xad\u2060\ufeff]"
-    r"|(?<![\w*])[*_]+|[*_]++(?!\w)"
+    r"<rt>[^<>]*</rt>|<(?!br\b)/?\w[^<>\n]{0,200}>|\{\\[^{}]*\}|(?<![\w*])[*_]+|[*_]++(?!\w)"
+    r"|[\xad\u2060\ufeff\p{Bidi_Control}]"
 )
 _ENTITY = regex.compile(r"&#?\w+;")  # `html.unescape` alone would also take the &not of "yes&not"
 _TAG = r"\[[^\[\]]{0,200}\]|\{[^{}]{0,200}\}"
@@ -35,7 +36,7 @@ _LINE_MARK = regex.compile(
 )
 # A row's text has no lines, so a label may also follow the end of a sentence.
 _LABEL = regex.compile(
-    r"(?<=^|\p{Sentence_Terminal}[\p{Pf}\"]? )"
+    r"(?<=^|^\(?\d+:\d\d\)? |\p{Sentence_Terminal}[\p{Pf}\"]? )"
     r"((?i:(?:mrs?|ms|dr|prof)\. )?\p{L}[\w'-]{0,20}(?: [\p{Lu}\d][\w'-]{0,20}){0,3})"
     r"(?: \([^()\n]{1,20}\))?(?::(?=\s|$)|\uff1a)",
     regex.MULTILINE,
@@ -47,6 +48,7 @@ _ASIDE = regex.compile(
 )
 _HYPHENATED = regex.compile(r"\b(\p{L}++)-\n(\p{Ll}++)")
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}[\p{Pe}\p{Pf}\"' ]*$")
+_RUN = regex.compile(r"\S+?(?:[\u2014…]|--|\.\.\.)(?=\w)|\S+")  # a dash between words is a pause
 _OPENING = regex.compile(r"[\p{Ps}\p{Pi}¿¡]+")
 
 
@@ -80,7 +82,11 @@ class LooseText:
             return True
         start, end = self.spans[word - 1]
         is_new_line = end in self.line_ends and not self.text[self.spans[word][0]].islower()
-        return is_new_line or bool(_SENTENCE_END.search(self.text[start:end]))
+        return is_new_line or ends_sentence(self.text[start:end])
+
+
+def ends_sentence(text: str) -> bool:
+    return bool(_SENTENCE_END.search(text))
 
 
 class Written(NamedTuple):
@@ -164,7 +170,7 @@ def _word_spans(text: str) -> list[tuple[int, int]]:
     """Punctuation that stands alone, as in French, joins the word that it belongs to."""
     spans: list[tuple[int, int]] = []
     opened = None
-    for run in regex.finditer(r"\S+", text):
+    for run in _RUN.finditer(text):
         for word in UNIT.finditer(text, *run.span()) if UNSPACED.search(run[0]) else [run]:
             if tokens_of(word[0]):
                 spans.append((word.start() if opened is None else opened, word.end()))

@@ -8,10 +8,10 @@ import numpy as np
 
 from asrkit.data.audio.levels import SYLLABLE, smoothed
 from asrkit.errors import UserError
-from asrkit.inference.subtitles import CLOSING, SENTENCE_END
+from asrkit.inference.subtitles import CLOSING
 from asrkit.inference.transcript import Transcript, mean_confidence
 from asrkit.segmentation.agreement import agreements, is_same_speech
-from asrkit.segmentation.loose_text import LooseText, Written
+from asrkit.segmentation.loose_text import LooseText, Written, ends_sentence
 from asrkit.segmentation.options import SegmentOptions
 from asrkit.segmentation.phrases import Phrase, find_phrases, timed_words, with_text
 from asrkit.segmentation.tally import Reason, Tally
@@ -109,7 +109,7 @@ def best_groups(
 
 def cost_of_cut(phrase: Phrase, text: str) -> float:
     """After `phrase`, which has this text. A longer pause costs less."""
-    if SENTENCE_END.search(text.rstrip("\"' ")):
+    if ends_sentence(text):
         return 0.0
     cost = INSIDE_SENTENCE if CLOSING.fullmatch(text[-1]) else INSIDE_CLAUSE
     return cost * math.exp(-2 * phrase.pause)

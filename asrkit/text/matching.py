@@ -46,19 +46,23 @@ def match_words(reference: Sequence[str], hypothesis: Sequence[str]) -> list[Mat
     Common words also match by chance, so only a run of several matches shows the same speech.
     """
     matches = [*_whole_words(reference, hypothesis)]
-    ends = len(reference), len(hypothesis)
-    first, last = Match(range(0), range(0)), Match(*(range(end, end) for end in ends))
-    for gap in [*map(between, [first, *matches], [*matches, last])]:
-        if all(0 < len(side) <= LONGEST_RESPELLING for side in gap):
-            written, heard = [reference[n] for n in gap[0]], [hypothesis[n] for n in gap[1]]
-            if _is_respelling(written, heard):
-                matches.append(gap)
+    for gap in substitutions(matches, len(reference), len(hypothesis), LONGEST_RESPELLING):
+        written, heard = [reference[n] for n in gap[0]], [hypothesis[n] for n in gap[1]]
+        if _is_respelling(written, heard):
+            matches.append(gap)
     return sorted(matches, key=lambda match: match.reference.start)
 
 
 def between(before: Match, after: Match) -> Match:
     """The words of each side that lie between two matches."""
     return Match(*(range(a.stop, b.start) for a, b in zip(before, after, strict=True)))
+
+
+def substitutions(matches: list[Match], written: int, heard: int, longest: int) -> list[Match]:
+    """Of two texts with so many words, the gaps in which each has from one to `longest`."""
+    first, last = Match(range(0), range(0)), Match(range(written, written), range(heard, heard))
+    gaps = map(between, [first, *matches], [*matches, last])
+    return [gap for gap in gaps if all(0 < len(side) <= longest for side in gap)]
 
 
 def letters_of(words: Sequence[str]) -> str:

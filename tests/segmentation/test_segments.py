@@ -105,6 +105,12 @@ def test_no_segment_spans_a_heading_or_what_only_one_side_has():
     assert between(spoken, written) == ["We had good men.", "They worked hard.", "All day long."]
 
 
+@pytest.mark.parametrize("dash", ["—", "--", "..."])
+def test_a_cut_may_follow_a_dash_that_has_no_spaces(dash):
+    found = between("we had good men || they worked", f"We had good men{dash}they worked.")
+    assert found == [f"We had good men{dash}", "they worked."]
+
+
 def test_a_word_that_both_a_heading_and_the_speech_start_with_costs_nothing():
     spoken = f"{FIRST} | the crew slept below | {LAST}"
     written = f"{FIRST}.\nThe Crew\nThe crew slept below. {LAST}."
@@ -171,8 +177,9 @@ def test_a_spoilt_text_gives_exact_segments_of_nearly_all_the_rest(seed):
         written.insert(rng.randrange(len(written)), sentence)
     script = " | ".join(spoken)
     found, tally = cut(script, ". ".join(written))
+    words = speak(script)[0].words
     for segment in found:
-        inside = [x.word for x in speak(script)[0].words if segment.start < x.start < segment.end]
+        inside = [x.word for x in words if segment.start < x.start < segment.end]
         assert segment.text.replace(".", "").split() == inside
         assert segment.end - segment.start <= 20
     assert tally.words_kept >= 0.97 * count

@@ -30,6 +30,8 @@ def read(folder, suffix, content, heard="", encoding="utf-8"):
         ("Speaker 1: Hi. Speaker 2: No. Speaker 1: Oh.", "hi no oh", "Hi. No. Oh."),
         ("Ann: Bob?\nBob: Ann!\nAnn: Bob.\nBob: Yes", "bob ann bob yes", "Bob? Ann! Bob. Yes"),
         ("spk_0: hi there", "hi there", "hi there"),
+        ("00:05 Ann: Hi.\n(00:09) Bob: No.", "hi no", "Hi. No."),
+        ("\u202bשלום\u202c\u200f", "", "שלום"),
         ("Listen: it works", "listen it works", "Listen: it works"),
         ("It is (long pause) late (laughs).", "it is late", "It is late."),
         ("It is (they say) late.", "it is they say late", "It is (they say) late."),
@@ -80,6 +82,11 @@ def test_subtitles_give_each_word_once(tmp_path, suffix, content):
         assert read(tmp_path, suffix, windows, encoding=encoding) == "One two three four."
 
 
+@pytest.mark.parametrize("text", ["9:30 - 10:30 is lunch", "step 1 --> 2"])
+def test_a_cues_text_may_have_times_and_arrows(tmp_path, text):
+    assert read(tmp_path, ".srt", f"1\n{TIMES}\n{text}\n", heard=text) == text
+
+
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
 @given(st.lists(st.text("abé&7", min_size=1, max_size=20), min_size=1, max_size=40, unique=True))
 def test_our_own_subtitles_read_back(tmp_path_factory, kind, words):
@@ -99,6 +106,7 @@ def test_our_own_subtitles_read_back(tmp_path_factory, kind, words):
         (".srt", b"1\n00:00:01,000 -> 00:00:02,000\nOne", r"srt:2: a cue's times"),
         (".srt", f"1\n{TIMES}\nOne\n2\n00:00:03,000 --> 00:".encode(), r"srt:5: a cue's times"),
         (".srt", f"1\n{TIMES}\nOne\n\n2\nTwo".encode(), r"srt:6: a cue's times"),
+        (".srt", f"{TIMES}\nOne\n00:00:03,000 - 00:00:04,000".encode(), r"srt:3: a cue's times"),
         (".vtt", b"<html>Not found</html>", r"vtt:1: the word WEBVTT"),
     ],
 )
