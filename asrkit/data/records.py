@@ -4,6 +4,7 @@ import math
 import os.path
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from asrkit.settings import CountOrZero
@@ -44,6 +45,14 @@ class Utterance(NamedTuple):
     def is_local_file(self) -> bool:
         """Whether `audio` is a file on disk that holds this audio and no other."""
         return not (self.is_command or self.member or self.cell or self.cut or is_url(self.audio))
+
+    @property
+    def direct_audio(self) -> str:
+        """`audio` with no `..`, which may lead through a working directory that does not last."""
+        folder, up, rest = self.audio.rpartition("/../")
+        if self.is_command or not (up and self.audio.startswith("/")):
+            return self.audio
+        return str(Path(os.path.realpath(folder + up), rest))
 
     @property
     def source(self) -> str:

@@ -68,6 +68,15 @@ def test_the_rows_of_every_format_read_back_from_another_folder(
         np.testing.assert_array_equal(load_audio(after, 16000), audio)
 
 
+def test_the_rows_outlast_the_folder_that_the_job_ran_in(cli, model, data, tmp_path, monkeypatch):
+    data({"text": "a"})
+    (tmp_path / "job").mkdir()
+    (link := tmp_path / "job" / "link").symlink_to(tmp_path / "job")
+    monkeypatch.chdir(link.parent)
+    rows = printed(cli("transcribe", model, "../data.jsonl", "link/../0.wav", *MANIFEST))
+    assert [row["audio_filepath"] for row in rows] == [str(tmp_path / "0.wav")] * 2
+
+
 def test_a_row_has_its_own_fields_its_prediction_and_any_errors(cli, model, data, tmp_path):
     path = data({"text": "a b c", "id": "x", "mood": [1]}, {}, {"text": ""})
     timed = printed(cli("transcribe", model, path, "--format", "jsonl"))

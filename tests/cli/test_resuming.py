@@ -161,6 +161,17 @@ def test_nothing_is_reused_once_the_model_a_key_or_the_audio_has_changed(model, 
     assert not reuses()
 
 
+def test_a_job_resumes_from_another_folder(model, tmp_path, monkeypatch):
+    noise(tmp_path / "a.wav", 1)
+    write_rows(tmp_path / "data.jsonl", [{"audio_filepath": "a.wav"}])
+    (tmp_path / "job").mkdir()
+    reused = []
+    for folder, data in ((".", "data.jsonl"), ("job", "../data.jsonl")):
+        monkeypatch.chdir(tmp_path / folder)
+        reused.append(interrupted(model, data, tmp_path / "out.jsonl")[1])
+    assert reused == [False, True]
+
+
 def test_nor_once_a_file_behind_a_command_or_a_mixed_cut_has_changed(model, tmp_path):
     first, second = (noise(tmp_path / f"{name} b.wav", 1) for name in "ab")
     row = {"audio_filepath": f"cat '{second}'", "duration": 1, "asrkit": {"command": True}}

@@ -212,7 +212,7 @@ def manifest_line(utterance: Utterance) -> bytes:
     }
     row = {
         "id": utterance.unique_id if utterance.has_own_id else None,
-        "audio_filepath": utterance.audio,
+        "audio_filepath": utterance.direct_audio,
         "offset": None if whole else utterance.offset,
         "duration": round(utterance.duration, 6),
         "text": utterance.text,

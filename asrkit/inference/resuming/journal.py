@@ -130,7 +130,8 @@ class Journal:
             results[row] = unpacked(entry, utterance)
             self.seconds_saved += entry["seconds"]
             differing.update([utterance.source] * entry["channels_differ"])
-        if count := sum(isinstance(x, Transcript) for x in results.values()):
+        count = sum(isinstance(x, Transcript) for x in results.values())
+        if count or (self.earlier and rows and not results):
             log.info(f"{count:,} of {len(rows):,} utterances or chunks are decoded already.")
         self.clock = time.perf_counter()
         return results

@@ -48,7 +48,7 @@ class Keys:
         ]
 
     def inputs(self, row: Utterance) -> tuple[object, ...]:
-        place = row.audio, row.member, row.cell, row.cut, row.features
+        place = row.direct_audio, row.member, row.cell, row.cut, row.features
         part = row.offset, row.duration, row.to_end, row.channels, row.speed
         return place, part, self.prompter.prompts([row.fields])
 
