@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import unicodedata
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -83,7 +84,11 @@ def errors_of(result: Result, scored: Scored, playable: int, sections: int = 1) 
 
 
 def confusion(edit: Edit) -> str:
-    return f"{edit[0] or '(inserted)'} → {edit[1] or '(deleted)'}"
+    reference, hypothesis = edit[0] or "(inserted)", edit[1] or "(deleted)"
+    # Two words of Arabic or Hebrew would otherwise swap places, and the arrow would not turn.
+    is_right_to_left = {"R", "AL"} & {*map(unicodedata.bidirectional, reference)}
+    arrow = "→\N{LEFT-TO-RIGHT MARK}" if is_right_to_left else "→"
+    return f"{reference} {arrow} {hypothesis}"
 
 
 def by_pair(result: Result) -> Iterator[str]:

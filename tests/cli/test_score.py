@@ -262,7 +262,15 @@ const menu = own.querySelector("select");
 menu.value = "order in the file";
 menu.dispatchEvent(new Event("change"));
 own.querySelector("output + button").click();
-return { ...seen, all: ids(own) };"""
+seen.all = ids(own);
+find("كتاب");
+const word = page.createRange(), cell = visible(all(".list")[4], "td")[0].firstChild;
+seen.lefts = ["كتاب", "كاتب"].map(text => {
+  word.setStart(cell, cell.data.indexOf(text));
+  word.setEnd(cell, cell.data.indexOf(text) + text.length);
+  return word.getBoundingClientRect().left;
+});
+return seen;"""
 
 
 @needs_browser
@@ -273,6 +281,7 @@ def test_search_and_sorting_in_a_browser(score, tmp_path):
     for rows in (first, second):
         rows[7] |= {"text": "a rare phrase here", "pred_text": "a rare frays here"}
         rows[8] |= {"text": NASTY, "pred_text": NASTY}
+        rows[9] |= {"text": "كتاب", "pred_text": "كاتب"}
     assert score(first, second, "--report", tmp_path / "r.html").returncode == 0
     seen = run_in_page(tmp_path / "r.html", SEARCH_AND_SORT)
     assert (seen["first"], seen["scripts"], seen["bold"]) == (200, 1, 0)
@@ -283,3 +292,4 @@ def test_search_and_sorting_in_a_browser(score, tmp_path):
     assert names == [f"s{n}" for n in range(8)]
     assert (down, up) == (sorted(up, key=float, reverse=True), sorted(down, key=float))
     assert seen["all"] == [row["id"] for row in first]
+    assert seen["lefts"][0] < seen["lefts"][1]  # the reference, to the left of the arrow
