@@ -1,9 +1,10 @@
 """How often `asrkit score` calls two simulated systems different, by the number of speakers.
 
-    python -m benchmarks.significance [--pairs 1000] [--speakers 2 4 6 7 8 20 0]
+    python -m benchmarks.significance [--pairs 1000] [--speakers 2 3 4 6 8 20 0]
 
 Equally good systems should be called different in 5% of the pairs. The last rows are the power,
 and the rates of two simpler tests. With 0 speakers, none is known and utterances are resampled.
+It takes about seven minutes.
 """
 
 import argparse
@@ -79,7 +80,7 @@ OTHERS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=1000)
-    parser.add_argument("--speakers", type=int, nargs="+", default=[2, 4, 6, 7, 8, 20, 0])
+    parser.add_argument("--speakers", type=int, nargs="+", default=[2, 3, 4, 6, 8, 20, 0])
     options = parser.parse_args()
     cases = {name: (x, as_in_score) for name, x in EQUALLY_GOOD.items()} | OTHERS
     rows = []
