@@ -24,6 +24,7 @@ WORDS = PLAIN.split("\n", 2)[2]
 FORMS = {
     "plain": {"lexicon.txt": PLAIN},
     "windows": {"lexicon.txt": "\ufeff" + PLAIN.replace(" ", "\t").replace("\n", " \r\n\r\n")},
+    "commented": {"lexicon.txt": "# Source: our own\n" + PLAIN},
     "repeated": {"lexicon.txt": PLAIN + PLAIN},
     "probabilities": {
         "lexiconp.txt": "!SIL 1 SIL\nONE 1 W AH N\nONE 5E-02 HH W AH N\nWON 1.0 W AH N\nA 1 AH\n"
@@ -78,6 +79,9 @@ def test_the_silence_can_be_named_or_left_out(tmp_path):
     assert read(tmp_path, FORMS["plain"], silence=None).silence is None
     named = read(tmp_path, FORMS["plain"], silence="sp")
     assert named.pieces[named.silence] == "sp"
+    for mistyped, meant in ("None", "null"), ("sil", "SIL"):
+        with pytest.raises(UserError, match=f"mean tokenizer.silence={meant}"):
+            read(tmp_path, FORMS["plain"], silence=mistyped)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +90,7 @@ def test_the_silence_can_be_named_or_left_out(tmp_path):
         ({"lexicon.txt": "A AH\nONE\n"}, "lexicon.txt:2: 'ONE' has no phones"),
         ({"lexicon.txt": "A AH\nONE <eps>\n"}, "lexicon.txt:2: <eps> is no phone"),
         ({"lexicon.txt": "A AH 0.5\n"}, "lexicon.txt:1: 0.5 is no phone"),
+        ({"lexiconp.txt": "A 1.0 AH\nONE nan W AH N\n"}, ":2: 'ONE' has no probability"),
         ({"lexicon.txt": "\n"}, "it has no words"),
         ({"lexicon.txt": "<eps> 0\nA 1\nONE 2\n"}, "symbol table"),
         ({"lexicon.txt": "A\tAH\nNEW YORK\tN UW Y AO R K\n"}, ":2: 'NEW YORK' before the tab"),

@@ -16,6 +16,10 @@ from asrkit.types import Pronunciations
 SPOKEN_NOISE = "SPN"  # Kaldi's phone for a word that the lexicon lacks
 
 
+def phones_in(entries: Mapping[str, Sequence[Sequence[str]]]) -> set[str]:
+    return {phone for own in entries.values() for one in own for phone in one}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Lexicon:
     """A `Tokenizer`. Phones do not say which words they spell, so the search does."""
@@ -41,7 +45,7 @@ class Lexicon:
         named = [x for x in entries if x.lower() == unknown_word.lower()]
         if unknown_word not in entries and named:
             unknown_word = named[0]
-        phones = {phone for own in entries.values() for one in own for phone in one}
+        phones = phones_in(entries)
         if unknown_word not in entries:
             noise = SPOKEN_NOISE.lower() if SPOKEN_NOISE.lower() in phones else SPOKEN_NOISE
             entries = {**entries, unknown_word: [[noise]]}

@@ -15,7 +15,7 @@ from asrkit.data.readers.lines import text_lines
 from asrkit.errors import UserError
 from asrkit.text.composition import composed
 from asrkit.text.coverage import listed
-from asrkit.text.lexicon import Lexicon
+from asrkit.text.lexicon import Lexicon, phones_in
 from asrkit.text.tags import UNKNOWN
 from asrkit.text.tokenizer import Tokenizer
 from asrkit.training.config import TokenizerConfig
@@ -28,7 +28,7 @@ NO_WORDS = {"<eps>", "<blk>", "<star>", "<s>", "</s>", "#0"}
 MOST_UNKNOWN = 0.5  # of the training text's words
 MOST_WHOLE_WORDS = 10_000  # a small lexicon may have a unit for each word, or for each syllable
 LAYOUT = "Write a word and its phones on each line, with spaces between."
-_COMMENT = re.compile(r"^;;;.*|\s#\s(?=.*[a-z]{3}).*")  # CMUdict's; elsewhere # may be a phone
+_COMMENT = re.compile(r"^;;;.*|(?<!\S)#\s(?=.*[a-z]{3}).*")  # before no word, # may be a phone
 _VARIANT = re.compile(r"(?<=.)\(\d+\)$")  # CMUdict's WORD(2)
 _DISAMBIGUATION = re.compile(r"#\d+$")
 _POSITION = re.compile(r"_[BIES]$")  # in the word
@@ -46,7 +46,9 @@ def read_lexicon(path: str, silence: str | None = "auto") -> Lexicon:
         }
     if silence == "auto":
         named = first_line_of(place, "optional_silence.txt", "phones/optional_silence.txt")
-        silence = named or usual_silence(entries, place)
+        silence = named or usual_silence(phones_in(entries), place)
+    elif silence:
+        refuse_mistyped_silence(silence, phones_in(entries))
     lexicon = Lexicon.of(entries, silence, first_line_of(place, "oov.txt") or UNKNOWN)
     return replace(lexicon, source=hashlib.sha256(lexicon.serialized).hexdigest())
 
@@ -68,18 +70,24 @@ def read_entries(file: Path) -> dict[str, list[list[str]]]:
         raise UserError(f"{file}: this is a symbol table. Give the lexicon.txt, or its folder.")
     # A digit may be a phone, as in X-SAMPA, so 1 is a probability only in a column of those.
     firsts = {rest[0] for *_, rest in rows if rest}
-    has_probabilities = firsts == {"1"} or any(map(_FRACTION.fullmatch, firsts))
+    symbols = {x for *_, rest in rows for x in rest}
+    fractions = {*filter(_FRACTION.fullmatch, symbols)}
+    disambiguation, no_phones = {*filter(_DISAMBIGUATION.match, symbols)}, NO_WORDS | fractions
+    probabilities = fractions | {"1"} if firsts == {"1"} or firsts & fractions else set()
+    needs_probabilities = file.name.startswith("lexiconp")  # MFA's lines may go without
     has_words_twice = all(rest[:1] == [word] and rest[1:] for _, word, rest in rows)
     entries: dict[str, list[list[str]]] = {}
     for line, word, rest in rows:
         if word in NO_WORDS:
             continue
-        if has_words_twice or (has_probabilities and rest[:1] == ["1"]):
+        if has_words_twice or (rest and rest[0] in probabilities):
             rest = rest[1:]
-        phones = [x for x in dropwhile(_FRACTION.fullmatch, rest) if not _DISAMBIGUATION.match(x)]
+        elif needs_probabilities and probabilities:
+            raise UserError(f"{file}:{line}: {word!r:.60} has no probability. Write one after it.")
+        phones = [x for x in dropwhile(fractions.__contains__, rest) if x not in disambiguation]
         if not phones:
             raise UserError(f"{file}:{line}: {word!r:.60} has no phones. {LAYOUT}")
-        if wrong := [x for x in phones if x in NO_WORDS or _FRACTION.fullmatch(x)]:
+        if wrong := [x for x in phones if x in no_phones]:
             raise UserError(f"{file}:{line}: {wrong[0]} is no phone. {LAYOUT}")
         entries.setdefault(_VARIANT.sub("", word), []).append(phones)
     if not entries:
@@ -109,12 +117,21 @@ def first_line_of(folder: Path, *names: str) -> str | None:
     return next((text for file in files for _, text in text_lines(str(file))), None)
 
 
-def usual_silence(entries: dict[str, list[list[str]]], folder: Path) -> str | None:
+def usual_silence(phones: set[str], folder: Path) -> str | None:
     """icefall's tokens.txt has SIL even if no word does."""
-    phones = {phone for own in entries.values() for one in own for phone in one}
     if (table := folder / "tokens.txt").is_file():
-        phones.update(text.split()[0] for _, text in text_lines(str(table)))
+        phones = phones | {text.split()[0] for _, text in text_lines(str(table))}
     return next((name for name in ("SIL", "sil") if name in phones), None)
+
+
+def refuse_mistyped_silence(name: str, phones: set[str]) -> None:
+    """Any name that the lexicon lacks becomes a new phone."""
+    meant = {x.lower(): x for x in sorted(phones)} | {"none": "null"}
+    if name not in phones and name.lower() in meant:
+        raise UserError(
+            f"tokenizer.silence={name} would add a phone of that name. Did you mean "
+            f"tokenizer.silence={meant[name.lower()]}?"
+        )
 
 
 def new_lexicon(config: TokenizerConfig, texts: Sequence[str]) -> Lexicon:
