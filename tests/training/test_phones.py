@@ -2,6 +2,7 @@
 
 import json
 from itertools import chain
+from pathlib import Path
 
 import kaldi_native_io
 import numpy as np
@@ -108,6 +109,18 @@ def test_transcripts_have_timed_words_of_the_lexicon(talkative, val, words, keys
         assert (1 < len({x.text for x in result.nbest}) <= 3) == ("nbest" in keys)
 
 
+def test_align_and_segment_give_words(cli, talkative, val, words, tmp_path):
+    rows = read_rows(Path(val))
+    aligned = map(json.loads, cli("align", talkative, val).stdout.splitlines())
+    for row, found in zip(rows, aligned, strict=True):
+        assert [x["word"] for x in found["words"]] == row["text"].split()
+        assert all(x["start"] < x["end"] for x in found["words"])
+    audio, output = rows[0]["audio_filepath"], tmp_path / "segments.jsonl"
+    assert cli("segment", talkative, audio, "-o", output).returncode == 0
+    written = {word for row in read_rows(output) for word in row["text"].split()}
+    assert set() < written <= {*words, "zq", "zz", "<unk>"}
+
+
 def test_lm_writes_a_model_of_words_which_decoding_takes(cli, talkative, val, tmp_path):
     lm = tmp_path / "words.arpa"
     (text := tmp_path / "text.txt").write_text("Kitchen kitchen kitchen\n" * 20)
@@ -161,6 +174,8 @@ def test_a_run_resumes_unless_its_lexicon_has_changed(cli, places, words, tmp_pa
     write_lexicon(lexicon, [*words, "door"])
     assert_refused(cli(*command, "trainer.max_steps=2"), lexicon, "has changed")
     write_lexicon(lexicon, words)
+    assert cli(*command, "trainer.max_steps=1").returncode == 0
+    lexicon.unlink()
     assert "Resuming from step 1" in cli(*command, "trainer.max_steps=2").stderr
 
 
