@@ -120,6 +120,12 @@ def accuracy(options: argparse.Namespace, folder: Path) -> str:
     unspoken = [x.text for x in others if chapter_of(x) not in chapters]
     if soundfile.info(audio).duration < 3600 or len(unspoken) < SPOILT * len(spoken):
         raise SystemExit("DATA needs an hour, and it or --unspoken needs other chapters too.")
+    if options.aligned:
+        aligned = options.aligned.read_text("utf-8")
+    else:
+        hardware = [key for key in options.keys if key.startswith(("trainer.", "data."))]
+        aligned = asrkit("align", options.model, options.data, *hardware)
+    truth = true_words(starts, aligned.splitlines())
     text, dropped = spoil(spoken, unspoken, options.seed)
     audio.with_suffix(".txt").write_text(text, "utf-8")
     printed = asrkit("segment", options.model, audio, "-o", output, "--json", *options.keys)
@@ -127,12 +133,7 @@ def accuracy(options: argparse.Namespace, folder: Path) -> str:
     matching, decoding = summary["matching_seconds"], summary["decoding_seconds"]
     ratio = f"{matching / decoding:.2%} ({matching:.1f} s of {decoding:.0f} s)"
     rows = [["figure", "value"], ["matching time over decoding time", ratio]]
-    if options.aligned:
-        aligned = options.aligned.read_text("utf-8")
-    else:
-        hardware = [key for key in options.keys if key.startswith(("trainer.", "data."))]
-        aligned = asrkit("align", options.model, options.data, *hardware)
-    kept, wrong = judge(segments, true_words(starts, aligned.splitlines()), dropped)
+    kept, wrong = judge(segments, truth, dropped)
     for x in wrong:
         print(f"Not exact, at {x['offset']:.1f} s:\n  text:   {x['text']}\n  spoken: {x['spoken']}")
     exact = len(segments) - len(wrong)

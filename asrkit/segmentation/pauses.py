@@ -4,11 +4,13 @@ A timestamp is that of a token's frame, and a word may go on for half a second a
 the times only say where to look, and the audio's level says where the speech ends.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from asrkit.data.audio.levels import HOP
+from asrkit.inference.subtitles import Part
 from asrkit.segmentation.options import SegmentOptions
 
 CONTEXT = 500  # hops on each side, in which the levels of speech and of the background are found
@@ -16,6 +18,7 @@ QUIET = 0.4  # of the way from the background's level to that of speech, in dB
 SHORTEST_QUIET = 10  # hops of smoothed levels. The closure of a stop is quiet too, but more briefly
 # In seconds. Under music no pause is quiet, but no word lasts for CERTAIN after its timestamps.
 CERTAIN, LONGEST_ENDING, LONGEST_ONSET = 0.7, 0.5, 0.25
+LONG_WORD, LONGEST_CLOSURE = 0.5, 0.2  # seconds: of timestamps that may span a pause, and of quiet
 
 
 class Pause(NamedTuple):
@@ -30,14 +33,8 @@ def pause_between(
     """Between a word's end at `last` and the next one's start at `first`, given smoothed levels."""
     if round(first - last, 3) < options.min_pause:
         return None
-    low, high = round(last / HOP), round(first / HOP)
-    if not len(around := levels[max(0, low - CONTEXT) : high + CONTEXT]):
-        return None
-    background, speech = np.percentile(around, [2, 90])
-    quiet = low + np.flatnonzero(levels[low:high] <= background + QUIET * (speech - background))
-    run = max(np.split(quiet, np.flatnonzero(np.diff(quiet) > 1) + 1), key=len)
-    if len(run) >= SHORTEST_QUIET:
-        begins, ends = float(run[0] * HOP), float((run[-1] + 1) * HOP)
+    if quiet := _longest_quiet(last, first, levels):
+        begins, ends = quiet
     elif first - last >= CERTAIN:
         begins = ends = last + (first - last) * LONGEST_ENDING / (LONGEST_ENDING + LONGEST_ONSET)
     else:
@@ -48,6 +45,21 @@ def pause_between(
     return Pause(min(end, middle), max(start, middle), ends - begins)
 
 
+def without_pause(word: Part, levels: np.ndarray) -> Part:
+    """A small model may emit a word's last token after the pause that follows, or its first before.
+
+    The word is then on the side of the pause that has more of its time.
+    """
+    if word.end - word.start < LONG_WORD:
+        return word
+    begins, ends = _longest_quiet(word.start, word.end, levels) or (0.0, 0.0)
+    if ends - begins < LONGEST_CLOSURE or max(begins - word.start, word.end - ends) < HOP:
+        return word
+    if begins - word.start > word.end - ends:
+        return replace(word, end=begins)
+    return replace(word, start=ends)
+
+
 def outer_pauses(
     first: float, last: float, duration: float, options: SegmentOptions
 ) -> tuple[Pause, Pause]:
@@ -55,3 +67,14 @@ def outer_pauses(
     start = max(0.0, first - LONGEST_ONSET - options.padding)
     end = min(duration, last + LONGEST_ENDING + options.padding)
     return Pause(0.0, start, first), Pause(end, duration, duration - last)
+
+
+def _longest_quiet(start: float, end: float, levels: np.ndarray) -> tuple[float, float] | None:
+    """The start and end of the longest quiet stretch between these times, unless it is brief."""
+    low, high = round(start / HOP), round(end / HOP)
+    if not len(around := levels[max(0, low - CONTEXT) : high + CONTEXT]):
+        return None
+    background, speech = np.percentile(around, [2, 90])
+    quiet = low + np.flatnonzero(levels[low:high] <= background + QUIET * (speech - background))
+    run = max(np.split(quiet, np.flatnonzero(np.diff(quiet) > 1) + 1), key=len)
+    return (float(run[0] * HOP), float((run[-1] + 1) * HOP)) if len(run) >= SHORTEST_QUIET else None

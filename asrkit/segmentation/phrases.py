@@ -12,7 +12,7 @@ from asrkit.inference.transcript import Transcript
 from asrkit.segmentation.agreement import Agreement, follows
 from asrkit.segmentation.loose_text import LooseText
 from asrkit.segmentation.options import SegmentOptions
-from asrkit.segmentation.pauses import outer_pauses, pause_between
+from asrkit.segmentation.pauses import outer_pauses, pause_between, without_pause
 from asrkit.segmentation.tally import Reason
 from asrkit.text.matching import tokens_of
 
@@ -49,6 +49,7 @@ def find_phrases(
     options: SegmentOptions,
 ) -> list[Phrase]:
     """Words that are one written word, as those of a number are, stay in one phrase."""
+    words = [without_pause(word, levels) for word in words]
     inside = {place for agreement in found for place in agreement.heard[1:]}
     first, last = outer_pauses(words[0].start, words[-1].end, duration, options)
     pauses = [(0, first)]

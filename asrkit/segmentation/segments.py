@@ -136,9 +136,6 @@ def _continues(before: Phrase, after: Phrase) -> bool:
 
 
 def _why_dropped(phrase: Phrase, options: SegmentOptions) -> Reason:
-    duration = phrase.end - phrase.start
-    if phrase.fault:
-        return phrase.fault
-    if duration > options.max_duration:
-        return Reason.TOO_LONG
-    return Reason.DIFFERS if phrase.errors else Reason.TOO_SHORT
+    if phrase.end - phrase.start > options.max_duration and phrase.fault != Reason.UNWRITTEN:
+        return Reason.TOO_LONG  # so much speech nearly always differs somewhere
+    return phrase.fault or (Reason.DIFFERS if phrase.errors else Reason.TOO_SHORT)

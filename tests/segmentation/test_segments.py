@@ -122,9 +122,9 @@ def test_a_word_that_both_a_heading_and_the_speech_start_with_costs_nothing():
 def test_the_tally_says_why_speech_was_dropped():
     long = " ".join(f"word{letter}" for letter in "abcdefghijklmnop")
     spoken = f"{FIRST} || not written down || we had ninety men || {long} || yes || {LAST}"
-    written = f"{FIRST}. We had seven men. {long}. Yes. {LAST}."
+    written = f"{FIRST}. We had seven men. {long} too. Yes. {LAST}."
     found, tally = cut(spoken, written, min_duration=1.2, max_duration=5)
-    assert (len(found), tally.words_kept, tally.words) == (2, 10, 31)
+    assert (len(found), tally.words_kept, tally.words) == (2, 10, 32)
     words = {Reason.UNWRITTEN: 3, Reason.DIFFERS: 4, Reason.TOO_LONG: 16, Reason.TOO_SHORT: 1}
     for reason, count in words.items():
         assert tally.dropped[reason] == pytest.approx(count * WORD + 0.5, abs=0.15)
@@ -145,6 +145,18 @@ def test_a_cut_needs_a_quiet_pause_or_under_music_a_long_one():
     found, tally = segments.find_segments(heard, None, levels, 3.9, options(max_duration=2.5))
     assert (found, tally.dropped[Reason.TOO_LONG] > 2.4) == ([], True)
     assert texts("one two || three four", background=-20.0) == ["one two", "three four"]
+
+
+@pytest.mark.parametrize(
+    "times", [[(0.5, 1.0), (1.0, 1.78), (1.78, 2.1)], [(0.5, 0.9), (0.9, 1.25), (1.25, 2.1)]]
+)
+def test_timestamps_may_span_the_pause_after_a_word_or_before_it(times):
+    heard, levels, _ = speak("one two | three")
+    words = [Word(x.word, *own, 1.0) for x, own in zip(heard.words, times, strict=True)]
+    heard = Transcript("", heard.text, words)
+    found, _ = segments.find_segments(heard, None, levels, 3.1, options(max_duration=2))
+    assert [x.text for x in found] == ["one two", "three"]
+    assert 1.3 < found[0].end <= found[1].start < 1.7
 
 
 def test_a_script_without_spaces_keeps_its_form():
