@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from asrkit.data.audio.levels import HOP
 from asrkit.inference.subtitles import Part
@@ -19,6 +20,7 @@ SHORTEST_QUIET = 10  # hops of smoothed levels. The closure of a stop is quiet t
 # In seconds. Under music no pause is quiet, but no word lasts for CERTAIN after its timestamps.
 CERTAIN, LONGEST_ENDING, LONGEST_ONSET = 0.7, 0.5, 0.25
 LONG_WORD, LONGEST_CLOSURE = 0.5, 0.2  # seconds: of timestamps that may span a pause, and of quiet
+_PLAIN_WORD = regex.compile(r"\p{P}*[\p{L}\p{M}']+\p{P}*")
 
 
 class Pause(NamedTuple):
@@ -48,16 +50,16 @@ def pause_between(
 def without_pause(word: Part, levels: np.ndarray) -> Part:
     """A small model may emit a word's last token after the pause that follows, or its first before.
 
-    The word is then on the side of the pause that has more of its time.
+    A number or a compound may truly hold a pause, as may a word with a syllable on each side of it.
     """
-    if word.end - word.start < LONG_WORD:
+    if word.end - word.start < LONG_WORD or not _PLAIN_WORD.fullmatch(word.word):
         return word
     begins, ends = _longest_quiet(word.start, word.end, levels) or (0.0, 0.0)
-    if ends - begins < LONGEST_CLOSURE or max(begins - word.start, word.end - ends) < HOP:
+    before, after = begins - word.start, word.end - ends
+    is_one_sided = min(before, after) <= LONGEST_ONSET and max(before, after) > HOP
+    if ends - begins < LONGEST_CLOSURE or not is_one_sided:
         return word
-    if begins - word.start > word.end - ends:
-        return replace(word, end=begins)
-    return replace(word, start=ends)
+    return replace(word, end=begins) if before > after else replace(word, start=ends)
 
 
 def outer_pauses(

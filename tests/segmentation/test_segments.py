@@ -159,6 +159,13 @@ def test_timestamps_may_span_the_pause_after_a_word_or_before_it(times):
     assert 1.3 < found[0].end <= found[1].start < 1.7
 
 
+@pytest.mark.parametrize(("word", "end"), [("21", 1.78), ("twenty-one", 1.78), ("absolutely", 2.1)])
+def test_no_cut_is_made_in_a_word_that_holds_a_pause(word, end):
+    heard = Transcript("", f"{word} men", [Word(word, 0.5, end, 1.0), Word("men", end, 2.5, 1.0)])
+    levels = speak("a b | c men")[1]
+    assert segments.find_segments(heard, None, levels, 3.5, options(max_duration=2))[0] == []
+
+
 def test_a_script_without_spaces_keeps_its_form():
     assert texts("今 日 は 晴 れ || 明 日 は 雨", "今日は、晴れ。明日は雨。") == [
         "今日は、晴れ。",
