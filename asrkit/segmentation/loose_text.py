@@ -118,7 +118,7 @@ def file_beside(recording: Utterance) -> str | None:
     audio = as_path(recording.audio)
     stem = audio.stem if has_audio_suffix(audio.name) else audio.name
     names = (stem + case for suffix in TRANSCRIPT_SUFFIXES for case in (suffix, suffix.upper()))
-    files = map(audio.with_name, names)
+    files = (audio.with_name(name) for name in names)
     return next((str(file) for file in files if file.exists() or file.is_symlink()), None)
 
 

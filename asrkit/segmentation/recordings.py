@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -140,5 +139,6 @@ def _row(recording: Utterance, segment: Segment) -> Utterance:
 
 
 def _failed(recording: Utterance, error: UserError) -> Result:
-    dropped = Counter({Reason.FAILED: recording.duration})
-    return Result(b"", Tally(recordings=1, failed=1, dropped=dropped), error)
+    tally = Tally(recordings=1, failed=1)
+    tally.dropped[Reason.FAILED] = recording.duration
+    return Result(b"", tally, error)

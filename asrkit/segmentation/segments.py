@@ -80,7 +80,8 @@ def find_segments(
             tally.words_kept += len(phrase.written)
         else:
             tally.dropped[_why_dropped(phrase, options)] += phrase.end - phrase.start
-    tally.dropped[Reason.NO_SPEECH] = round(duration - tally.kept - tally.dropped.total(), 2)
+    speech = tally.kept + sum(tally.dropped.values())
+    tally.dropped[Reason.NO_SPEECH] = max(0.0, round(duration - speech, 2))
     return segments, tally
 
 

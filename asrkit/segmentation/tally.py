@@ -1,6 +1,5 @@
 """How much audio was kept, how much was dropped, and why."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -24,14 +23,15 @@ class Tally:
     failed: int = 0
     segments: int = 0
     kept: float = 0.0
-    dropped: Counter[Any] = field(default_factory=Counter)  # by Reason
+    dropped: dict[Reason, float] = field(default_factory=lambda: dict.fromkeys(Reason, 0.0))
     words: int = 0  # of the transcripts
     words_kept: int = 0
     decoding: float = 0.0
     matching: float = 0.0  # with reading the transcripts and finding the pauses
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{key: own + getattr(other, key) for key, own in vars(self).items()})
+        sums = {key: x + getattr(other, key) for key, x in vars(self).items() if key != "dropped"}
+        return Tally(**sums, dropped={x: self.dropped[x] + other.dropped[x] for x in Reason})
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -48,7 +48,8 @@ class Tally:
         }
 
     def describe(self) -> str:
-        dropped = self.dropped.total()
+        dropped = sum(self.dropped.values())
+        reasons = sorted(self.dropped.items(), key=lambda pair: -pair[1])
         total, matched = self.kept + dropped, self.recordings - self.pseudo_labelled - self.failed
 
         def amount(seconds: float) -> str:
@@ -60,7 +61,7 @@ class Tally:
             f"pseudo-labelled, {self.failed:,} failed.",
             f"Kept {amount(self.kept)} in {self.segments:,} segment{'s' * (self.segments != 1)}.",
             f"Dropped {amount(dropped)}{':' if dropped else '.'}",
-            *(f"  {amount(x)} of {reason.value}" for reason, x in self.dropped.most_common()),
+            *(f"  {amount(x)} of {reason.value}" for reason, x in reasons if x > 0),
         ]
         if self.words:
             lines[1] += f" They hold {self.words_kept:,} of the transcripts' {self.words:,} words."

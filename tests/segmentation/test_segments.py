@@ -48,7 +48,7 @@ def cut(script, written=None, background=-60.0, **keys):
     for edge, (start, end) in product([t for x in found for t in (x.start, x.end)], spans):
         assert not start < edge < end, "a word is clipped"
     assert all(a.end <= b.start for a, b in pairwise(found))
-    assert tally.kept + tally.dropped.total() == pytest.approx(duration, abs=0.01)
+    assert tally.kept + sum(tally.dropped.values()) == pytest.approx(duration, abs=0.01)
     return found, tally
 
 
