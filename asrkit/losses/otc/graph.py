@@ -21,6 +21,7 @@ class StarWeights(NamedTuple):
 
     bypass: float = -math.inf
     self_loop: float = -math.inf
+    per_token: float = 0.0  # a bypass gains this too, for each token of its word
 
 
 NO_STARS = StarWeights()
@@ -101,7 +102,7 @@ class _Builder:
         """Add one utterance's states, and return the weight of each node at which it may end."""
         # To take a silence and to skip it are equally likely, at the start and after each word.
         choice = 0.0 if transcript.silence is None else LOG_HALF
-        bypass, self_loop = (weight + choice for weight in self.stars)
+        bypass, self_loop = self.stars.bypass + choice, self.stars.self_loop + choice
         starts = self.boundary(self.node(0), 0, transcript.silence, self_loop)
         for word, alternatives in enumerate(transcript.words):
             end = self.node(word + 1)
@@ -111,7 +112,8 @@ class _Builder:
                     self.arcs(token, TOKEN, word, sources, inner := self.node(word), weight)
                     sources, weight = [inner], 0.0
                 self.arcs(tokens[-1], TOKEN, word, sources, end, weight)
-            self.arcs(self.star, BYPASS, word, starts, end, bypass)
+            weight = bypass + self.stars.per_token * min(map(len, alternatives))
+            self.arcs(self.star, BYPASS, word, starts, end, weight)
             starts = self.boundary(end, word + 1, transcript.silence, self_loop)
         return dict.fromkeys(starts, choice)
 
