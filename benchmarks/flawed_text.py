@@ -25,21 +25,28 @@ RUNS = ["ctc-clean", "otc-clean", "ctc-flawed", "otc-flawed"]
 SHARE_OF_EACH_ERROR = 1 / 6
 
 
-def spoilt(text: str, vocabulary: list[str], draws: random.Random) -> str:
+def spoil_words(
+    text: str, others: list[str], share: float, draws: random.Random
+) -> list[tuple[str, str]]:
+    """Each word with its kind of error, which has that `share`. A missing word is empty."""
     words = []
     for word in text.split():
-        while (other := draws.choice(vocabulary)) == word:
+        while (other := draws.choice(others)) == word:
             pass
-        errors = [[], [other], [word, other]]
-        draw = int(draws.random() / SHARE_OF_EACH_ERROR)
-        words += errors[draw] if draw < len(errors) else [word]
-    return " ".join(words)
+        errors = [[("", "missing")], [(other, "wrong")], [(word, "right"), (other, "extra")]]
+        draw = int(draws.random() / share)
+        words += errors[draw] if draw < len(errors) else [(word, "right")]
+    return words
 
 
 def write_spoilt(data: Path, seed: int, file: Path) -> None:
     rows, draws = [*open_corpus(data)], random.Random(seed)
     vocabulary = sorted({word for row in rows for word in row.text.split()})
-    flawed = (row._replace(text=spoilt(row.text, vocabulary, draws)) for row in rows)
+    texts = (spoil_words(row.text, vocabulary, SHARE_OF_EACH_ERROR, draws) for row in rows)
+    flawed = (
+        row._replace(text=" ".join(word for word, _ in text if word))
+        for row, text in zip(rows, texts, strict=True)
+    )
     file.write_bytes(b"".join(map(manifest_line, flawed)))
 
 

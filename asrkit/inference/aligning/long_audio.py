@@ -1,10 +1,10 @@
 """Cut a recording and its text into chunks that can be aligned, and join their alignments."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import NamedTuple
 
 import regex
@@ -20,6 +20,7 @@ ANCHOR_WORDS = 3  # in a row; fewer agree by chance
 LEAST_ANCHORED = 0.05  # of the words of the shorter side; less is another recording's text
 PASSAGE_WORDS = 4  # by which the two sides differ between anchors
 MARGIN = 0.5  # the most seconds beside an anchor's first or last word
+LONG_PAUSE = 3.0  # seconds. No chunk spans one that it need not, or words would stray into it
 
 
 class Cut(NamedTuple):
@@ -32,7 +33,7 @@ class Cut(NamedTuple):
 def cut_at_anchors(utterance: Utterance, heard: Sequence[Word], window: float) -> list[Utterance]:
     """Chunks of up to `window` seconds, or longer where text and hypothesis do not agree.
 
-    They cover all the audio and all the text. There are none if the two hardly agree anywhere.
+    They cover all the speech and all the text. There are none if the two hardly agree anywhere.
     """
     if not (cuts := anchor_cuts(utterance, heard)):
         return []
@@ -47,10 +48,13 @@ def cut_at_anchors(utterance: Utterance, heard: Sequence[Word], window: float) -
         best = next((n for n in range(first, high) if cuts[n].is_required), best)
         chosen.append(cuts[best])
         first = best + 1
-    return [
-        utterance.part(a.time, b.time)._replace(text=utterance.text[a.place : b.place].strip())
-        for a, b in pairwise(chosen)
-    ]
+    chunks, starts = [], [word.start or 0.0 for word in heard]
+    for (start, first, *_), (end, stop, *_) in pairwise(chosen):
+        if own := heard[bisect_left(starts, start) : bisect_left(starts, end)]:
+            start = max(start, (own[0].start or 0.0) - LONG_PAUSE)
+            end = min(end, (own[-1].end or 0.0) + LONG_PAUSE)
+        chunks.append(utterance.part(start, end)._replace(text=utterance.text[first:stop].strip()))
+    return chunks
 
 
 def anchor_cuts(utterance: Utterance, heard: Sequence[Word]) -> list[Cut]:
@@ -67,18 +71,20 @@ def anchor_cuts(utterance: Utterance, heard: Sequence[Word]) -> list[Cut]:
     ends = [0.0, *(word.end or 0.0 for word in heard)]
     starts = [*(word.start or 0.0 for word in heard), utterance.duration]
 
-    def cut(unit: int, word: int, low: float = 0.0, high: float = math.inf) -> Cut:
-        """Before a unit of the text, in the pause before a word of the hypothesis."""
-        middle = (ends[word] + starts[word]) / 2
-        return Cut(min(max(low, middle), high), places[unit], starts[word] - ends[word])
+    def around(unit: int, word: int, is_required: bool = False) -> tuple[Cut, Cut]:
+        """Before a unit of the text, at either end of the pause before a word that was heard."""
+        middle, pause = (ends[word] + starts[word]) / 2, starts[word] - ends[word]
+        cut = Cut(middle, places[unit], pause, is_required or pause > LONG_PAUSE)
+        early, late = min(middle, ends[word] + MARGIN), max(middle, starts[word] - MARGIN)
+        return cut._replace(time=early), cut._replace(time=late)
 
     cuts = []
     for run, (before, after) in zip(anchors, pairwise(is_passage), strict=True):
-        (unit, word), *inner = ((x.reference.start, x.hypothesis.start) for x in run)
-        cuts.append(cut(unit, word, low=starts[word] - MARGIN)._replace(is_required=before))
-        cuts += starmap(cut, inner)
-        unit, word = run[-1].reference.stop, run[-1].hypothesis.stop
-        cuts.append(cut(unit, word, high=ends[word] + MARGIN)._replace(is_required=after))
+        cuts.append(around(run[0].reference.start, run[0].hypothesis.start, before)[1])
+        for match in run[1:]:
+            early, late = around(match.reference.start, match.hypothesis.start)
+            cuts += [early, late] if late.is_required else [late]
+        cuts.append(around(run[-1].reference.stop, run[-1].hypothesis.stop, after)[0])
     return cuts
 
 
@@ -99,7 +105,7 @@ def units(text: str) -> Iterator[tuple[int, str]]:
 
 
 def is_alignable(chunk: Utterance) -> bool:
-    return 0 < chunk.duration <= LONGEST_UTTERANCE_SECONDS
+    return bool(chunk.text) and 0 < chunk.duration <= LONGEST_UTTERANCE_SECONDS
 
 
 def joined(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, pairwise
 
 from torch import Tensor
 
@@ -41,11 +42,14 @@ class Aligner:
                 raise RowError(TOO_SHORT)
         else:
             words = [part for word in words for part in split_unspaced(tokenizer, tokens, *word)]
-            transcript = pronunciations(tokenizer, tokens, words)
+            transcript, ends = pronunciations(tokenizer, tokens, words)
             if (found := self.head.align_words(encoded, transcript, self.stars)) is None:
                 raise RowError(TOO_SHORT)
             path, spans, self_loops = found
-            words = [(word, span) for (word, _), span in zip(words, spans, strict=True)]
+            words = [
+                (word, slice(spans[first].start, spans[end - 1].stop))
+                for (word, _), (first, end) in zip(words, pairwise([0, *ends]), strict=True)
+            ]
         frame, seconds = self.bundle.model.frame_seconds, samples / self.bundle.model.sample_rate
         untranscribed = [
             Span(*(round(min(n * frame, seconds), 3) for n in (frames.start, frames.stop)))
@@ -57,14 +61,16 @@ class Aligner:
 
 def pronunciations(
     tokenizer: Tokenizer, tokens: list[int], words: list[tuple[str, slice]]
-) -> Pronunciations:
-    """Each word's slice of `tokens`, or all that a lexicon has for it."""
-    each = []
-    for word, span in words:
-        entries = tokenizer.pronunciations(word).words if tokenizer.has_alternatives else []
-        each.append(entries[0] if len(entries) == 1 else [tokens[span]])
-    silence = tokenizer.pronunciations("").silence if tokenizer.has_alternatives else None
-    return Pronunciations(each, silence)
+) -> tuple[Pronunciations, list[int]]:
+    """Each word's slice of `tokens`, or all that a lexicon has for it, and where each word ends.
+
+    A written word, such as "twenty-one", may be several words of a lexicon.
+    """
+    if not tokenizer.has_alternatives:
+        return Pronunciations([[tokens[span]] for _, span in words]), [*range(1, len(words) + 1)]
+    each = [tokenizer.pronunciations(word).words or [[tokens[span]]] for word, span in words]
+    transcript = Pronunciations([*chain(*each)], tokenizer.pronunciations("").silence)
+    return transcript, [*accumulate(map(len, each))]
 
 
 def spell_out(

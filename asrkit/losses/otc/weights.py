@@ -32,7 +32,7 @@ class StarSchedule:
 
 def alignment_weights(tokens: int) -> StarWeights:
     """For the best path under a trained model."""
-    return StarWeights(math.log(tokens) - 10, math.log(tokens) - 4)
+    return StarWeights(math.log(tokens) - 6, math.log(tokens) - 4)
 
 
 def _decayed(weight: Weight, auto: float, factor: float) -> float:

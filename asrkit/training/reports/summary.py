@@ -79,6 +79,11 @@ def log_start(
         log.info(f"Speed      {', '.join(fast_paths)}")
     log_steps(module)
     corpora.warn_of_repeats()
+    if config.loss.get("otc") and len(model.heads) > 1:
+        log.warning(
+            "loss.otc is for the CTC head alone, so the other head learns the text with its flaws. "
+            "For flawed text, train with heads=ctc."
+        )
     if module.objective.skips_short:
         warn_of_crowded_frames(planned, model.frame_seconds, isinstance(tokenizer, Lexicon))
 
@@ -123,7 +128,7 @@ def warn_of_crowded_frames(planned: PlannedEpochs, frame_seconds: float, are_pho
         remedy = "a lower model.encoder.subsampling" if are_phones else "a larger vocabulary"
         log.warning(
             f"About {fraction:.0%} of the utterances have more tokens than frames, so the CTC loss "
-            f"will leave them out. Use {remedy} or encoder=conformer."
+            f"cannot fit their text. Use {remedy} or encoder=conformer."
         )
 
 
