@@ -3,13 +3,16 @@
     python -m benchmarks.flawed_text FOLDER TRAIN DEV [--seeds N] [--jobs N] [RUN...] [KEY=VALUE...]
 
 A RUN is ctc-clean, otc-clean, ctc-flawed or otc-flawed. The keys name the recipe, such as
-experiment=digits. One draw for each word deletes it, replaces it or adds a word after it, each a
-sixth of the time. New words are drawn uniformly from the corpus's vocabulary. Each seed spoils
-other words. FOLDER keeps the runs, so the same command again resumes them.
+experiment=digits, or --config does. One draw for each word deletes it, replaces it or adds a word
+after it, each a sixth of the time. New words are drawn uniformly from the corpus's vocabulary. Each
+seed spoils other words. FOLDER keeps the runs, so the same command again resumes them.
+
+With --predicted, there is also ctc-pseudo, which trains on a teacher's hypotheses, unfiltered.
 """
 
 import argparse
 import csv
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -39,24 +42,32 @@ def spoil_words(
     return words
 
 
+def spoilt(text: str, vocabulary: list[str], draws: random.Random) -> str:
+    return " ".join(x for x, _ in spoil_words(text, vocabulary, SHARE_OF_EACH_ERROR, draws) if x)
+
+
+def write_pseudo_labels(predicted: Path, file: Path) -> None:
+    rows = map(json.loads, predicted.read_bytes().splitlines())
+    file.write_text("".join(json.dumps(row | {"text": row["pred_text"]}) + "\n" for row in rows))
+
+
 def write_spoilt(data: Path, seed: int, file: Path) -> None:
     rows, draws = [*open_corpus(data)], random.Random(seed)
     vocabulary = sorted({word for row in rows for word in row.text.split()})
-    texts = (spoil_words(row.text, vocabulary, SHARE_OF_EACH_ERROR, draws) for row in rows)
-    flawed = (
-        row._replace(text=" ".join(word for word, _ in text if word))
-        for row, text in zip(rows, texts, strict=True)
-    )
+    flawed = (row._replace(text=spoilt(row.text, vocabulary, draws)) for row in rows)
     file.write_bytes(b"".join(map(manifest_line, flawed)))
 
 
 def train(options: argparse.Namespace, keys: list[str], name: str, seed: int) -> list[float]:
     """The last model's WER and CER, and the words bypassed near the end, in percent."""
     loss, text = name.split("-")
-    data = options.folder / f"flawed-{seed}.jsonl" if text == "flawed" else options.train
+    own = {"flawed": f"flawed-{seed}.jsonl", "pseudo": "pseudo.jsonl"}
+    data = options.folder / own[text] if text in own else options.train
     run = options.folder / f"{name}-{seed}"
     keys = [*keys, f"data.train={data}", f"data.val={options.dev}", f"loss.otc={loss == 'otc'}"]
-    asrkit("train", "heads=ctc", *keys, f"seed={seed}", f"run_dir={run}")
+    file = options.config
+    flags = ["--config-dir", file.parent, "--config-name", file.stem] if file else []
+    asrkit("train", *flags, "heads=ctc", *keys, f"seed={seed}", f"run_dir={run}")
     with (run / "metrics.csv").open() as file:
         steps = [*csv.DictReader(file)]
     last = {key: float(x) for step in steps for key, x in step.items() if x}
@@ -74,12 +85,19 @@ def main() -> None:
     parser.add_argument("words", nargs="*", metavar="RUN")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="a recipe of your own")
+    parser.add_argument(
+        "--predicted", type=Path, help="from `asrkit transcribe TEACHER TRAIN --format manifest`"
+    )
     options = parser.parse_intermixed_args()
     keys = [word for word in options.words if "=" in word]
-    names = [word for word in options.words if "=" not in word] or RUNS
-    if unknown := set(names) - set(RUNS):
+    runs = [*RUNS, "ctc-pseudo"] if options.predicted else RUNS
+    names = [word for word in options.words if "=" not in word] or runs
+    if unknown := set(names) - set(runs):
         parser.error(f"there is no run {min(unknown)}")
     options.folder.mkdir(parents=True, exist_ok=True)
+    if options.predicted:
+        write_pseudo_labels(options.predicted, options.folder / "pseudo.jsonl")
     seeds = range(options.seeds)
     for seed in seeds:
         if not (file := options.folder / f"flawed-{seed}.jsonl").exists():

@@ -65,6 +65,7 @@ hydra:
         tokenizer.lexicon        a pronunciation lexicon or lang folder, for phones with heads=ctc
         loss.intermediate_ctc    the weight of InterCTC
         loss.consistency         the weight of CR-CTC
+        loss.otc                 true for OTC in CTC's place, where the text is flawed
         model.augment            SpecAugment's keys; null turns it off
 
       ${hydra.help.footer}

@@ -51,12 +51,15 @@ def test_the_share_is_of_the_words_whatever_the_views_and_ranks(
 
 
 def test_a_resumed_run_ends_as_one_that_never_stopped(train, tmp_path):
-    keys = *OTC, "loss.bypass_decay=0.1"
-    assert train(*keys, f"run_dir={tmp_path / 'whole'}").returncode == 0
-    assert "step 1" in train(*keys, "trainer.max_time=00:00:00:00").stderr
-    assert "Resuming from step 1" in train(*keys).stderr
-    ours, theirs = (load_bundle(tmp_path / x / "last.safetensors") for x in ("run", "whole"))
-    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=0)
+    keys = *OTC, "loss.bypass_decay=0.1", "checkpoint.every_n_steps=2"
+    assert train(*keys).returncode == 0
+    run, whole = tmp_path / "run", load_bundle(tmp_path / "run/last.safetensors").model
+    shares = logged(run, "train/bypassed_share")
+    assert shares[-1] > shares[0]
+    (run / "previous.ckpt").replace(run / "last.ckpt")
+    assert "Resuming from step 2" in train(*keys).stderr
+    resumed = load_bundle(run / "last.safetensors").model
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 def test_a_hybrid_is_told_that_its_other_head_learns_the_flaws(train):
