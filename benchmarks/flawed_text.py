@@ -65,9 +65,10 @@ def train(options: argparse.Namespace, keys: list[str], name: str, seed: int) ->
     data = options.folder / own[text] if text in own else options.train
     run = options.folder / f"{name}-{seed}"
     keys = [*keys, f"data.train={data}", f"data.val={options.dev}", f"loss.otc={loss == 'otc'}"]
-    file = options.config
-    flags = ["--config-dir", file.parent, "--config-name", file.stem] if file else []
-    asrkit("train", *flags, "heads=ctc", *keys, f"seed={seed}", f"run_dir={run}")
+    recipe = options.config
+    flags = ["--config-dir", recipe.parent, "--config-name", recipe.stem] if recipe else []
+    command = ["finetune", options.finetune] if options.finetune else ["train", "heads=ctc"]
+    asrkit(*command, *flags, *keys, f"seed={seed}", f"run_dir={run}")
     with (run / "metrics.csv").open() as file:
         steps = [*csv.DictReader(file)]
     last = {key: float(x) for step in steps for key, x in step.items() if x}
@@ -86,6 +87,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="a recipe of your own")
+    parser.add_argument("--finetune", metavar="MODEL", help="a CTC model to start from")
     parser.add_argument(
         "--predicted", type=Path, help="from `asrkit transcribe TEACHER TRAIN --format manifest`"
     )

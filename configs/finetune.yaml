@@ -61,7 +61,7 @@ loss:
   otc: false
   bypass_weight: auto
   self_loop_weight: auto
-  bypass_decay: 0.62
+  bypass_decay: 0.8
   self_loop_decay: 1.0
   sigma: null  # null is 0.02 for a TDT
   omega: null  # null is 0.1 for a TDT

@@ -69,7 +69,7 @@ LATER_KEYS: dict[str, Any] = {
     "scoring": {"normalize": "auto", "substitutions": None},
     "loss": {"prune": None, "intermediate_ctc": 0.0, "consistency": 0.0, "ctc_backend": "auto"}
     | {"otc": False, "bypass_weight": "auto", "self_loop_weight": "auto"}
-    | {"bypass_decay": 0.62, "self_loop_decay": 1.0},
+    | {"bypass_decay": 0.8, "self_loop_decay": 1.0},
 }
 
 

@@ -9,5 +9,5 @@ loss:
   otc: false  # OTC in CTC's place, for transcripts with wrong, missing or extra words
   bypass_weight: auto  # of OTC's arcs: auto follows the vocabulary's size, and null leaves them out
   self_loop_weight: auto
-  bypass_decay: 0.62  # the share of each weight that is left at the end of the run
+  bypass_decay: 0.8  # the share of each weight that is left at the end of the run
   self_loop_decay: 1.0
