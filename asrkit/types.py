@@ -79,6 +79,7 @@ class Pronunciations:
 
     words: list[list[list[int]]]  # each word's one or more token sequences, none of them empty
     silence: int | None = None  # a token that may come at the start and after each word
+    spaces: frozenset[int] = frozenset()  # the tokens that mark a word's start and spell nothing
 
 
 @dataclass(frozen=True)

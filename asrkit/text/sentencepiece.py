@@ -256,7 +256,9 @@ def word_by_word(tokens: list[int], pieces: Sequence[str]) -> Pronunciations:
         or piece.startswith(WORD_START)
         or (UNSPACED.match(piece) and pieces[n - 1] != WORD_START)
     ]
-    return Pronunciations([[tokens[a:b]] for a, b in pairwise([*starts, len(tokens)])])
+    words = [[tokens[a:b]] for a, b in pairwise([*starts, len(tokens)])]
+    spaces = frozenset(tokens[n] for n in starts if pieces[n] == WORD_START)
+    return Pronunciations(words, spaces=spaces)
 
 
 def with_words(pieces: Sequence[str], texts: Sequence[str], size: int) -> list[str]:

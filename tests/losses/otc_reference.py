@@ -35,9 +35,9 @@ def readings(transcript, stars, limit):
         if word == len(transcript.words):
             yield labels, weight, counts
             return
-        yield from before_silence(
-            word + 1, starred, weight + stars.bypass, (bypasses + 1, self_loops)
-        )
+        spellings = ([x for x in y if x not in transcript.spaces] for y in transcript.words[word])
+        bypass = stars.bypass + stars.per_token * (min(map(len, spellings)) or 1)
+        yield from before_silence(word + 1, starred, weight + bypass, (bypasses + 1, self_loops))
         for tokens in transcript.words[word]:
             yield from before_silence(word + 1, (*labels, *tokens), weight, counts)
 
@@ -71,9 +71,11 @@ def random_batch(seed, frames=(5, 0, 3, 4), words=(2, 0, 3, 1), most_alternative
         return [draw.choices(range(BLANK), k=draw.randint(1, 3)) for _ in range(count)]
 
     silence = 0 if seed % 2 else None
-    transcripts = [Pronunciations([word() for _ in range(n)], silence) for n in words]
+    spaces = frozenset([1] if seed % 3 else [])
+    transcripts = [Pronunciations([word() for _ in range(n)], silence, spaces) for n in words]
     is_on = seed % 8 < 4, seed % 4 < 2
-    stars = StarWeights(*(draw.uniform(-2, 1) if on else -math.inf for on in is_on))
+    weights = [draw.uniform(-2, 1) if on else -math.inf for on in is_on]
+    stars = StarWeights(*weights, per_token=draw.uniform(-1, 0))
     generator = torch.Generator().manual_seed(seed)
     logits = 2 * torch.randn(len(frames), max(frames), BLANK + 1, generator=generator)
     return Padded(logits, torch.tensor(frames)), transcripts, stars

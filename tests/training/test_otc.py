@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from asrkit.checkpoint.load import load_bundle
-from asrkit.losses.otc.graph import StarWeights
+from asrkit.losses.otc.graph import BYPASS, Graphs, StarWeights
 from asrkit.losses.otc.weights import StarSchedule
+from asrkit.text.sentencepiece import SentencePieceTokenizer
 from tests.helpers import assert_refused, metrics
 
 OTC = "heads=ctc", "loss.otc=true", "loss.ctc_backend=torch", "trainer.log_every_n_steps=1"
@@ -29,6 +30,14 @@ def test_no_default_rewards_a_star(tokens, progress):
     bypass, self_loop, per_token = StarSchedule().star_weights(tokens, progress)
     assert per_token < 0
     assert max(bypass + per_token, self_loop) - math.log(tokens) < 0
+
+
+@pytest.mark.parametrize(("kind", "lengths"), [("char", [3, 5]), ("word", [1, 1])])
+def test_a_bypass_costs_by_the_tokens_that_spell_its_word(kind, lengths):
+    tokenizer = SentencePieceTokenizer.train(9 * ["one three"], kind=kind, size=64)
+    stars = StarWeights(bypass=0.0, per_token=-1.0)
+    graphs = Graphs.of([tokenizer.pronunciations("one three")], len(tokenizer), stars)
+    assert (-graphs.weights[graphs.kinds == BYPASS]).tolist() == lengths
 
 
 def test_with_both_arcs_off_a_run_is_that_of_ctc(train, tmp_path):

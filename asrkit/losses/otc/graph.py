@@ -21,7 +21,7 @@ class StarWeights(NamedTuple):
 
     bypass: float = -math.inf
     self_loop: float = -math.inf
-    per_token: float = 0.0  # a bypass gains this too, for each token of its word
+    per_token: float = 0.0  # a bypass gains this too, for each token that spells its word
 
 
 NO_STARS = StarWeights()
@@ -112,7 +112,8 @@ class _Builder:
                     self.arcs(token, TOKEN, word, sources, inner := self.node(word), weight)
                     sources, weight = [inner], 0.0
                 self.arcs(tokens[-1], TOKEN, word, sources, end, weight)
-            weight = bypass + self.stars.per_token * min(map(len, alternatives))
+            length = min(sum(x not in transcript.spaces for x in tokens) for tokens in alternatives)
+            weight = bypass + self.stars.per_token * max(1, length)
             self.arcs(self.star, BYPASS, word, starts, end, weight)
             starts = self.boundary(end, word + 1, transcript.silence, self_loop)
         return dict.fromkeys(starts, choice)

@@ -8,9 +8,9 @@ from asrkit.losses.otc.graph import StarWeights
 from asrkit.settings import Fraction
 
 Weight = float | Literal["auto"] | None  # None leaves the arc out
-# A bypass costs this much more than to guess each token of its word. Below 1, a weak model learns
-# to emit blanks and bypass everything.
-BYPASS_FACTOR = 1.25
+# A bypass costs this many times as much as to guess each token of its word. Below 1, a weak model
+# learns to emit blanks and bypass everything.
+BYPASS_FACTOR = 1.5
 SELF_LOOP_COST = 1.2
 
 
