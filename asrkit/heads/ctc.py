@@ -42,6 +42,15 @@ class CtcOptions(StarSchedule):
         for key in (x.name for x in fields(StarSchedule) if not self.otc):
             if getattr(self, key) != getattr(StarSchedule, key):
                 raise UserError(f"loss.{key} has no effect without loss.otc=true. Add that.")
+        for weight, decay in (
+            ("bypass_weight", "bypass_decay"),
+            ("self_loop_weight", "self_loop_decay"),
+        ):
+            is_changed = getattr(self, decay) != getattr(StarSchedule, decay)
+            if is_changed and getattr(self, weight) is None:
+                raise UserError(
+                    f"loss.{decay} has no effect beside loss.{weight}=null. Leave one out."
+                )
 
 
 class Ctc(Head):

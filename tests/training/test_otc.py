@@ -82,6 +82,7 @@ def test_a_hybrid_is_told_that_its_other_head_learns_the_flaws(train):
         (["loss.bypass_weight=-3"], "no effect without loss.otc=true"),
         (["heads=transducer", "loss.otc=true"], "loss.otc"),
         (["loss.otc=true", "loss.bypass_decay=2"], "loss.bypass_decay"),
+        (["loss.otc=true", "loss.bypass_weight=null", "loss.bypass_decay=0.3"], "no effect beside"),
         (["loss.otc=true", "loss.self_loop_weight=high"], "loss.self_loop_weight"),
         (["loss.otc=true", "loss.bypass_weight=inf"], "loss.bypass_weight"),
     ],
