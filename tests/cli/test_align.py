@@ -89,6 +89,15 @@ def test_a_long_row_with_another_text_is_named_and_the_rest_are_written(align, r
     assert (failed["words"], found["text"]) == ([], rows[0]["text"])
 
 
+def test_a_long_row_may_have_an_empty_text_as_a_short_one_may(align, recording):
+    path, rows = recording
+    [short, long], _ = align(
+        [rows[0] | {"text": ""}, {"audio_filepath": path, "text": ""}], "--otc"
+    )
+    assert short["words"] == long["words"] == []
+    assert long["untranscribed"][-1]["end"] > rows[-1]["offset"]
+
+
 def test_otc_marks_a_wrong_word_and_a_missing_one(align, recording):
     row = recording[1][0]
     first, _, *rest = row["text"].split()

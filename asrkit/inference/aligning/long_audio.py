@@ -1,6 +1,5 @@
 """Cut a recording and its text into chunks that can be aligned, and join their alignments."""
 
-import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -35,6 +34,8 @@ def cut_at_anchors(utterance: Utterance, heard: Sequence[Word], window: float) -
 
     They cover all the speech and all the text. There are none if the two hardly agree anywhere.
     """
+    if not utterance.text:  # no mismatch: as in a short row, there is only nothing to align
+        return [utterance]
     if not (cuts := anchor_cuts(utterance, heard)):
         return []
     cuts.append(Cut(utterance.duration, len(utterance.text), is_required=True))
