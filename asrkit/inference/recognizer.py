@@ -303,9 +303,10 @@ class Recognizer:
         rows: Sequence[int],
         work: Callable[[Utterance], Result],
         title: str,
-        differing: set[str],
+        differing: set[str] | None = None,
     ) -> dict[int, Result | UserError]:
         """Shard `rows` across the ranks, and return the results of all of them in row order."""
+        differing = set() if differing is None else differing
         results: dict[int, Result | UserError] = {}
         done = self.journal.recall(data, rows, differing)
         rows = [row for row in rows if row not in done]

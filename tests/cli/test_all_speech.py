@@ -153,6 +153,11 @@ def test_clips_can_be_prepared_and_transcribed_by_key(recognizer, call):
     ]
 
 
+def test_for_each_takes_its_released_arguments(recognizer, test_data):
+    dataset = recognizer.dataset_of([corpus := open_corpus(test_data / "digits/dev")])
+    assert recognizer.for_each(dataset, [1], lambda x: x.text, "Reading") == {1: corpus[1].text}
+
+
 def test_check_notes_a_call_and_splits_it_into_rows_with_ids_of_their_own(cli, call, tmp_path):
     row = {"audio_filepath": str(call[0]), "text": "one", "id": "c"}
     manifest, good = write_rows(tmp_path / "m.jsonl", [row]), tmp_path / "good.jsonl"
