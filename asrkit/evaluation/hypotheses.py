@@ -117,9 +117,13 @@ def _row(utterance: Utterance, hypothesis: str, keys: Json) -> Row:
     return Row(utterance, hypothesis, part, fault, audio)
 
 
+def _without_errors(rows: list[Row]) -> list[Row]:
+    return [x for x in rows if not (x.utterance.fields or {}).keys() & {"errors", "wer"}]
+
+
 def _refuse_pseudo_labels(rows: list[Row]) -> None:
     """For audio with no reference, asrkit writes a confidence, no errors, and one text twice."""
-    uncounted = [x for x in rows if not (x.utterance.fields or {}).keys() & {"errors", "wer"}]
+    uncounted = _without_errors(rows)
     if uncounted and all(
         "confidence" in (x.utterance.fields or {}) and x.utterance.text == comparable(x.hypothesis)
         for x in uncounted
@@ -169,6 +173,12 @@ def _warnings(rows: list[Row], skipped: int) -> Iterator[str]:
         yield (
             'Every hypothesis equals its reference. If "text" holds pseudo-labels from this '
             "system, the score says nothing."
+        )
+    uncounted = (x.utterance for x in _without_errors(rows))
+    if any(x.offset and "confidence" in (x.fields or {}) for x in uncounted):
+        yield (
+            "If `asrkit segment` wrote these rows, the score flatters its model: each text is a "
+            "pseudo-label, or was kept for agreeing with the hypothesis."
         )
     named = (x for x in rows if x.utterance.has_own_id or x.utterance.audio)
     times = Counter((x.utterance.unique_id, x.utterance.text, x.part, x.task) for x in named)

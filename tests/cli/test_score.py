@@ -141,7 +141,9 @@ def test_pseudo_labels_do_not_pass_for_a_perfect_system(score):
     assert_refused(score(counted[:3] + labels[3:]), "a.jsonl:4", "1 of the 4")
     assert "equals its reference" in score(counted).stdout
     assert "equals its reference" in score(without(labels, "confidence"), "--json").stderr
-    assert score([labels[0] | {"pred_text": "oh"}, *labels[1:]]).returncode == 0
+    mixed = [labels[0] | {"pred_text": "oh"}, *labels[1:]]
+    assert (score(mixed).returncode, "flatters" in score(mixed).stdout) == (0, False)
+    assert "flatters its model" in score([row | {"offset": 2} for row in mixed]).stdout
 
 
 def test_the_difference_in_figures_and_in_words(score, scored):
