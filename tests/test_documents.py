@@ -15,6 +15,7 @@ import pytest
 from asrkit.checkpoint.build import build_meta_model
 from asrkit.config.composition import compose, resolve
 from asrkit.config.overrides import fix_override
+from asrkit.data.index import open_corpus
 from asrkit.training.config import RunConfig
 from asrkit.training.objective import Objective
 from tests.checkpoint.transformers_files import write_parakeet
@@ -64,6 +65,23 @@ def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
     for code in blocks(page, "python"):
         subprocess.run([sys.executable, "-c", code], check=True)
     assert ran >= 4
+
+
+def test_the_way_from_recordings_to_a_model(cli, speech, test_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    recordings = sorted({row.audio for row in open_corpus(test_data / "digits/dev")})
+    for folder, recording in zip(["talks", "held-out"], recordings, strict=False):
+        Path(folder).mkdir()
+        shutil.copy(recording, folder)
+    shutil.copy(speech, "test.jsonl")
+    teacher = test_data / "nemo/fastconformer_hybrid.nemo"  # which knows the digits
+    for words in commands(ROOT / "docs/recordings.md"):
+        arguments = [teacher if word.startswith("nvidia/") else word for word in words[1:]]
+        result = cli(*arguments, *SHORT[: 2 * (words[1] == "train")])
+        assert result.returncode == 0, (words, result.stderr)
+    assert read_rows(tmp_path / "train.jsonl")
+    assert "student.jsonl less teacher.jsonl" in result.stdout
 
 
 @pytest.mark.slow

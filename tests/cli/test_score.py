@@ -142,8 +142,9 @@ def test_pseudo_labels_do_not_pass_for_a_perfect_system(score):
     assert "equals its reference" in score(counted).stdout
     assert "equals its reference" in score(without(labels, "confidence"), "--json").stderr
     mixed = [labels[0] | {"pred_text": "oh"}, *labels[1:]]
-    assert (score(mixed).returncode, "flatters" in score(mixed).stdout) == (0, False)
-    assert "flatters its model" in score([row | {"offset": 2} for row in mixed]).stdout
+    assert "flatters its model" in score(mixed).stdout
+    uncut = score(without(mixed, "offset"))
+    assert (uncut.returncode, "flatters" in uncut.stdout) == (0, False)
 
 
 def test_the_difference_in_figures_and_in_words(score, scored):

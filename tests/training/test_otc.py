@@ -9,6 +9,7 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.losses.otc.graph import BYPASS, Graphs, StarWeights
 from asrkit.losses.otc.weights import StarSchedule
 from asrkit.text.sentencepiece import SentencePieceTokenizer
+from benchmarks.flawed_text import write_spoilt
 from tests.helpers import assert_refused, metrics
 
 OTC = "heads=ctc", "loss.otc=true", "loss.ctc_backend=torch", "trainer.log_every_n_steps=1"
@@ -69,6 +70,17 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(train, tmp_path):
     assert "Resuming from step 2" in train(*keys).stderr
     resumed = load_bundle(run / "last.safetensors").model
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_defaults_learn_digits_of_which_half_are_flawed(cli, test_data, tmp_path):
+    digits, run = test_data / "digits", tmp_path / "run"
+    write_spoilt(digits / "train", 0, flawed := tmp_path / "flawed.jsonl")
+    places = f"data.train={flawed}", f"data.val={digits / 'dev'}", f"run_dir={run}"
+    result = cli("train", "experiment=digits", *OTC[:2], *places, "trainer.max_steps=500")
+    assert result.returncode == 0, result.stderr
+    assert logged(run, "val/wer")[-1] < 0.15  # it is about 0.08, and CTC's over 0.2
+    assert 0.05 < logged(run, "train/bypassed_share")[-1] < 0.4
 
 
 def test_a_hybrid_is_told_that_its_other_head_learns_the_flaws(train):
