@@ -30,7 +30,7 @@ class Aligner:
 
     def align(self, text: str, language: str | None, encoded: Tensor, samples: int) -> Transcript:
         """`encoded` (T, dim) is of so many `samples`. A text that cannot fit raises `RowError`."""
-        tokenizer, self_loops = self.bundle.tokenizer, []
+        tokenizer, self_loops = self.bundle.tokenizer, list[range]()
         tokens, words = spell_out(tokenizer, text, self.unknown, language)
         if tokens and all(map(tokenizer.is_space, tokens)):
             raise RowError(
