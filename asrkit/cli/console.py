@@ -27,4 +27,6 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--trust-code", action="store_true", help=meaning)
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+        if "." not in message.split()[0]:  # a key keeps its case
+            message = message[0].upper() + message[1:]
+        raise UserError(f"{message}. See `{self.prog} --help`.")

@@ -83,7 +83,7 @@ def test_boosting_and_nbest(cli, model, dev, tmp_path, beam):
         ("decoding.lm_weight=1", "without decoding.lm"),
         ("decoding.lm=absent.arpa", "absent.arpa"),
         ("decoding.window=0.1", "seconds from 1"),
-        ("scoring.normalize=case", "no key"),
+        ("scoring.normalize=case", "scoring.normalize has no effect without --format manifest"),
         ("--format=srt", "one recording"),
     ],
 )
