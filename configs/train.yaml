@@ -61,10 +61,8 @@ hydra:
         heads=                   hybrid (RNN-T and CTC), transducer (RNN-T), ctc, tdt, tdt_ctc,
                                  attention (a Transformer decoder) or attention_ctc
         features=                logmel, or precomputed for stored features in place of audio
-        tokenizer.size           of the SentencePiece model that is trained; or tokenizer.path
-        tokenizer.lexicon        a pronunciation lexicon or lang folder, for phones with heads=ctc
-        loss.intermediate_ctc    the weight of InterCTC
-        loss.consistency         the weight of CR-CTC
+        tokenizer.size           of a new SentencePiece model; or tokenizer.path, tokenizer.lexicon
+        loss.intermediate_ctc    the weight of InterCTC; loss.consistency is that of CR-CTC
         loss.otc                 true for OTC in CTC's place, where the text is flawed
         model.augment            SpecAugment's keys; null turns it off
 

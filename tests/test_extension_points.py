@@ -143,7 +143,7 @@ def test_an_export_says_that_it_leaves_a_third_head_out(cli, three_heads, tmp_pa
 class Letters:
     """A `Tokenizer` with a token for each character, and nothing of SentencePiece."""
 
-    kind, unknown_id, unknown_ids = "letters", 0, (0,)
+    kind, unknown_id, unknown_ids, has_alternatives = "letters", 0, (0,), False
 
     def __init__(self, serialized):
         self.serialized, self.pieces = serialized, ["?", " ", *serialized.decode()]

@@ -37,7 +37,7 @@ def align_graph(
     log_probs: Tensor, transcript: Pronunciations, stars: StarWeights
 ) -> WordAlignment | None:
     """As `align_ctc`, through any of each word's pronunciations and OTC's star arcs."""
-    emitted = log_probs.float().cpu()
+    emitted = log_probs.detach().float().cpu()
     graphs = Graphs.of([transcript], emitted.shape[1] - 1, stars)
     # Plain torch, since one utterance does not repay a kernel's compilation and self-test.
     [score], [states] = best_paths(Padded.stack([emitted]), graphs, TorchBackend())

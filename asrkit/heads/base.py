@@ -93,6 +93,7 @@ class Head(Protocol):
     gives_times: ClassVar[bool] = True  # if not, a head that does aligns its hypotheses
     can_rescore: ClassVar[bool] = False  # if so, it has `score`, for another head's n-best
     can_align_words: ClassVar[bool] = False  # if so, it has `align_words`
+    takes_lexicon: ClassVar[bool] = False  # if so, it learns pronunciations, and searches a trie
     format_version: ClassVar[int] = 1  # of a model file that holds it
 
     def __init__(self, module: Any) -> None: ...

@@ -60,6 +60,7 @@ class Ctc(Head):
     Options = CtcOptions
     alignment_priority = 2
     can_align_words = True
+    takes_lexicon = True
     title = "CTC"
 
     def __init__(self, module: nn.Module) -> None:

@@ -42,7 +42,7 @@ class Selector(Generic[Backend]):
         names = ["auto", *self.loaders]
         if name not in names:
             raise UserError(
-                f"There is no {self.loss} loss back end {name!r}. "
+                f"There is no {self.loss} back end {name!r}. "
                 f"Choose from {', '.join(names)}.{did_you_mean(str(name), names)}"
             )
         device = torch.empty(0, device=device).device  # "cuda" and "cuda:0" are one device
@@ -55,7 +55,7 @@ class Selector(Generic[Backend]):
         except UserError as error:
             fallback = self.loaders["torch"](device)
             reason = fallback.fallback_reason = _failure(name, device, error.__cause__ or error)
-            logger.warning("The %s loss will use its slower torch back end: %s.", self.loss, reason)
+            logger.warning("The %s will use its slower torch back end: %s.", self.loss, reason)
             return fallback
 
     def _load(self, device: torch.device, name: str) -> Backend:
@@ -65,7 +65,7 @@ class Selector(Generic[Backend]):
                 self.self_test(backend, device)
         except Exception as error:  # compilers and drivers fail with errors of every kind
             raise UserError(
-                f"The {self.loss} loss cannot start: {_failure(name, device, error)}. "
+                f"The {self.loss} cannot start: {_failure(name, device, error)}. "
                 "Choose the back end auto or torch."
             ) from error
         return backend

@@ -210,7 +210,7 @@ def test_a_wrong_kernel_is_one_warning(tmp_path, monkeypatch, caplog, right, wro
     programs = [replace(cuda.PROGRAM, source=source)]
     launcher = HostLauncher(build_library(tmp_path / "wrong.so", "-O0", programs=programs))
     loaders = select_backend.loaders | {"cuda": lambda _: cuda.CudaBackend(launcher)}
-    select = Selector("OTC", loaders, compare_with_torch)
+    select = Selector("OTC loss", loaders, compare_with_torch)
     monkeypatch.setitem(PREFERRED, "cpu", "cuda")
     with caplog.at_level(logging.WARNING):
         assert select(CPU).name == select(CPU).name == "torch"

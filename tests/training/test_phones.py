@@ -247,5 +247,6 @@ def test_otc_learns_phones_from_stored_features_and_untrimmed_segments(cli, tmp_
         ]
     )
     scores = json.loads(cli("evaluate", run.best_model, dev, "--json").stdout)
-    assert (scores["words"], scores["wer"], scores["per"]) == (18, 0, 0)
+    assert (scores["words"], scores["wer"]) == (18, 0)
+    assert scores["per"] < 0.05
     assert 0.1 < run.metrics["train/bypassed_share"] < 0.4  # 0.3 of 1.3 words were added

@@ -45,7 +45,7 @@ def compare_with_torch(backend: Backend, device: torch.device) -> None:
 
 
 select_backend = Selector[Backend](
-    "OTC",
+    "OTC loss",
     {
         "cuda": lambda device: CudaBackend(launcher(PROGRAM, device)),
         "numba": _load_numba,

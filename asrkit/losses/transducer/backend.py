@@ -28,4 +28,4 @@ LOADERS: dict[str, Callable[[torch.device], Backend]] = {
     "numba": _load_numba,
     "torch": TorchBackend,
 }
-select_backend = Selector("transducer", LOADERS, compare_with_torch)
+select_backend = Selector("transducer loss", LOADERS, compare_with_torch)

@@ -38,7 +38,8 @@ def takes_prompt(model: dict[str, Any]) -> bool:
 
 def refuse_other_heads(model: Any, remedy: str) -> None:
     """Only CTC sums over pronunciations, and has a search that keeps to a lexicon."""
-    if isinstance(model, dict) and (others := [x for x in HEADS if x != "ctc" and model.get(x)]):
+    unable = [name for name, kind in HEADS.items() if not kind.takes_lexicon]
+    if isinstance(model, dict) and (others := [*filter(model.get, unable)]):
         raise UserError(
             f"A lexicon needs a model whose only head is CTC, and this one has the head "
             f"{others[0]}. {remedy}."
