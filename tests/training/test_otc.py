@@ -72,7 +72,6 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(train, tmp_path):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_the_defaults_learn_digits_of_which_half_are_flawed(cli, test_data, tmp_path):
     digits, run = test_data / "digits", tmp_path / "run"
     write_spoilt(digits / "train", 0, flawed := tmp_path / "flawed.jsonl")
