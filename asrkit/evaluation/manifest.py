@@ -9,7 +9,7 @@ from asrkit.data.readers.nemo import manifest_line
 from asrkit.data.records import Skipped, Utterance
 from asrkit.errors import UserError
 from asrkit.evaluation.result import Result
-from asrkit.inference.transcript import Outcome, Transcript, mean_confidence
+from asrkit.inference.transcript import OF_A_HYPOTHESIS, Outcome, Transcript, mean_confidence
 from asrkit.limits import LONGEST_UTTERANCE_SECONDS
 from asrkit.logs import escape_controls
 from asrkit.metrics.error_counts import Score
@@ -17,11 +17,6 @@ from asrkit.text.prompts.fields import LANGUAGES, prompt_fields
 from asrkit.text.prompts.prompter import Prompter
 
 log = logging.getLogger(__name__)
-
-OF_A_HYPOTHESIS = {
-    *("pred_text", "confidence", "fault", "prompted", "words", "errors", "wer", "cer"),
-    *("normalizers", "ins_rate", "del_rate", "sub_rate"),  # NeMo adds the last three
-}
 
 
 def manifest_lines(

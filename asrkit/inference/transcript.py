@@ -13,6 +13,12 @@ from asrkit.text.lexicon import Lexicon
 from asrkit.text.tokenizer import text_of, words_of
 from asrkit.types import Hypothesis
 
+# The fields of a manifest's row that a new hypothesis outdates.
+OF_A_HYPOTHESIS = {
+    *("pred_text", "confidence", "fault", "prompted", "words", "errors", "wer", "cer"),
+    *("normalizers", "ins_rate", "del_rate", "sub_rate"),  # NeMo adds the last three
+}
+
 
 @dataclass(frozen=True)
 class Word:

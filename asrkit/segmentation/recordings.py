@@ -18,7 +18,7 @@ from asrkit.heads import default_aligner, heads_of
 from asrkit.inference.aligning.refusals import NO_ALIGNER
 from asrkit.inference.prompts import asks_for, to_transcribe
 from asrkit.inference.recognizer import Recognizer
-from asrkit.inference.transcript import Outcome, describe_fault
+from asrkit.inference.transcript import OF_A_HYPOTHESIS, Outcome, describe_fault
 from asrkit.segmentation.loose_text import Written, transcript_of
 from asrkit.segmentation.options import SegmentOptions
 from asrkit.segmentation.segments import Segment, find_segments
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 NAMED = 5  # recordings, in a message
 SECONDS_AT_ONCE = 2 * 3600  # for each rank: enough to batch short recordings by length
-OF_THE_WHOLE = ("words", "errors", "wer", "fault")  # fields that would be wrong for a part of a row
 
 
 class Result(NamedTuple):
@@ -129,7 +128,7 @@ def _segmented(
 
 def _row(recording: Utterance, segment: Segment) -> Utterance:
     part = recording.part(segment.start, segment.end)
-    fields = {key: x for key, x in (recording.fields or {}).items() if key not in OF_THE_WHOLE}
+    fields = {key: x for key, x in (recording.fields or {}).items() if key not in OF_A_HYPOTHESIS}
     return part._replace(
         id=f"{part.id}-{round(1000 * segment.start):08}" if part.has_own_id else part.id,
         offset=round(part.offset, 6),

@@ -96,13 +96,15 @@ def test_a_rows_text_is_its_transcript_and_train_reads_the_moved_rows(
     sentences = talk[1][4:]
     text = " ".join(text for text, *_ in sentences).upper()
     row = {"id": "x", "audio_filepath": "good.wav", "offset": sentences[0][1], "text": text}
-    write_rows(folder / "whole.jsonl", [row | {"speaker": "ann", "lang": "en", "wer": 0.5}])
+    row |= {"speaker": "ann", "lang": "en", "wer": 0.5, "cer": 0.2}
+    write_rows(folder / "whole.jsonl", [row])
     result = cli("segment", model, "talks/whole.jsonl", "-o", "rows.jsonl")
     assert result.returncode == 0, result.stderr
     rows = read_rows(tmp_path / "rows.jsonl")
     assert f"in {len(rows)} segments" in result.stdout
     assert_cut_right(rows, [(text.upper(), *times) for text, *times in sentences])
     assert {(row["speaker"], row["lang"], "wer" in row) for row in rows} == {("ann", "en", False)}
+    assert not any("cer" in row for row in rows)
     assert len({row["id"] for row in rows}) == len(rows)
     moved = shutil.move("rows.jsonl", folder)
     assert json.loads(cli("check", moved, "--json").stdout)["utterances"] == len(rows)
