@@ -9,7 +9,7 @@ data:
   num_workers: 0
 
 decoding:
-  head: null  # transducer, attention or ctc; null is the first of those that the model has
+  head: null  # transducer, attention or ctc; null is the one that validated best, or the first
   beam: null  # null is 1, which is greedy; or 16 for a model of phones
   nbest: 1  # texts for each utterance, in jsonl
   window: null  # the longest piece of long audio, in seconds; null is what the model trained on

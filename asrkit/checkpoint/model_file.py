@@ -55,6 +55,7 @@ class ModelBundle:
     base: BaseModel | None = None
     path: Path | None = None  # from which it was read; never stored
     interpolation: float | None = None  # the weight of `step`'s model, if mixed with its base
+    default_head: str | None = None  # one that has validated better than the model's first
 
     def prompter(self, given: Mapping[str, str] | None = None) -> Prompter:
         """`given` has the fields for rows that lack them, which the model must take."""
@@ -84,6 +85,8 @@ class ModelBundle:
         }
         if self.tokenizer.kind != DEFAULT_KIND:
             header["tokenizer"] = self.tokenizer.kind
+        if self.default_head:
+            header["default_head"] = self.default_head
         tokenizer = torch.frombuffer(bytearray(self.tokenizer.serialized), dtype=torch.uint8)
         return json.dumps(header), {**base_weights(self.model), TOKENIZER_KEY: tokenizer}
 
@@ -104,7 +107,10 @@ class ModelBundle:
         check_value("step", step := header.get("step"), CountOrZero | None)
         check_value("interpolation", weight := header.get("interpolation"), Fraction | None)
         base = construct(BaseModel, header["base"], "base") if header.get("base") else None
-        return cls(model.eval(), tokenizer, header["model"], longest, (), step, base, path, weight)
+        if (head := header.get("default_head")) not in (None, *model.heads):
+            raise ValueError(f"it has no {head} head, which it names as its default")
+        facts = longest, (), step, base, path, weight, head
+        return cls(model.eval(), tokenizer, header["model"], *facts)
 
 
 def longest_of(*utterances: float | None) -> float | None:

@@ -1,7 +1,8 @@
 """Which of a run's keys the user has set, and which are asrkit's defaults."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import copy
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from asrkit.config.interpolation import unresolved
 from asrkit.config.run import Composed
 
 UNSET = "unset"
+LENGTHS = {"trainer.max_epochs", "trainer.max_steps"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Given:
     command: str
     keys: list[str]  # as overrides, or in the user's own config
     choices: dict[str, Any]  # by group
+    # By dotted key, what the corpus made the defaults when the run began.
+    defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, command: str, composed: Composed) -> Self:
@@ -27,10 +31,14 @@ class Given:
             return cls(command, [*map(str, config)], {})
         groups = GROUPS.keys() - (ARCHITECTURE if command == "finetune" else set())
         keys = (overrides | own) - groups
-        if overrides & (lengths := {"trainer.max_epochs", "trainer.max_steps"}):
-            keys |= lengths  # one replaces the other
+        if overrides & LENGTHS:
+            keys |= LENGTHS  # one replaces the other
         chosen = {group: choices.get(group) for group in sorted(groups & (overrides | own))}
         return cls(command, sorted(keys), chosen)
+
+    def sets(self, key: str) -> bool:
+        """Whether the user has given `key`, its section or, for a length, the other length."""
+        return any(is_among(x, self.keys) for x in (LENGTHS if key in LENGTHS else [key]))
 
     def keys_since(self, earlier: "Given | None", stored: Mapping[str, Any]) -> set[str]:
         """The keys that this command sets. A group sets none while its choice is as it was."""
@@ -50,6 +58,24 @@ class Given:
             return len(differing_values(values, stored).keys() - {*self.keys})
 
         return min([self.choices[group], None, *GROUPS[group]], key=distance)
+
+
+def is_among(key: str, keys: Collection[str]) -> bool:
+    """Itself, or a section that holds it."""
+    return any(f"{key}.".startswith(f"{other}.") for other in keys)
+
+
+def with_values(config: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with `values`, by dotted key. Those that it has no key for are left out."""
+    config = copy.deepcopy(config)
+    for key, value in values.items():
+        *path, name = key.split(".")
+        section: Any = config
+        for part in path:
+            section = section.get(part) if isinstance(section, dict) else None
+        if isinstance(section, dict) and name in section:
+            section[name] = value
+    return config
 
 
 def defaults_under(command: str, choices: Mapping[str, Any]) -> dict[str, Any]:

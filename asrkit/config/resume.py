@@ -8,12 +8,12 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from asrkit.config.given import Given, differing_values
+from asrkit.config.given import LENGTHS, Given, differing_values, is_among, with_values
 from asrkit.config.overrides import MODEL_KEY, PATH_KEYS, exists
 from asrkit.settings import TARGET, flatten
 from asrkit.text.prompts.fields import NAMES as PROMPT_KEYS
 
-LENGTH_KEYS = {"trainer.max_epochs", "trainer.max_steps", "trainer.max_time"}
+LENGTH_KEYS = {*LENGTHS, "trainer.max_time"}
 BATCH_SIZE_KEYS = {"data.batch_duration", "data.batch_tokens", "trainer.accumulate_grad_batches"}
 CHANGEABLE_KEYS = {
     *LENGTH_KEYS,
@@ -74,7 +74,16 @@ LATER_KEYS: dict[str, Any] = {
 
 
 def may_change(key: str) -> bool:
-    return any(key == known or key.startswith(f"{known}.") for known in CHANGEABLE_KEYS)
+    return is_among(key, CHANGEABLE_KEYS)
+
+
+def with_corpus_defaults(
+    config: dict[str, Any], stored: dict[str, Any], given: Given, earlier: Given | None
+) -> dict[str, Any]:
+    """`config`, with the defaults that followed the corpus when the stored run began."""
+    keys = given.keys_since(earlier, flatten(stored))
+    defaults = earlier.defaults if earlier else {}
+    return with_values(config, {key: x for key, x in defaults.items() if not is_among(key, keys)})
 
 
 def with_stored_values(
@@ -97,6 +106,9 @@ def with_stored_values(
     keys = (
         given.keys_since(earlier, flatten(stored)) | withdrawn | PER_COMMAND_KEYS | foreign_classes
     )
+    is_timed = all(flatten(stored).get(key) in (None, -1) for key in LENGTHS)
+    if is_timed and not any(map(given.sets, LENGTH_KEYS)):
+        keys -= LENGTH_KEYS  # the time is the run's length, and no limit of one command
 
     def merged(new: Any, old: Any, path: str) -> Any:
         if isinstance(new, dict) and isinstance(old, dict):

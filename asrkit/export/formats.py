@@ -58,6 +58,12 @@ def export_model(bundle: ModelBundle, path: Path, target: ExportFormat, head: st
     for other in (name for name in heads if name not in chosen.model.heads):
         hint = "" if fit(bundle, [other], target)[1] else f" For it, pass decoding.head={other}."
         log.info(f"This format has no room for the {other} head, so it is left out.{hint}")
+    if not head and (better := bundle.default_head) and chosen.model.heads != [better]:
+        log.warning(
+            f"asrkit decodes this model with its {better} head, which validated better, and the "
+            f"export will decode with the {chosen.model.heads[0]} head. For the same "
+            f"transcripts, pass decoding.head={better}."
+        )
     if bundle.config.get("prompt") and not chosen.config.get("prompt"):
         log.warning(
             "The head that takes the prompt is left out, so the export only transcribes, and "
@@ -93,7 +99,7 @@ def with_heads(bundle: ModelBundle, heads: Sequence[str]) -> ModelBundle:
     if whole.conditioning is None and not any(HEADS[name].takes_prompt for name in heads):
         dropped.add("prompt")  # only a head that is left out read it
     config = {part: section for part, section in bundle.config.items() if part not in dropped}
-    return replace(bundle, model=model.eval(), config=config)
+    return replace(bundle, model=model.eval(), config=config, default_head=None)
 
 
 def remedies(bundle: ModelBundle, chosen: ModelBundle, target: ExportFormat) -> Iterator[str]:

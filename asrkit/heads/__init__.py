@@ -11,7 +11,8 @@ from asrkit.settings import Range
 
 # Each of these modules has the name of its head, and gives the class as `HEAD`.
 _FOUND = [x.name for x in pkgutil.iter_modules(__path__) if x.name not in ("base", "search")]
-# The order is that in which they are built, and the first that a model has is its default.
+# The order is that in which they are built, and a model's first is its default, unless
+# another has validated better (`ModelBundle.default_head`).
 HEADS: dict[str, type[Head]] = {
     name: importlib.import_module(f"{__name__}.{name}").HEAD
     for name in ("transducer", *(x for x in _FOUND if x != "ctc"), "ctc")
@@ -20,12 +21,12 @@ HeadName = Annotated[str, Range(f"one of {', '.join(HEADS)}", lambda name: name 
 
 
 def heads_of(model: SpeechModel) -> dict[str, Head]:
-    """The model's heads by name, the default first."""
+    """The model's heads by name, in the order of `HEADS`."""
     return {name: HEADS[name](model.get_submodule(name)) for name in model.heads}
 
 
 def choose_head(model: SpeechModel, name: str | None) -> Head:
-    """The head called `name`, or else the model's default one."""
+    """The head called `name`, or else the model's first."""
     if name is not None and name not in model.heads:
         raise UserError(f"This model has no {name} head. Choose {' or '.join(model.heads)}.")
     return heads_of(model)[name or model.heads[0]]

@@ -94,9 +94,10 @@ class Decoding(PromptKeys, SearchKeys):  # in this order, the search's fields co
         if self.rescore and self.beam in (None, 1):
             raise ValueError("rescore ranks the hypotheses of a beam. Add decoding.beam=8")
 
-    def choose_head(self, model: SpeechModel) -> Head:
+    def choose_head(self, bundle: ModelBundle) -> Head:
         """The head that searches. With `rescore`, that is not the one which ranks its beam."""
-        head = choose_head(model, self.head)
+        model = bundle.model
+        head = choose_head(model, self.head or bundle.default_head)
         if not self.rescore:
             return head
         heads = heads_of(model).values()

@@ -113,7 +113,7 @@ class Recognizer:
 
     def __post_init__(self) -> None:
         self.model = self.bundle.model
-        head = self.decoding.choose_head(self.model)
+        head = self.decoding.choose_head(self.bundle)
         prompter = self.bundle.prompter(self.decoding.prompt_fields)
         self.prompts = PromptCheck(prompter, head, self.decoding.rescore, self.ranks.is_rank_zero)
         self.head, self.method = head.name, self.decoding.method(self.bundle, head, self.device)

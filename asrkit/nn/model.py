@@ -54,7 +54,7 @@ class SpeechModel(nn.Module):
 
     @property
     def heads(self) -> list[str]:
-        """The names of the model's heads, the default first."""
+        """The names of the model's heads, in the order in which they were built."""
         return [name for name in self.head_names if getattr(self, name) is not None]
 
     @property

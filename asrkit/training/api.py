@@ -129,7 +129,9 @@ def build(
         with clear_config_errors(command):
             composed = compose_run(command, overrides)
         config = run_config(command, composed, model=model, optional=("run_dir", "data.val"))
-        return build_for_users_trainer(config, composed.given, loss_terms)
+        return build_for_users_trainer(
+            config, Given.of(command, composed), composed.given, loss_terms
+        )
 
 
 def listed(objects: Any) -> list[Any]:

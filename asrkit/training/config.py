@@ -203,8 +203,10 @@ class TrainerConfig:
                 "sync_batchnorm is not offered, since torch's would count padded frames. Leave it "
                 "out, or set model.encoder.convolution_norm=layer, which needs no statistics"
             )
-        if self.epoch_limit is None and self.step_limit is None:
-            raise ValueError("the schedule needs the run's length. Set max_epochs or max_steps")
+        if self.epoch_limit is None and self.step_limit is None and self.max_time is None:
+            raise ValueError(
+                "the schedule needs the run's length. Set max_epochs, max_steps or max_time"
+            )
         if isinstance(self.val_check_interval, int) and self.check_val_every_n_epoch not in (
             1,
             None,
@@ -243,6 +245,14 @@ class TrainerConfig:
     @property
     def step_limit(self) -> int | None:
         return None if self.max_steps == -1 else self.max_steps
+
+    @property
+    def time_budget(self) -> int | None:
+        """`max_time` in seconds, if it is the only length. Beside another, it limits a command."""
+        if self.max_time is None or (self.epoch_limit, self.step_limit) != (None, None):
+            return None
+        days, hours, minutes, seconds = map(int, self.max_time.split(":"))
+        return ((24 * days + hours) * 60 + minutes) * 60 + seconds
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The model that a new run starts from, and `asrkit.build`'s module and data."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -9,14 +9,17 @@ import torch
 from asrkit.checkpoint.build import build_model
 from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.config.features import is_precomputed, refuse_waveform_keys
+from asrkit.config.given import Given
 from asrkit.config.resume import with_later_keys
 from asrkit.distributed.collectives import Ranks
+from asrkit.distributed.device import named_device
 from asrkit.errors import UserError
 from asrkit.heads.base import WeightedTerms
 from asrkit.settings import construct
 from asrkit.training.config import DataConfig, RunConfig
 from asrkit.training.corpora import Corpora
 from asrkit.training.datamodule import SpeechDataModule
+from asrkit.training.defaults.choosing import follow_corpus, log_choices
 from asrkit.training.finetune.adaptation import adapted_bundle, load_pretrained
 from asrkit.training.module import SpeechModule
 from asrkit.training.stored_features import check_corpora, estimate_statistics, with_format_of_data
@@ -55,27 +58,32 @@ def initial_bundle(
     return bundle
 
 
+def for_users_trainer(raw: dict[str, Any]) -> RunConfig:
+    data, trainer = raw["data"] | {"val": raw["data"]["val"] or []}, raw["trainer"] | NO_LIMITS
+    return RunConfig.parse(raw | {"run_dir": ".", "data": data, "trainer": trainer})
+
+
 def build_for_users_trainer(
-    raw: dict[str, Any], given: set[str], loss_terms: WeightedTerms | None
+    raw: dict[str, Any], given: Given, written: set[str], loss_terms: WeightedTerms | None
 ) -> tuple[SpeechModule, SpeechDataModule]:
-    if unused := sorted(key for key in given if key.startswith(ONLY_FOR_RUNS)):
+    if unused := sorted(key for key in written if key.startswith(ONLY_FOR_RUNS)):
         log.warning(
             f"asrkit.build leaves these to your Trainer, and ignores them: {', '.join(unused)}."
         )
     raw = with_later_keys(raw)
-    data = raw["data"] | {"val": raw["data"]["val"] or []}
-    config = RunConfig.parse(
-        raw | {"run_dir": ".", "data": data, "trainer": raw["trainer"] | NO_LIMITS}
-    )
+    config = for_users_trainer(raw)
     if config.data.batch_duration == "auto":
         raise UserError("data.batch_duration=auto needs asrkit.train. Here, give it in seconds.")
     pretrained = load_pretrained(config) if config.finetune else None
-    corpora, scoring = (
-        open_corpora(raw | {"data": data}, pretrained),
-        ValidationScoring(config.scoring),
-    )
-    raw = with_format_of_data(raw, corpora, given)
-    config = replace(config, model=raw["model"])
+    corpora = open_corpora(raw | {"data": asdict(config.data)}, pretrained)
+    scoring = ValidationScoring(config.scoring)
+    # The user's code reads and changes `module.model`, so an EMA of it has to be asked for.
+    given = replace(given, keys=[*given.keys, "ema", "trainer"])
+    on_cpu = named_device("auto", warns=False).type == "cpu"
+    raw, choices, _ = follow_corpus(raw, given, corpora, on_cpu=on_cpu, ranks=1)
+    log_choices(choices)
+    raw = with_format_of_data(raw, corpora, written)
+    config = for_users_trainer(raw)
     with torch.random.fork_rng(devices=[]):
         bundle = initial_bundle(config, corpora, Ranks(), pretrained)
         module = SpeechModule(bundle, config, scoring, loss_terms)

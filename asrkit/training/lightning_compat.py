@@ -31,6 +31,7 @@ PRIVATE_NAMES: dict[type, tuple[str, ...]] = {
         "_batches_that_stepped",
         "batch_progress",
         "automatic_optimization",
+        "max_steps",
     ),
     MixedPrecision: ("_after_closure",),
     DDPStrategy: ("_configure_launcher", "_setup_model", "_ddp_kwargs", "_ddp_comm_state"),
@@ -106,6 +107,10 @@ def set_progress(trainer: Any, *, step: int, epoch: int, batches: int) -> None:
     loop.batch_progress.total.ready = batches
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     loop._batches_that_stepped = step
+
+
+def set_max_steps(trainer: Any, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps
 
 
 # Marks a logger whose run asrkit has ended. It keeps that run's id, for its owner to read.

@@ -35,7 +35,7 @@ from asrkit.training.finetune.freezing import (
     cast_frozen_weights,
     changing_names,
 )
-from asrkit.training.lightning_compat import gradient_group
+from asrkit.training.lightning_compat import gradient_group, set_max_steps
 from asrkit.training.loggers.trackers import log_transcripts
 from asrkit.training.memory.heap import return_freed_tensors
 from asrkit.training.objective import Objective
@@ -43,10 +43,13 @@ from asrkit.training.optim.ema import Ema
 from asrkit.training.optim.optimizers import build_optimizer
 from asrkit.training.optim.schedules import Schedule, build_schedule
 from asrkit.training.optim.sharing import share_muon
+from asrkit.training.optim.time_budget import TimeBudget
 from asrkit.training.planned_epochs import PlannedEpochs
 from asrkit.training.reports.skipped import NonFiniteSteps, SkippedUtterances, running_statistics
 from asrkit.training.reports.steps import StepMetrics
 from asrkit.training.speed.paths import speed_up
+from asrkit.training.validation.advice import not_learning
+from asrkit.training.validation.heads import better_head
 from asrkit.training.validation.report import ValidationReport, validation_metrics
 from asrkit.training.validation.scorer import Scorer
 from asrkit.training.validation.scoring import ValidationScoring
@@ -64,6 +67,7 @@ class BatchStats(NamedTuple):
     load_errors: int = 0
     stop_signals: int = 0
     dead_workers: int = 0
+    milliseconds: int = 0  # of a time budget, by rank 0's clock
 
 
 class SpeechModule(LightningModule):
@@ -78,6 +82,7 @@ class SpeechModule(LightningModule):
 
     optimizer: Optimizer
     schedule: Schedule
+    time_budget: TimeBudget | None = None
 
     def __init__(
         self,
@@ -112,6 +117,7 @@ class SpeechModule(LightningModule):
             return_freed_tensors(model.width)
         self.validation_report, self.non_finite = ValidationReport(), NonFiniteSteps(self)
         self.scorers: dict[str, Scorer] = {}  # by validation set
+        self.default_head = bundle.default_head  # as of the latest validation
         self.latest_batch: Batch | None = None
         self.is_accumulating = False  # gradients that no optimiser step has used yet
         self.worker_death = ""  # the message, once this rank's loader worker or store has failed
@@ -123,7 +129,7 @@ class SpeechModule(LightningModule):
     @property
     def eval_bundle(self) -> ModelBundle:
         """What is validated and saved: the EMA model if there is one."""
-        return self.ema.bundle if self.ema else self.bundle
+        return replace(self.ema.bundle if self.ema else self.bundle, default_head=self.default_head)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a model file, with LoRA merged and the EMA's weights. Only rank 0 writes.
@@ -197,6 +203,8 @@ class SpeechModule(LightningModule):
         self.started_batch, self.is_accumulating = -1, False
         self.skipped, self.step_metrics = SkippedUtterances(self), StepMetrics(self)
         self.non_finite.start()
+        if self.time_budget:
+            self.time_budget.start()
         warn_if_unsharded(self.trainer)
         if self.ema:
             self.ema.follow(self.model)
@@ -233,6 +241,7 @@ class SpeechModule(LightningModule):
         self.receive(batch)
         self.started_batch, step = position, self.global_step + 1
         self.ranks.progress(f"step {step}")
+        budget = self.time_budget
         sums = self.ranks.sum(
             self.prompted(batch).count,
             int(batch.audio.lengths.sum()),
@@ -240,8 +249,14 @@ class SpeechModule(LightningModule):
             len(batch.unreadable) + len(batch.clamped),
             len(self.ranks.stop.received),
             bool(self.worker_death),
+            1000 * budget.clock() if budget and self.ranks.is_rank_zero else 0,
         )
         self.batch_stats = BatchStats(*map(int, sums))
+        if budget:
+            budget.spent = self.batch_stats.milliseconds / 1000
+            last = max(step, budget.last_step(self.global_step))
+            self.schedule = replace(self.schedule, total_steps=last)
+            set_max_steps(self.trainer, last)
         if self.freezing:
             self.freezing.update(step)
         if not self.trainer.lr_scheduler_configs:  # as SWA and `Tuner.lr_find` add
@@ -355,8 +370,10 @@ class SpeechModule(LightningModule):
             return
         step, title = self.global_step, f"Step {self.global_step}"
         if self.in_run or self.validates_in_training:
+            self.default_head = better_head(self.scorers)
             self.log_validation(self.scorers, title, step)
-            self.validation_report.warn_if_blank(self.scorers, step, self.schedule)
+            for topic, advice in not_learning(self.scorers, step, self.schedule):
+                self.validation_report.warn_once(topic, advice)
         else:  # `Trainer.validate` returns only what went through `log`
             self.log_validation(self.scorers, title, None)
             self.log_dict(validation_metrics(self.scorers))

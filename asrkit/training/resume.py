@@ -74,8 +74,8 @@ def restore(
     planned: PlannedEpochs,
     best: BestModels,
     corpora: Corpora,
-) -> int:
-    """Restore `module`, `planned` and `best`, and return the step on which the run is to end."""
+) -> int | None:
+    """Restore `module`, `planned` and `best`. Return the run's last step, if that still holds."""
     changed_data = [k for k, v in fingerprints.items() if state["fingerprints"][k] != v]
     reread = [key for key in changed_data if corpora.once_had(key, state["fingerprints"][key])]
     if len(reread) < len(changed_data) and not module.config.checkpoint.accept_changed_data:
@@ -117,7 +117,7 @@ def restore(
         or state["data"]["batch_limits"][0] != planned.epochs.batch_duration
         or ranks_in(state["data"]) != len(planned.ranks)
     )
-    return planned.count_steps(state["step"]) if is_replanned else state["total_steps"]
+    return None if is_replanned else state["total_steps"]
 
 
 def forget_changed_callbacks(
@@ -134,7 +134,8 @@ def forget_changed_callbacks(
 
 def was_stopped_early(state: dict[str, Any], config: dict[str, Any], callbacks: list[str]) -> bool:
     """A run that a callback has ended stays ended, until its length or its callbacks change."""
-    is_as_long = not changed_keys(state, config, LENGTH_KEYS - {"trainer.max_time"})
+    lengths = LENGTH_KEYS if "time_budget" in state else LENGTH_KEYS - {"trainer.max_time"}
+    is_as_long = not changed_keys(state, config, lengths)
     return bool(callbacks) and state.get("stopped_by") == callbacks and is_as_long
 
 

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -36,6 +38,8 @@ from asrkit.training.callbacks.checkpoint import RunCheckpointer, position_of
 from asrkit.training.callbacks.states import CallbackStates, refuse_unloadable
 from asrkit.training.config import RunConfig, instantiate, sections_in
 from asrkit.training.datamodule import SpeechDataModule
+from asrkit.training.defaults.choosing import follow_corpus
+from asrkit.training.defaults.rules import Choice
 from asrkit.training.finetune.adaptation import load_pretrained
 from asrkit.training.finetune.interpolation import try_interpolations
 from asrkit.training.initial_model import initial_bundle, open_corpora
@@ -49,7 +53,8 @@ from asrkit.training.memory.batch_size import (
 )
 from asrkit.training.memory.probe import MemoryProbe, Shape
 from asrkit.training.module import SpeechModule
-from asrkit.training.optim.schedules import build_schedule
+from asrkit.training.optim.schedules import TorchSchedule, build_schedule
+from asrkit.training.optim.time_budget import TimeBudget
 from asrkit.training.reports.steps import training_metric_names
 from asrkit.training.reports.summary import log_end, log_start
 from asrkit.training.run_folder import RunFolder
@@ -88,7 +93,7 @@ def train(raw_config: dict[str, Any], given: Given, extras: Extras, ranks: Ranks
         run = Run(raw_config, given, extras, folder, ranks)
         ranks.barrier()
         if ranks.is_rank_zero:
-            folder.claim(run.raw_config, given)
+            folder.claim(run.raw_config, run.given)
             log_file.start_writing(folder.log)
         # A run that is to stop does not wait out a store's outage.
         ranks.stop.defer(stack.enter_context(remote.interruptible()))
@@ -113,7 +118,7 @@ class Run:
         read = None if self.is_new else resume.read_checkpoint(folder, ranks)
         self.must_save = not read or read.path != folder.checkpoint
         saved_config = read.content["training"]["config"] if read else None
-        raw, changes = ranks.broadcast(lambda: folder.settle(asked, given, saved_config))
+        raw, changes, defaults = ranks.broadcast(lambda: folder.settle(asked, given, saved_config))
         self.unfinished = ""  # the message, on rank 0, if the time has run out
         config = RunConfig.parse(raw)
         self.device = device_of_rank(
@@ -125,6 +130,12 @@ class Run:
         scoring = ValidationScoring(config.scoring)
         saved = resume.unpack_checkpoint(read, config) if read else None
         self.corpora = corpora = open_corpora(raw, saved.bundle if saved else self.pretrained)
+        choices: list[Choice] = []
+        if defaults is None:
+            hardware: dict[str, Any] = {"on_cpu": self.device.type == "cpu", "ranks": len(ranks)}
+            choose = partial(follow_corpus, raw, given, corpora, **hardware)
+            raw, choices, defaults = ranks.broadcast(choose)
+        self.given = replace(given, defaults=defaults)
         self.raw_config = raw = with_format_of_data(raw, corpora, given.keys)
         self.config = config = RunConfig.parse(raw)
         fingerprints = corpora.fingerprints | scoring.fingerprints
@@ -164,6 +175,7 @@ class Run:
         self.prepare_optimizer(state)
         fast_paths = module.speed_up(module.autocast_type)
         settle_batch_size(planned, self.probe, saved)
+        total_steps = None
         if saved:
             total_steps = resume.restore(
                 state, raw, fingerprints, module, planned, self.best, corpora
@@ -175,14 +187,30 @@ class Run:
             self.trainer.should_stop = resume.was_stopped_early(
                 state, raw, sorted(states.callbacks)
             )
-        else:
-            total_steps = planned.count_steps(0)
+        total_steps = self.set_length(state, total_steps)
         if total_steps > self.trainer.global_step:
             try_costliest_batches(planned, self.probe)
-        module.schedule = build_schedule(config.schedule, module.optimizer, total_steps)
-        log_start(corpora, module, planned, fast_paths)
+        log_start(corpora, choices, module, planned, fast_paths)
         if saved:
             resume.log_resuming(state, changes, len(ranks), total_steps)
+
+    def set_length(self, state: dict[str, Any], total_steps: int | None) -> int:
+        """Make the schedule, and return its last step. A resumed run may know that already."""
+        config, module, step = self.config, self.module, self.trainer.global_step
+        if (seconds := config.trainer.time_budget) is not None:
+            budget = TimeBudget(seconds, **state.get("time_budget", {"first_step": step}))
+            module.time_budget = budget
+            total_steps = budget.last_step(step) if total_steps is None else total_steps
+            lightning_compat.set_max_steps(self.trainer, total_steps)
+        elif total_steps is None:
+            total_steps = self.data.planned.count_steps(step)
+        module.schedule = build_schedule(config.schedule, module.optimizer, total_steps)
+        if module.time_budget and isinstance(module.schedule, TorchSchedule):
+            raise UserError(
+                "schedule._target_ needs the number of steps beforehand, so trainer.max_time "
+                "cannot be the only length. Give trainer.max_steps or trainer.max_epochs too."
+            )
+        return total_steps
 
     def users_callbacks(self, config: RunConfig) -> list[Callback]:
         for name, kind in (("callbacks", Callback), ("loggers", Logger)):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -25,6 +25,7 @@ from asrkit.config.overrides import PATH_KEYS
 from asrkit.config.resume import (
     differences,
     may_change,
+    with_corpus_defaults,
     with_later_keys,
     with_moved_paths,
     with_stored_values,
@@ -38,6 +39,12 @@ from asrkit.settings import flatten
 log = logging.getLogger(__name__)
 
 ELSEWHERE = "Give this run another run_dir."
+
+
+class Settled(NamedTuple):
+    config: dict[str, Any]  # with which the command may run in the folder
+    changes: list[str]
+    defaults: dict[str, Any] | None  # `Given.defaults`, or None if no run has begun here
 
 
 class RunFolder:
@@ -69,13 +76,8 @@ class RunFolder:
             *(self.interpolations, self.loggers, self.path / "mlflow.db"),
         ]
 
-    def settle(
-        self, config: dict[str, Any], given: Given, saved: dict[str, Any] | None
-    ) -> tuple[dict[str, Any], list[str]]:
-        """The config with which the command may run here, and its changes. Writes nothing.
-
-        `saved` is the config in the checkpoint, if there is one.
-        """
+    def settle(self, config: dict[str, Any], given: Given, saved: dict[str, Any] | None) -> Settled:
+        """Writes nothing. `saved` is the config in the checkpoint, if there is one."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path}: this is a file, not a folder. {ELSEWHERE}")
         stored = self.stored_config(saved)
@@ -89,9 +91,10 @@ class RunFolder:
             reason = f"no run can resume without {LAST_CHECKPOINT}"
             self.refuse_any([*results, self.interpolations], reason)
         if stored is None:
-            return config, []
-        stored = with_moved_paths(stored, config)
-        settled = with_stored_values(config, stored, given, self.stored_given())
+            return Settled(config, [], None)
+        stored, earlier = with_moved_paths(stored, config), self.stored_given()
+        config = with_corpus_defaults(config, stored, given, earlier)
+        settled = with_stored_values(config, stored, given, earlier)
         changes = {
             key: f"{key} was {before}, is now {after}"
             for key, (before, after) in differences(stored, settled).items()
@@ -107,7 +110,7 @@ class RunFolder:
         if kept:
             values = (f"{key}={own} (default: {default})" for key, (own, default) in kept.items())
             log.warning(f"The run keeps its own values of keys not given: {', '.join(values)}.")
-        return settled, [*changes.values()]
+        return Settled(settled, [*changes.values()], earlier.defaults if earlier else {})
 
     def refuse_any(self, paths: list[Path], reason: str) -> None:
         for path in paths:

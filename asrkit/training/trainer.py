@@ -115,7 +115,7 @@ def build_trainer(
             fast_dev_run=config.fast_dev_run,
             max_epochs=-1 if config.epoch_limit is None else config.epoch_limit,
             max_steps=-1 if config.step_limit is None else config.step_limit,
-            max_time=config.max_time,
+            max_time=config.max_time if config.time_budget is None else None,
             accumulate_grad_batches=config.accumulate_grad_batches,
             gradient_clip_val=config.gradient_clip_val,
             gradient_clip_algorithm=config.gradient_clip_algorithm,

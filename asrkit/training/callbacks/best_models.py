@@ -14,7 +14,7 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.distributed.collectives import Ranks
 from asrkit.files import link_file, make_folder, write_text
 from asrkit.training.run_folder import RunFolder, keep_copy, read_json
-from asrkit.training.validation.report import pooled
+from asrkit.training.validation.heads import better_head, heads_compete, pooled
 from asrkit.training.validation.scorer import Scorer
 from asrkit.training.validation.scoring import ValidationScoring
 
@@ -52,7 +52,7 @@ def by_head(entry: dict[str, Any]) -> dict[str, float]:
 
 
 def rates(entry: dict[str, Any]) -> list[float]:
-    """The default head decides, then any other."""
+    """The first head decides, then any other."""
     return [*by_head(entry).values(), math.inf][:2]
 
 
@@ -72,7 +72,8 @@ class BestModels:
         """Each head's error rate over all sets, with the unreadable utterances wholly wrong.
 
         So a validation gains nothing by losing some, and those that lose the same stay in order.
-        Translations count as transcripts do, and the head that writes them comes first.
+        The lowest rate comes first, unless the model takes prompts. Then translations count as
+        transcripts do, and the head that writes them comes first.
         """
         totals = {head: scores.total for head, scores in pooled(scorers).items()}
         for name, scorer in scorers.items():
@@ -81,7 +82,10 @@ class BestModels:
                 totals[head] += scorer.as_deleted(head, lost).total
         rate = self.scoring.ranks_by
         errors = {head: x.characters if rate == "cer" else x.words for head, x in totals.items()}
-        scores: dict[str, Any] = {rate: {head: x.rate for head, x in errors.items()}}
+        heads = sorted(errors, key=lambda x: errors[x].rate) if heads_compete(scorers) else errors
+        scores: dict[str, Any] = {rate: {head: errors[head].rate for head in heads}}
+        if default := better_head(scorers):
+            scores["default_head"] = default
         if unreadable := sum(len(scorer.unreadable) for scorer in scorers.values()):
             scores["unreadable"] = unreadable
         return scores
@@ -91,7 +95,8 @@ class BestModels:
         if place is None or not self.ranks.is_rank_zero:
             return
         [first, *_] = scorers.values()
-        bundle, top = replace(first.bundle, step=step), top_file(self.folder.path, step)
+        bundle = replace(first.bundle, step=step, default_head=better_head(scorers))
+        top = top_file(self.folder.path, step)
         if self.keep:
             make_folder(self.folder.top)
             write_model_file(bundle, top)
@@ -169,7 +174,8 @@ class BestModels:
         best = self.best_interpolation()
         if best and best in entries:
             with at(best["weight"]) as bundle:
-                write_model_file(replace(bundle, step=step), self.folder.best_model)
+                mixed = replace(bundle, step=step, default_head=best.get("default_head"))
+                write_model_file(mixed, self.folder.best_model)
             top_file(self.folder.path, 0).unlink(missing_ok=True)  # only a copy of MODEL
         # The scores have a file of their own, or last.ckpt would be written again for them.
         write_text(self.folder.interpolations, json.dumps(self.interpolations, indent=2) + "\n")

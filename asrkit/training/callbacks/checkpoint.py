@@ -147,6 +147,8 @@ class RunCheckpointer(Checkpoint):
             "stopped_by": self.stopped_by(trainer),
             "loss_terms": loss_term_states(module.objective),
         }
+        if module.time_budget:
+            training["time_budget"] = module.time_budget.state_dict()
         if (position := position_of(training)) != self.saved_position:
             self.write(training)
             self.previous_step = self.saved_position["step"] if self.saved_position else None

@@ -30,6 +30,7 @@ WERS = {"train/wer": False, "train/translation_wer": True}  # whether its rows t
 NO_ERRORS = (0, 0) * len(WERS)
 SLOW_LOADER_FRACTION, SECONDS_TO_JUDGE = 0.2, 30
 BAR_FORMAT = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+TIMED_BAR_FORMAT = "{percentage:3.0f}%|{bar}| {desc}{postfix}, {remaining} left"
 SECONDS_BETWEEN_LINES = 30  # a file keeps every redraw, so it gets the bar as a line now and then
 
 
@@ -126,7 +127,7 @@ class StepMetrics:
         return metrics
 
     def word_errors(self, batch: Batch) -> list[int]:
-        """For each of `WERS`, the default head's errors on a training batch, and the words."""
+        """For each of `WERS`, the first head's errors on a training batch, and the words."""
         model = self.module.model
         modes = {part: part.training for part in model.modules()}
         normalizer, given = self.module.scoring.normalizer, self.module.prompter.given
@@ -183,12 +184,12 @@ class StepBar(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.on_terminal = sys.stderr.isatty()
-        self.next_line = time.perf_counter()
+        self.next_line, budget = time.perf_counter(), module.time_budget
         self.bar = tqdm(
             file=sys.stderr if self.on_terminal else Nowhere(),
-            total=module.schedule.total_steps,
-            initial=trainer.global_step,
-            bar_format=BAR_FORMAT,
+            total=budget.seconds if budget else module.schedule.total_steps,
+            initial=min(budget.spent, budget.seconds) if budget else trainer.global_step,
+            bar_format=TIMED_BAR_FORMAT if budget else BAR_FORMAT,
             dynamic_ncols=self.on_terminal,
             smoothing=0.02,
             mininterval=0.2,
@@ -200,9 +201,12 @@ class StepBar(Callback):
             return
         if SPEED in trainer.callback_metrics:
             self.bar.set_postfix_str(describe(trainer.callback_metrics), not self.bar.postfix)
-        # A long run's total is an estimate.
-        self.bar.total = max(module.schedule.total_steps, trainer.global_step)
-        self.bar.update()
+        if budget := module.time_budget:
+            self.bar.set_description_str(f"step {trainer.global_step}", refresh=False)
+            self.bar.update(min(budget.clock(), budget.seconds) - self.bar.n)
+        else:  # a long run's total is an estimate
+            self.bar.total = max(module.schedule.total_steps, trainer.global_step)
+            self.bar.update()
         if not self.on_terminal and time.perf_counter() > self.next_line:
             print(self.bar, file=sys.stderr, flush=True)
             self.next_line = time.perf_counter() + SECONDS_BETWEEN_LINES

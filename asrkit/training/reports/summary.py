@@ -1,6 +1,7 @@
 """The few lines that a run prints when it starts and when it ends."""
 
 import logging
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,13 @@ from asrkit.inference.stored_features import format_of_model
 from asrkit.text.lexicon import Lexicon
 from asrkit.training.callbacks.best_models import BestModels, by_head
 from asrkit.training.corpora import Corpora, describe_counts
+from asrkit.training.defaults.choosing import log_choices
+from asrkit.training.defaults.rules import Choice
 from asrkit.training.module import SpeechModule
 from asrkit.training.optim.schedules import TorchSchedule
 from asrkit.training.planned_epochs import PlannedEpochs
 from asrkit.training.targets.tasks import log_tasks
+from asrkit.training.validation.advice import mostly_deletions
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +27,11 @@ CROWDED_FRACTION = 0.05
 
 
 def log_start(
-    corpora: Corpora, module: SpeechModule, planned: PlannedEpochs, fast_paths: list[str]
+    corpora: Corpora,
+    choices: list[Choice],
+    module: SpeechModule,
+    planned: PlannedEpochs,
+    fast_paths: list[str],
 ) -> None:
     config, model, tokenizer, device = module.config, module.model, module.tokenizer, module.device
     log_data(corpora)
@@ -32,6 +40,7 @@ def log_start(
     if normalizer := module.scoring.asked:
         steps = [*normalizer.names, *filter(None, [config.scoring.substitutions])]
         log.info(f"           scored after normalising both sides: {', '.join(steps)}")
+    log_choices(choices)
     if module.prompter.format:
         log_tasks(corpora.tasks, module.bundle, module.prompter)
     if features := model.precomputed:
@@ -50,7 +59,7 @@ def log_start(
         config.vocabulary in (None, "replace")
         and asked.path is None
         and asked.lexicon is None
-        and asked.kind != "char"
+        and asked.kind not in ("char", "word")
         and not (asked.aggregate or module.prompter.format)
         and len(tokenizer) != asked.size
     )
@@ -91,10 +100,16 @@ def log_start(
 def log_steps(module: SpeechModule) -> None:
     schedule, finetune = module.schedule, module.config.finetune
     total, warmup = schedule.total_steps, schedule.warmup_steps
+    peak = f"peak lr {module.optimizer.defaults['lr']:g}"
+    if budget := module.time_budget:
+        whole, used = (timedelta(seconds=round(x)) for x in (budget.seconds, budget.spent))
+        shape = f"{schedule.warmup:.0%} of it" if schedule.warmup < 1 else f"{warmup:,} steps"
+        log.info(f"Time       {whole} in all, {used} used so far, {shape} warm-up, {peak}")
+        return
     shape = f"{warmup:,} of them warm-up ({warmup / total:.0%})" if total else "no warm-up"
     if isinstance(schedule, TorchSchedule):
         shape = f"scheduled by {schedule.factory.__name__}"
-    log.info(f"Steps      {total:,}, {shape}, peak lr {module.optimizer.defaults['lr']:g}")
+    log.info(f"Steps      {total:,}, {shape}, {peak}")
     if module.config.trainer.fast_dev_run:
         return
     if finetune and (finetune.unfreeze_at_step or 0) > total > 0:
@@ -149,16 +164,22 @@ def log_end(module: SpeechModule, models: BestModels, unfinished: str) -> None:
         mix = f", interpolated at weight {best['weight']:g}" if interpolation else ""
         title = "Best so far" if unfinished else "Best"
         log.info(f"{title} at step {best['step']:,}{mix} ({rates}): {folder.best_model}")
+        if default := best.get("default_head"):
+            log.info(f"Its {default} head validated better, and is its default (decoding.head).")
     if unfinished:
         log.warning(unfinished)
+    elif module.scorers and (advice := mostly_deletions(module.scorers, step, module.config)):
+        log.warning(advice)
     if unfinished or interpolation or not best:
         return
     if not (validations.untouched_wer and validations.last_wer and step):
         return
-    head, before = next(iter(validations.untouched_wer.items()))
+    before, after = (
+        next(iter(x.values())) for x in (validations.untouched_wer, validations.last_wer)
+    )
     which = {0: "the pretrained model", step: "the last one"}.get(best["step"], "an earlier one")
     outcome = f"{folder.best_model.name} is {which}"
-    if (after := validations.last_wer[head]) > before:
+    if after > before:
         log.warning(
             f"Fine-tuning ended worse than it began: the {name} went from {before:.2%} to "
             f"{after:.2%}. {outcome}. Try a lower optim.lr, finetune.freeze=[encoder], or more "

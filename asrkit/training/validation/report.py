@@ -1,22 +1,19 @@
-"""Reports on validation: scores by set, head and pair, examples, and a run that does not learn."""
+"""Reports on validation: scores by set, head and pair, and examples."""
 
 import logging
 from collections.abc import Iterator
 
-from asrkit.heads import HEADS
 from asrkit.metrics.error_counts import Score
 from asrkit.metrics.phones import PhoneErrors
 from asrkit.metrics.tasks import Pair, TaskScores
 from asrkit.metrics.translation import Quality
-from asrkit.training.optim.schedules import Schedule
+from asrkit.training.validation.heads import heads_compete, pooled
 from asrkit.training.validation.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
 EXAMPLES_SHOWN = 2
 EXAMPLE_WIDTH = 160
-USUAL_BLANK_STEPS = 200  # every run starts by emitting only blanks
-TRIAL_RUN_STEPS = 50  # nobody expects a shorter run to learn
 
 
 def validation_metric_names(sets: list[str], heads: list[str], normalized: bool) -> list[str]:
@@ -24,17 +21,8 @@ def validation_metric_names(sets: list[str], heads: list[str], normalized: bool)
     return [f"val/{name}/{head}_{rate}" for name in sets for head in heads for rate in rates]
 
 
-def pooled(scorers: dict[str, Scorer]) -> dict[str, TaskScores]:
-    """Each head's scores over all the sets. A head that has translated comes first."""
-    results = [scorer.result() for scorer in scorers.values()]
-    [first, *_] = scorers.values()
-    heads = {h: TaskScores.joined(x[h] for x in results if h in x) for h in first.heads}
-    ordered = sorted(heads, key=lambda head: not heads[head].translations)
-    return {head: heads[head] for head in ordered if heads[head].errors}
-
-
 def validation_metrics(scorers: dict[str, Scorer]) -> dict[str, float]:
-    """`val/wer` is the default head's. The names without a set are pooled over all the sets."""
+    """`val/wer` is the better head's. The names without a set are pooled over all the sets."""
     metrics = {}
     for name, scorer in scorers.items():
         for head, scores in scorer.result().items():
@@ -52,7 +40,10 @@ def validation_metrics(scorers: dict[str, Scorer]) -> dict[str, float]:
                     metrics |= {f"{prefix}_bleu": quality.bleu, f"{prefix}_chrf": quality.chrf}
     heads, [first, *_] = pooled(scorers), scorers.values()
     [leader, *_] = heads
-    metrics["val/wer"] = heads.get(first.heads[0], heads[leader]).main.words.rate
+    rivals = (
+        heads.values() if heads_compete(scorers) else [heads.get(first.heads[0], heads[leader])]
+    )
+    metrics["val/wer"] = min(x.main.words.rate for x in rivals)
     raws = [scorer.raw[leader] for scorer in scorers.values()]
     if quality := (TaskScores.joined(raws) if len(raws) > 1 else raws[0]).quality:
         metrics |= {"val/bleu": quality.bleu, "val/chrf": quality.chrf}
@@ -87,32 +78,6 @@ class ValidationReport:
             log.info(
                 f"Some rows translate, so the best model is picked by the {head} head's error "
                 "rate over all rows, translations included. val/wer_all is that WER."
-            )
-
-    def warn_if_blank(self, scorers: dict[str, Scorer], step: int, schedule: Schedule) -> None:
-        warmup = schedule.warmup_steps
-        overdue = step >= min(max(3 * warmup, USUAL_BLANK_STEPS), schedule.total_steps)
-        if not overdue or step <= warmup or step < TRIAL_RUN_STEPS:
-            return
-        [first, *_] = scorers.values()
-        decoders = [head for head in first.heads if HEADS[head].takes_prompt]
-        for head in decoders:
-            if symptom := symptom_of(scorers, head):
-                self.warn_once(
-                    head,
-                    f"The model's {head} head {symptom} at step {step}, and warm-up ended at step "
-                    f"{warmup}, so it may not attend to the audio yet. Check that the texts belong "
-                    "to the audio. Then try more steps, an optim.lr 3 times lower, or a CTC head "
-                    "beside it, which teaches the encoder sooner.",
-                )
-        if blank := [x for x in first.heads if x not in decoders and is_blank(scorers, x)]:
-            self.warn_once(
-                "blank",
-                f"The model's {' and '.join(blank)} output is still all blank at step {step}, and "
-                f"warm-up ended at step {warmup}. Check that the transcripts belong to the audio. "
-                "Then try a smaller tokenizer.size (on little speech, whole-word tokens stall), "
-                "more steps (a longer run, or a smaller data.batch_duration), an optim.lr 3 times "
-                "lower, less masking (model.augment.time_masks=0), or size=tiny.",
             )
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -159,25 +124,3 @@ def rates(score: Score, raw: Score | None) -> str:
 
 def describe(quality: Quality) -> str:
     return f"BLEU {quality.bleu:.2f}, chrF {quality.chrf:.2f}"
-
-
-def total(scorers: dict[str, Scorer], head: str) -> Score:
-    return sum((scorer.raw[head].total for scorer in scorers.values()), Score())
-
-
-def is_blank(scorers: dict[str, Scorer], head: str) -> bool:
-    characters = total(scorers, head).characters
-    return characters.deletions > 0.98 * characters.reference_length  # allowing a stray letter
-
-
-def symptom_of(scorers: dict[str, Scorer], head: str) -> str | None:
-    """How a decoder shows that it has not learnt to attend. It has no blank to fall back on."""
-    if is_blank(scorers, head):
-        return "still writes nothing"
-    if 2 * sum(x.faults[head] for x in scorers.values()) > total(scorers, head).utterances:
-        return "still loops or hits the length limit on most utterances"
-    groups = [own for scorer in scorers.values() for own in scorer.examples.by_pair.values()]
-    references, hypotheses = (
-        sum(len({example[who] for example in own}) for own in groups) for who in ("reference", head)
-    )
-    return "still writes one text for most audio" if 0 < 4 * hypotheses <= references else None

@@ -1,0 +1,1 @@
+"""The defaults that follow the training corpus."""

@@ -1,0 +1,189 @@
+"""The rules. `docs/defaults.md` lists them, and `docs/figures.md` has what each one gains.
+
+A rule sees the config as the rules before it have left it, and returns None to keep the values
+in `configs/`. None changes the features or the predictor's class, which exports depend on.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from asrkit.config.features import SUBSAMPLING, USUAL_FRAME_SHIFT, scaled_subsampling
+from asrkit.config.given import Given
+from asrkit.settings import TARGET
+from asrkit.training.config import TrainerConfig
+from asrkit.training.defaults.speech import Speech
+
+SMALL_CORPUS = 10  # hours
+LARGE_CORPUS = 100  # hours, from which the values are those of published recipes
+SYLLABARY = 500  # characters; more are Han or Hangul, where each is a syllable
+CPU_SPEED = 250  # seconds of audio that size=tiny learns from in a second, on two cores
+FEW_EPOCHS, MANY_EPOCHS = 5, 25
+PUBLISHED = "As in published recipes for this much speech"
+
+
+class Choice(NamedTuple):
+    values: dict[str, Any]  # by dotted key, or by group
+    reason: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a rule may go by."""
+
+    speech: Speech
+    keys: dict[str, Any]  # the config by dotted key; `model` and `optim` are not checked yet
+    trainer: TrainerConfig
+    given: Given
+    on_cpu: bool
+    ranks: int
+
+    def gives(self, *names: str) -> bool:
+        """Whether the user has set any of these keys or groups."""
+        return any(name in self.given.choices or self.given.sets(name) for name in names)
+
+    def number(self, key: str, otherwise: float) -> float:
+        value = self.keys.get(key)
+        return value if isinstance(value, int | float) and value > 0 else otherwise
+
+    @property
+    def is_large(self) -> bool:
+        return self.speech.hours >= LARGE_CORPUS
+
+    @property
+    def has_conformer(self) -> bool:
+        return self.keys.get(f"model.encoder.{TARGET}") == "asrkit.nn.ConformerEncoder"
+
+    @property
+    def frame_shift(self) -> float:
+        return self.number("model.features.hop_seconds", USUAL_FRAME_SHIFT)
+
+    @property
+    def epochs(self) -> float:
+        """About how many the run will have. A GPU is taken to have time for many."""
+        trainer, seconds = self.trainer, 3600 * self.speech.hours / self.ranks
+        limits = [math.inf if trainer.epoch_limit is None else trainer.epoch_limit]
+        if trainer.step_limit is not None:
+            batch = self.number("data.batch_duration", seconds / 20)  # `auto` takes up to that
+            limits.append(trainer.step_limit * trainer.accumulate_grad_batches * batch / seconds)
+        if trainer.time_budget is not None and self.on_cpu:
+            limits.append(trainer.time_budget * CPU_SPEED / seconds)
+        return min(limits)
+
+
+def size(run: Run) -> Choice | None:
+    if run.gives("size", "model.encoder.dim", "model.encoder.layers", "model.encoder.heads"):
+        return None
+    if run.on_cpu:
+        return Choice({"size": "tiny"}, "A larger model takes days on a CPU")
+    for name, hours in {"tiny": SMALL_CORPUS, "small": LARGE_CORPUS, "medium": 500}.items():
+        if run.speech.hours < hours:
+            return Choice({"size": name}, f"Under {hours} hours of speech")
+    return Choice({"size": "large"}, PUBLISHED)
+
+
+def time_budget(run: Run) -> Choice | None:
+    """torch's schedulers need the number of steps beforehand."""
+    has_length = run.gives("trainer.max_epochs") or f"schedule.{TARGET}" in run.keys
+    if run.trainer.max_time is None or has_length:
+        return None
+    return Choice({"trainer.max_epochs": None}, "The schedule fits trainer.max_time")
+
+
+def length(run: Run) -> Choice | None:
+    if run.gives("size") or run.trainer.time_budget is not None:
+        return None
+    epochs = round(min(max(200 / run.speech.hours, 50), 200))
+    return Choice({"trainer.max_epochs": epochs}, "A smaller corpus takes more epochs")
+
+
+def vocabulary(run: Run) -> Choice | None:
+    speech = run.speech
+    if run.gives("tokenizer.kind", "tokenizer.size", "tokenizer.path", "tokenizer.lexicon"):
+        return None
+    if speech.different_words <= 200 and speech.new_words < 0.01:
+        reason = f"The text is a closed set of {speech.different_words} words"
+        return Choice({"tokenizer.kind": "word"}, reason)
+    if speech.alphabet > SYLLABARY:
+        return Choice({"tokenizer.kind": "char"}, f"The script has {speech.alphabet:,} characters")
+    if run.is_large:
+        pieces = 500 if speech.hours < 500 else 1024
+        return Choice(under("tokenizer", kind="bpe", size=pieces), PUBLISHED)
+    if run.gives("encoder", SUBSAMPLING):
+        frame = run.number(SUBSAMPLING, math.inf) * run.frame_shift
+        if frame > 0.05 or frame * speech.fast_rate > 0.9:
+            return None  # the frames are too few for characters
+    reason = f"Under {LARGE_CORPUS} hours, word pieces are heard too seldom to be learnt"
+    return Choice({"tokenizer.kind": "char"}, reason)
+
+
+def subsampling(run: Run) -> Choice | None:
+    """CTC needs a frame for each token, and both heads learn sooner with frames to spare."""
+    rate = run.speech.fast_rate
+    spells = run.keys["tokenizer.kind"] == "char" or run.keys["tokenizer.lexicon"]
+    if run.gives("encoder") or (run.is_large and not spells):
+        return None
+    if run.speech.alphabet > SYLLABARY and rate <= 7:
+        factor = 8
+    else:
+        factor = 2 if spells and rate > 22 else 4
+    reason = f"Frames for speech of up to {rate:.0f} characters a second"
+    return Choice({SUBSAMPLING: scaled_subsampling(factor, run.frame_shift)}, reason)
+
+
+def batch(run: Run) -> Choice:
+    if run.speech.hours < SMALL_CORPUS or run.on_cpu:
+        return Choice({"data.batch_duration": 24}, "Many small steps learn more than few large")
+    return Choice({"data.batch_duration": 300 if run.is_large else 120}, PUBLISHED)
+
+
+def rate(run: Run) -> Choice | None:
+    if run.keys.get("optim.name") != "muon" or run.number("model.encoder.dim", math.inf) > 128:
+        return None
+    values = under("optim", lr=0.006, weight_decay=0.2) | {"schedule.warmup": 0.05}
+    return Choice(values, "A narrow model takes larger steps")
+
+
+def masks(run: Run) -> Choice | None:
+    usual = under("model.augment", frequency_masks=2, frequency_width=27)
+    usual |= under("model.augment", time_masks=10, time_width=0.05)
+    if run.gives(*usual):
+        return None
+    if run.is_large and run.epochs >= FEW_EPOCHS:
+        return Choice(usual, PUBLISHED)
+    none = under("model.augment", frequency_masks=0, time_masks=0)
+    return Choice(none, "Masks would only slow so short a run")
+
+
+def perturbation(run: Run) -> Choice | None:
+    if run.is_large:
+        return None
+    values = under("model.augment", time_stretch=0.16, frequency_warp=0.05, frequency_gain=0.2)
+    if run.epochs >= FEW_EPOCHS:
+        values |= under("data.augment", speeds=[0.9, 1.0, 1.1], join_share=0.3)
+    return Choice(values, "Few speakers and texts need variety")
+
+
+def regularizers(run: Run) -> Choice | None:
+    if run.is_large or not run.has_conformer:
+        return None
+    dropout = 0.0 if run.epochs < FEW_EPOCHS else 0.05
+    values = under("model.encoder", dropout=dropout, attention_dropout=0.0)
+    return Choice(values | {"loss.intermediate_ctc": 0.3}, "InterCTC helps more than dropout")
+
+
+def moving_average(run: Run) -> Choice | None:
+    return None if run.is_large else Choice({"ema.decay": 0.995}, "Small batches are noisy")
+
+
+def under(section: str, **values: Any) -> dict[str, Any]:
+    return {f"{section}.{key}": value for key, value in values.items()}
+
+
+Rules = list[Callable[[Run], Choice | None]]
+TRAINING: Rules = [
+    *(size, time_budget, length, vocabulary, subsampling, batch, rate),
+    *(masks, perturbation, regularizers, moving_average),
+]
+FINETUNING: Rules = [time_budget]
