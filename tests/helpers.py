@@ -30,6 +30,7 @@ MICRO = [
     "data.num_workers=0",
     "trainer.accelerator=cpu",
 ]
+PLAIN = "experiment=plain"  # no default follows the corpus
 MICRO_TRANSDUCER = [
     "model.transducer.predictor.dim=8",
     "model.transducer.joint.dim=16",

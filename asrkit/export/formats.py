@@ -60,9 +60,8 @@ def export_model(bundle: ModelBundle, path: Path, target: ExportFormat, head: st
         log.info(f"This format has no room for the {other} head, so it is left out.{hint}")
     if not head and (better := bundle.default_head) and chosen.model.heads != [better]:
         log.warning(
-            f"asrkit decodes this model with its {better} head, which validated better, and the "
-            f"export will decode with the {chosen.model.heads[0]} head. For the same "
-            f"transcripts, pass decoding.head={better}."
+            f"asrkit decodes this model with its {better} head, which validated better. An "
+            f"export cannot record that, so for the same transcripts pass decoding.head={better}."
         )
     if bundle.config.get("prompt") and not chosen.config.get("prompt"):
         log.warning(

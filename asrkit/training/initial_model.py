@@ -20,6 +20,7 @@ from asrkit.training.config import DataConfig, RunConfig
 from asrkit.training.corpora import Corpora
 from asrkit.training.datamodule import SpeechDataModule
 from asrkit.training.defaults.choosing import follow_corpus, log_choices
+from asrkit.training.defaults.speech import Speech
 from asrkit.training.finetune.adaptation import adapted_bundle, load_pretrained
 from asrkit.training.module import SpeechModule
 from asrkit.training.stored_features import check_corpora, estimate_statistics, with_format_of_data
@@ -77,10 +78,9 @@ def build_for_users_trainer(
     pretrained = load_pretrained(config) if config.finetune else None
     corpora = open_corpora(raw | {"data": asdict(config.data)}, pretrained)
     scoring = ValidationScoring(config.scoring)
-    # The user's code reads and changes `module.model`, so an EMA of it has to be asked for.
-    given = replace(given, keys=[*given.keys, "ema", "trainer"])
-    on_cpu = named_device("auto", warns=False).type == "cpu"
-    raw, choices, _ = follow_corpus(raw, given, corpora, on_cpu=on_cpu, ranks=1)
+    given = replace(given, keys=[*given.keys, "trainer"])  # the user's Trainer has the length
+    device = named_device("auto", warns=False)
+    raw, choices, _ = follow_corpus(raw, given, Speech.of(corpora), device)
     log_choices(choices)
     raw = with_format_of_data(raw, corpora, written)
     config = for_users_trainer(raw)

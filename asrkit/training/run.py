@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -40,6 +39,7 @@ from asrkit.training.config import RunConfig, instantiate, sections_in
 from asrkit.training.datamodule import SpeechDataModule
 from asrkit.training.defaults.choosing import follow_corpus
 from asrkit.training.defaults.rules import Choice
+from asrkit.training.defaults.speech import Speech
 from asrkit.training.finetune.adaptation import load_pretrained
 from asrkit.training.finetune.interpolation import try_interpolations
 from asrkit.training.initial_model import initial_bundle, open_corpora
@@ -132,9 +132,9 @@ class Run:
         self.corpora = corpora = open_corpora(raw, saved.bundle if saved else self.pretrained)
         choices: list[Choice] = []
         if defaults is None:
-            hardware: dict[str, Any] = {"on_cpu": self.device.type == "cpu", "ranks": len(ranks)}
-            choose = partial(follow_corpus, raw, given, corpora, **hardware)
-            raw, choices, defaults = ranks.broadcast(choose)
+            raw, choices, defaults = ranks.broadcast(
+                lambda: follow_corpus(raw, given, Speech.of(corpora), self.device)
+            )
         self.given = replace(given, defaults=defaults)
         self.raw_config = raw = with_format_of_data(raw, corpora, given.keys)
         self.config = config = RunConfig.parse(raw)

@@ -67,7 +67,7 @@ def test_what_it_writes_is_clean_and_trains_with_nothing_left_out(cli, train, fa
 
 
 def test_with_a_model_it_counts_unknown_characters_and_real_tokens(cli, train, tmp_path):
-    train("trainer.max_steps=0", "tokenizer.kind=char")
+    train("trainer.max_steps=0", "tokenizer.kind=char", "model.encoder.subsampling=8")
     write_audio(tmp_path / "a.wav", 1.0)
     said = ["on", "žž on Ž", "on ž", "the the the the"]
     manifest = write_rows(tmp_path / "m", *(row(text=t, id=n) for n, t in enumerate(said)))

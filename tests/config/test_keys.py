@@ -74,7 +74,7 @@ def test_a_distant_key_gets_a_list_and_no_suggestion(name, key, listing):
         ("data.batch_duration=0", "above 0"),
         ("data.train=[]", "at least one"),
         ("trainer.precision=8", "bf16-mixed"),
-        ("trainer.max_steps=-1", "max_epochs or max_steps"),
+        ("trainer.max_steps=-1", "max_epochs, max_steps or max_time"),
         ("trainer.val_check_interval=5 trainer.check_val_every_n_epoch=2", "no effect"),
         ("schedule.decay_share=0.5", "no effect without schedule=wsd"),
         ("model.encoder.heads=7", "multiple of heads"),

@@ -117,7 +117,7 @@ def test_validation_on_ranks_scores_the_model_that_is_saved(
     )
     assert on_ranks(3, *train_arguments(*keys)).returncode == 0
     arguments = "evaluate", tmp_path / "run", speech, "--json", "trainer.accelerator=cpu"
-    alone = json.loads(on_ranks(1, *arguments).stdout)["cer"]
+    alone = json.loads(on_ranks(1, *arguments, "decoding.head=transducer").stdout)["cer"]
     assert float(metrics(tmp_path / "run")[-1]["val/dev/transducer_cer"]) == pytest.approx(alone)
     assert alone != 1  # or agreeing would mean nothing
 

@@ -15,6 +15,7 @@ from asrkit.distributed.launch import Job, launch
 from asrkit.training.optim import muon
 from asrkit.training.optim.muon import Muon
 from asrkit.training.optim.sharing import share_muon, sharing_ranks
+from tests.helpers import PLAIN
 from tests.processes import Launched
 from tests.training.test_muon import SETTINGS
 
@@ -117,7 +118,7 @@ class Watcher(Callback):
 def test_two_ranks_resume_exactly_with_blocks_that_no_rank_used(train_arguments, tmp_path):
     keys = "model.encoder.layers=3", "model.encoder.stochastic_depth=0.8", "schedule=noam"
     keys += "schedule.warmup=2", "trainer.accumulate_grad_batches=2", "data.batch_duration=4"
-    keys = train_arguments(*keys, "trainer.limit_val_batches=0", "heads=ctc")[1:]
+    keys = train_arguments(*keys, "trainer.limit_val_batches=0", "heads=ctc", PLAIN)[1:]
 
     def work():
         for folder, steps in (("unbroken", 4), ("run", 2), ("run", 4)):

@@ -10,7 +10,7 @@ import pytest
 
 from asrkit.checkpoint.load import load_bundle
 from tests.distributed.kills import EVERYTHING_ON, kill_repeatedly
-from tests.helpers import command, saved_state
+from tests.helpers import PLAIN, command, saved_state
 from tests.processes import Launched, has_reached, logged_steps, wait_until
 
 ENDLESS = "trainer.max_steps=99999", "trainer.log_every_n_steps=1"
@@ -131,7 +131,7 @@ def test_a_crash_on_one_rank_shows_once(start):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stall_shows_each_ranks_stack_and_step(start, tmp_path, ranks):
     keys = "model.ctc._target_=tests.distributed.parts.Troubled", "+model.ctc.trouble=hang"
-    with start(ranks, *keys, "monitor.stall_seconds=4", "data.batch_duration=4") as job:
+    with start(ranks, *keys, PLAIN, "monitor.stall_seconds=4", "data.batch_duration=4") as job:
         assert job.codes() == [70] * ranks
     for text in (job.output, (tmp_path / "run/train.log").read_text()):
         assert text.count("The job has stalled") == text.count("time.sleep(999)") == 1

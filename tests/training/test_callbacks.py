@@ -227,7 +227,7 @@ def test_a_scheduler_is_told_the_peak_and_the_length(train, tmp_path):
     assert_refused(train("optim._target_=torch.optim.SGD", "optim.momentun=1"), "optim.momentum?")
     train(f"{scheduler}.OneCycleLR", "trainer.max_steps=10", EVERY_STEP)
     optimizer = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
-    expected = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.002, total_steps=10)
+    expected = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.006, total_steps=10)
     for row in metrics(tmp_path / "run"):
         assert float(row["lr"]) == pytest.approx(expected.get_last_lr()[0])
         optimizer.step()

@@ -21,7 +21,7 @@ from asrkit.training.config import SpeedConfig
 from asrkit.training.speed.paths import speed_up
 from asrkit.training.speed.self_test import SelfTest
 from asrkit.types import Padded
-from tests.helpers import metrics, micro_model, run_process, saved_state
+from tests.helpers import PLAIN, metrics, micro_model, run_process, saved_state
 
 # The keys of `loss` have a test of their own, which needs no run.
 LOSS_OPTIONS = ["loss.prune=2", "loss.intermediate_ctc=0.3", "loss.consistency=0.2"]
@@ -42,7 +42,7 @@ OPEN_ENDED = ["schedule=noam", "schedule.warmup=2", "model.encoder.layers=2"]
 
 def last_model(train, folder, *keys, steps=(5,)):
     for count in steps:
-        result = train(*OPEN_ENDED, *keys, f"run_dir={folder}", f"trainer.max_steps={count}")
+        result = train(PLAIN, *OPEN_ENDED, *keys, f"run_dir={folder}", f"trainer.max_steps={count}")
         assert result.returncode == 0, result.stderr
     return load_bundle(folder / "last.safetensors").model.state_dict()
 

@@ -57,7 +57,7 @@ def test_a_different_run_is_refused_by_name_and_changes_nothing(train, speech, t
     same = f"data.train={manifest}"
     train(same)
     before = snapshot(tmp_path / "run")
-    assert_refused(train(same, "optim.lr=0.5"), "different run", "optim.lr was 0.002, is now 0.5")
+    assert_refused(train(same, "optim.lr=0.5"), "different run", "optim.lr was 0.006, is now 0.5")
     assert_refused(train(), "data.train")
     assert_refused(train(same, "heads=ctc"), "model.transducer")
     write_rows(manifest, read_rows(speech)[1:])

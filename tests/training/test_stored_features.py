@@ -92,7 +92,7 @@ def test_a_wide_model_takes_its_format_from_the_data_and_resumes_exactly(wide, c
     config = yaml.safe_load((tmp_path / "cut/config.yaml").read_text())["model"]
     assert config["features"].items() >= {"width": 768, "frame_shift": 0.02, "kind": "ssl"}.items()
     loaded = asrkit.load(shutil.copy(whole, tmp_path)).model
-    assert (loaded.features.output_dim, loaded.frame_seconds) == (80, pytest.approx(0.08))
+    assert (loaded.features.output_dim, loaded.frame_seconds) == (80, pytest.approx(0.04))
     assert loaded.features.mean.mean() == pytest.approx(3, abs=0.05)
     assert loaded.features.deviation.mean() == pytest.approx(2, abs=0.05)
 

@@ -75,7 +75,7 @@ def test_each_holds_every_metric_once_across_a_kill(keys, tmp_path, ranks):
     assert_holds_the_csv(found, folder)
     stored = json.loads((folder / "loggers.json").read_text())
     assert (ids, tracked.info.run_id) == ({stored["wandb"]["id"]}, stored["mlflow"]["id"])
-    assert (tracked.info.status, tracked.data.params["optim/lr"]) == ("FINISHED", "0.002")
+    assert (tracked.info.status, tracked.data.params["optim/lr"]) == ("FINISHED", "0.006")
     assert len([*folder.glob("mlartifacts/*/artifacts/val/dev/transcripts/*.txt")]) == 3
 
 

@@ -9,7 +9,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import asrkit
 from asrkit.checkpoint.load import load_bundle
-from tests.helpers import assert_refused, metrics, read_rows, run_process, saved_state, write_rows
+from tests.helpers import (
+    PLAIN,
+    assert_refused,
+    metrics,
+    read_rows,
+    run_process,
+    saved_state,
+    write_rows,
+)
 
 
 def test_a_run_folder_and_what_the_run_prints(train_arguments, speech, tmp_path):
@@ -93,7 +101,7 @@ def test_sigma_changes_a_tdt_and_omega_leaves_its_durations_untrained(train, tmp
 
 def test_an_override_changes_the_weights(train, tmp_path):
     def weights(name, *overrides):
-        train("trainer.max_steps=2", f"run_dir={tmp_path / name}", *overrides)
+        train(PLAIN, "trainer.max_steps=2", f"run_dir={tmp_path / name}", *overrides)
         return load_bundle(tmp_path / name).model.ctc.output.weight
 
     baseline = weights("baseline")

@@ -3,6 +3,7 @@
 `asrkit finetune` is the same application with another config.
 """
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -35,6 +36,8 @@ from asrkit.distributed.environment import is_command_line
 from asrkit.errors import JobFailed, Preempted, UserError
 from asrkit.logs import log_to_stderr
 
+log = logging.getLogger(__name__)
+
 # asrkit makes the run folder itself, once it has accepted the command. Here and not in
 # train.yaml, so that it holds for a config that does not start from that one.
 HYDRA_WRITES_NOTHING = [
@@ -55,6 +58,13 @@ def main(arguments: list[str], command: Command = "train") -> int:
         refuse_keys_without_effect(given, command if is_ours else None)
         overrides = [*replaced_lengths(given), *overrides]
         unnamed = unnamed_keys(overrides)
+        if {"--cfg", "-c"} & {
+            flag.partition("=")[0] for flag in flags
+        } and "experiment" not in given:
+            log.info(
+                "Some keys that are not given will follow the corpus. A run prints those as it "
+                "starts, also with trainer.fast_dev_run=true."
+            )
         refusals: list[Exception] = []
 
         @hydra.main(str(CONFIGS), command, version_base="1.3")

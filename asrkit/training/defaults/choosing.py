@@ -4,6 +4,8 @@ import logging
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+import torch
+
 from asrkit.config.composition import GROUPS
 from asrkit.config.features import is_precomputed, waveform_keys
 from asrkit.config.given import Given, defaults_under, differing_values, with_values
@@ -11,7 +13,6 @@ from asrkit.config.resume import may_change
 from asrkit.heads import HEADS
 from asrkit.settings import TARGET, construct, flatten
 from asrkit.training.config import TrainerConfig
-from asrkit.training.corpora import Corpora
 from asrkit.training.defaults.rules import FINETUNING, TRAINING, Choice, Run
 from asrkit.training.defaults.speech import Speech
 
@@ -25,15 +26,16 @@ class Chosen(NamedTuple):
 
 
 def follow_corpus(
-    config: dict[str, Any], given: Given, corpora: Corpora, *, on_cpu: bool, ranks: int
+    config: dict[str, Any], given: Given, speech: Speech, device: torch.device
 ) -> Chosen:
     """A recipe has chosen everything already, so `experiment` leaves the config as it is."""
     if given.choices.get("experiment"):
         return Chosen(config, [], {})
-    speech, choices, defaults = Speech.of(corpora), [], {}
+    choices, defaults = [], {}
+    on_cpu = device.type == "cpu"
     for rule in FINETUNING if "finetune" in config else TRAINING:
         trainer = construct(TrainerConfig, config["trainer"], "trainer")
-        if not (choice := rule(Run(speech, flatten(config), trainer, given, on_cpu, ranks))):
+        if not (choice := rule(Run(speech, flatten(config), trainer, given, on_cpu))):
             continue
         values = {key: x for key, x in by_key(choice, given).items() if can_take(config, key, x)}
         free = {key: x for key, x in values.items() if not given.sets(key)}

@@ -18,8 +18,6 @@ from asrkit.training.defaults.speech import Speech
 SMALL_CORPUS = 10  # hours
 LARGE_CORPUS = 100  # hours, from which the values are those of published recipes
 SYLLABARY = 500  # characters; more are Han or Hangul, where each is a syllable
-CPU_SPEED = 250  # seconds of audio that size=tiny learns from in a second, on two cores
-FEW_EPOCHS, MANY_EPOCHS = 5, 25
 PUBLISHED = "As in published recipes for this much speech"
 
 
@@ -37,7 +35,6 @@ class Run:
     trainer: TrainerConfig
     given: Given
     on_cpu: bool
-    ranks: int
 
     def gives(self, *names: str) -> bool:
         """Whether the user has set any of these keys or groups."""
@@ -46,6 +43,10 @@ class Run:
     def number(self, key: str, otherwise: float) -> float:
         value = self.keys.get(key)
         return value if isinstance(value, int | float) and value > 0 else otherwise
+
+    @property
+    def is_small(self) -> bool:
+        return self.speech.hours < SMALL_CORPUS
 
     @property
     def is_large(self) -> bool:
@@ -58,18 +59,6 @@ class Run:
     @property
     def frame_shift(self) -> float:
         return self.number("model.features.hop_seconds", USUAL_FRAME_SHIFT)
-
-    @property
-    def epochs(self) -> float:
-        """About how many the run will have. A GPU is taken to have time for many."""
-        trainer, seconds = self.trainer, 3600 * self.speech.hours / self.ranks
-        limits = [math.inf if trainer.epoch_limit is None else trainer.epoch_limit]
-        if trainer.step_limit is not None:
-            batch = self.number("data.batch_duration", seconds / 20)  # `auto` takes up to that
-            limits.append(trainer.step_limit * trainer.accumulate_grad_batches * batch / seconds)
-        if trainer.time_budget is not None and self.on_cpu:
-            limits.append(trainer.time_budget * CPU_SPEED / seconds)
-        return min(limits)
 
 
 def size(run: Run) -> Choice | None:
@@ -133,7 +122,7 @@ def subsampling(run: Run) -> Choice | None:
 
 
 def batch(run: Run) -> Choice:
-    if run.speech.hours < SMALL_CORPUS or run.on_cpu:
+    if run.is_small or run.on_cpu:
         return Choice({"data.batch_duration": 24}, "Many small steps learn more than few large")
     return Choice({"data.batch_duration": 300 if run.is_large else 120}, PUBLISHED)
 
@@ -150,31 +139,30 @@ def masks(run: Run) -> Choice | None:
     usual |= under("model.augment", time_masks=10, time_width=0.05)
     if run.gives(*usual):
         return None
-    if run.is_large and run.epochs >= FEW_EPOCHS:
-        return Choice(usual, PUBLISHED)
-    none = under("model.augment", frequency_masks=0, time_masks=0)
-    return Choice(none, "Masks would only slow so short a run")
+    if run.is_small:
+        none = under("model.augment", frequency_masks=0, time_masks=0)
+        return Choice(none, "On so little speech, masks teach the model to guess")
+    return Choice(usual, PUBLISHED) if run.is_large else None
 
 
 def perturbation(run: Run) -> Choice | None:
-    if run.is_large:
-        return None
-    values = under("model.augment", time_stretch=0.16, frequency_warp=0.05, frequency_gain=0.2)
-    if run.epochs >= FEW_EPOCHS:
-        values |= under("data.augment", speeds=[0.9, 1.0, 1.1], join_share=0.3)
-    return Choice(values, "Few speakers and texts need variety")
+    values = under("data.augment", speeds=[0.9, 1.0, 1.1], join_share=0.3)
+    values |= under("model.augment", time_stretch=0.16, frequency_warp=0.05, frequency_gain=0.2)
+    return Choice(values, "Few voices and texts need variety") if run.is_small else None
 
 
 def regularizers(run: Run) -> Choice | None:
-    if run.is_large or not run.has_conformer:
+    if not (run.is_small and run.has_conformer):
         return None
-    dropout = 0.0 if run.epochs < FEW_EPOCHS else 0.05
-    values = under("model.encoder", dropout=dropout, attention_dropout=0.0)
-    return Choice(values | {"loss.intermediate_ctc": 0.3}, "InterCTC helps more than dropout")
+    values = under("model.encoder", dropout=0.05, attention_dropout=0.0)
+    return Choice({"loss.intermediate_ctc": 0.3} | values, "InterCTC helps more than dropout")
 
 
 def moving_average(run: Run) -> Choice | None:
-    return None if run.is_large else Choice({"ema.decay": 0.995}, "Small batches are noisy")
+    """At the end of the other schedules, the rate is so low that an EMA changes nothing."""
+    if run.keys.get("schedule.name") != "noam":
+        return None
+    return Choice({"ema.decay": 0.995}, "This schedule ends at a high rate")
 
 
 def under(section: str, **values: Any) -> dict[str, Any]:
