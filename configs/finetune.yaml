@@ -17,8 +17,9 @@ finetune:
   add_head: null  # ctc, transducer or attention
   reset: []  # names of parts that start from random weights, as for freeze
   freeze: []  # such as [encoder] or [encoder.subsample,encoder.blocks.*.attention]
-  unfreeze_at_step: null
-  encoder_lr_factor: 1.0
+  unfreeze_at_step: null  # from which those learn too
+  freeze_batch_norm: true  # those that are not reset keep their statistics, scales and shifts
+  encoder_lr_factor: 1.0  # the encoder's fraction of optim.lr
   lora_rank: null  # with one, the encoder learns through LoRA alone
   lora_alpha: null  # null is twice the rank
   lora_layers: [encoder.blocks]  # which linear layers; attention.blocks are a decoder's
@@ -49,7 +50,7 @@ model:  # its architecture is MODEL's, and so is each of these that is null
     dropout: null
     attention_dropout: null
 
-loss:
+loss:  # for the heads that MODEL has
   ctc_weight: 0.3
   fastemit: 0.0
   clamp: null
@@ -65,7 +66,7 @@ loss:
   self_loop_decay: 1.0
   sigma: null  # null is 0.02 for a TDT
   omega: null  # null is 0.1 for a TDT
-  label_smoothing: 0.0  # this and the next are an attention head's
+  label_smoothing: 0.0
   mask_prompt: false
 
 optim:
@@ -75,7 +76,7 @@ speed:
   activation_checkpointing: auto  # true with LoRA
 
 trainer:
-  max_epochs: 20
+  max_epochs: 20  # the run's length
 
 hydra:
   job:

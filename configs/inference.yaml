@@ -6,7 +6,7 @@ defaults:
 
 data:
   batch_duration: 200  # padded seconds of audio in a batch
-  num_workers: 0
+  num_workers: 0  # processes that load audio
 
 decoding:
   head: null  # transducer, attention or ctc; null is the one that validated best, or the first
@@ -15,7 +15,7 @@ decoding:
   window: null  # the longest piece of long audio, in seconds; null is what the model trained on
   agc: true  # automatic gain control, for a speaker who is far quieter than another
   lm: null  # an ARPA file over the model's pieces or its lexicon's words, as `asrkit lm` writes
-  lm_weight: 0.3
+  lm_weight: 0.3  # of the LM's log-probabilities
   token_bonus: 1.0  # added to each token's log-probability under the LM
   boost: null  # a file with a word or a phrase on each line
   boost_weight: 0.7  # for each token of a phrase
@@ -23,10 +23,12 @@ decoding:
   rescore_weight: 0.5  # of CTC's score, which is added to the attention head's
   cuda_graphs: false  # for greedy transducer search on a GPU
   stream: false  # chunk by chunk, with a model that was trained for it
-  lookahead: null  # in frames, one of those that it was trained with; null is the first
-  # For Parakeet Unified, lookahead is [left, chunk, right], and null is full attention.
-  # The prompt, for a model that takes one. A row's own fields come first, and null is the model's.
-  source_lang: null  # the language of the speech, such as en
+  # In frames, one of those that it was trained with; null is the first. For Parakeet Unified it
+  # is [left,chunk,right], and null is full attention.
+  lookahead: null
+  # The language of the speech, such as en. This and the rest are the prompt, for a model that
+  # takes one. A row's own fields come first, and null is the model's.
+  source_lang: null
   target_lang: null  # that of the text; another than source_lang asks for a translation
   pnc: null  # punctuation and capitals, yes or no
   task: null  # asr or ast, in the format canary; the languages imply it
@@ -37,8 +39,8 @@ decoding:
   decodercontext: null  # the text that came before the utterance
 
 trainer:
-  accelerator: auto
-  devices: auto
-  num_nodes: auto
+  accelerator: auto  # a GPU where there is one; or cpu, gpu
+  devices: auto  # ranks that share the batches: a count, or GPUs as [0,2]; auto is 1
+  num_nodes: auto  # auto is what srun or torchrun started
   precision: 32  # or int8 (the fastest on a CPU), bf16-true, bf16-mixed, 16-mixed, auto
   tf32: true  # on a GPU, for what stays in float32, except the features

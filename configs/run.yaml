@@ -3,12 +3,12 @@ defaults:
   - _self_
   - reading
 
-run_dir: ???
-seed: 0
+run_dir: ???  # the folder in which the run lives
+seed: 0  # the one seed
 
 data:
   train: ???  # one DATA, or several as [a,b]
-  val: ???
+  val: ???  # likewise; the best model is picked on these
   weights: null  # each training corpus's fraction of an epoch's audio, as [3,1]; null goes by size
   temperature: 1.0  # without weights, fractions go by size^(1/temperature)
   keep_empty_text: false  # train on rows with no text, such as noise, towards an empty output
@@ -16,24 +16,24 @@ data:
   batch_duration: 120  # padded seconds of audio in a batch; auto finds the largest that fits
   batch_tokens: null  # padded tokens in a batch; null is 25 for each of those seconds
   buckets: 30  # of utterances alike in length; a small corpus uses fewer
-  min_duration: 0.1  # training drops utterances outside these seconds
-  max_duration: 30
+  min_duration: 0.1  # training drops shorter utterances; in seconds
+  max_duration: 30  # and longer ones
   max_unreadable_share: 0.2  # of the utterances; past it, the run stops
   num_workers: 1  # processes that load audio
   augment:  # drawn anew for each utterance in each epoch
     speeds: [1.0]  # one of these, such as [0.9,1.0,1.1]
-    gain_db: [0, 0]  # from, to
+    gain_db: [0, 0]  # a gain in this range
     noise: null  # a folder of audio, or DATA
-    noise_share: 0.5  # of the utterances
-    noise_snr_db: [5, 20]
+    noise_share: 0.5  # the fraction of the utterances that get noise
+    noise_snr_db: [5, 20]  # an SNR in this range
     reverb: null  # a folder of room impulse responses, or DATA
-    reverb_share: 0.3
-    join_share: 0.0  # of the utterances, which another one follows
+    reverb_share: 0.3  # the fraction of the utterances that are reverberated
+    join_share: 0.0  # the fraction of the utterances to which another is appended
 
 tokenizer:
-  path: null  # a SentencePiece .model file; null trains one on data.train, as below
+  path: null  # a SentencePiece .model file; null trains one on data.train
   kind: bpe  # bpe, unigram, char, or word for a small closed set of words
-  size: 256
+  size: 256  # pieces; a small text gives fewer
   pieces: []  # each is one token wherever it occurs, as tags such as [noise] are; or [<unk>]
   aggregate: false  # one such tokenizer for each language, by the rows' target_lang or lang
   max_unknown_share: 0.005  # with path: of the text's characters; past it, the run does not start
@@ -41,15 +41,15 @@ tokenizer:
   silence: auto  # with lexicon, the phone that may come between words; auto is its own; or null
 
 decoding:  # the prompt's fields, for rows of data.train and data.val that do not give their own
-  source_lang: null
-  target_lang: null
+  source_lang: null  # the language of the speech, such as en
+  target_lang: null  # that of the text
   pnc: null  # yes or no: punctuation and capitals
   task: null  # asr or ast, in the layout canary
-  itn: null  # this and the rest are the layout canary2's
-  timestamp: null
-  diarize: null
-  emotion: null
-  decodercontext: null
+  itn: null  # inverse text normalisation, yes or no; this and the rest are of the layout canary2
+  timestamp: null  # yes or no
+  diarize: null  # yes or no
+  emotion: null  # such as neutral
+  decodercontext: null  # the text that came before the utterance
 
 scoring:  # for both sides of the WER in validation, by which the best model is picked
   # Any of [unicode,english,case,punctuation]. auto is [case,punctuation] if the references plainly
@@ -76,28 +76,28 @@ monitor:
   train_wer_every_n_steps: 100  # decodes one training batch; null never does
 
 trainer:  # Lightning's names
-  accelerator: auto
+  accelerator: auto  # a GPU where there is one; or cpu, gpu
   devices: auto  # on each node: a count, -1 for all GPUs, or [0,2]; auto is 1, or what srun started
-  num_nodes: auto
-  sync_batchnorm: false
+  num_nodes: auto  # auto is what srun or torchrun started
+  sync_batchnorm: false  # true is refused, since torch's would count padded frames
   precision: auto  # bf16-mixed on a GPU that has it, 16-mixed on an older one, and otherwise 32
   tf32: true  # on a GPU, for what stays in float32, except the features and the lattice
-  max_epochs: 100
-  max_steps: null
-  max_time: null  # DD:HH:MM:SS for this command; the schedule does not know of it
-  accumulate_grad_batches: 1
-  gradient_clip_val: 1.0
-  gradient_clip_algorithm: norm
-  check_val_every_n_epoch: 1
+  max_epochs: 100  # the run's length
+  max_steps: null  # in its place; given alone, either replaces the other
+  max_time: null  # DD:HH:MM:SS; alone, the run's length; beside another, a limit of this command
+  accumulate_grad_batches: 1  # batches in a step
+  gradient_clip_val: 1.0  # null does not clip
+  gradient_clip_algorithm: norm  # or value
+  check_val_every_n_epoch: 1  # epochs between validations
   val_check_interval: null  # a fraction of an epoch, or batches counted across epochs
-  limit_train_batches: null
-  limit_val_batches: null
-  num_sanity_val_steps: 0
-  log_every_n_steps: 10
-  enable_progress_bar: true
-  deterministic: null
-  benchmark: null
-  detect_anomaly: false
+  limit_train_batches: null  # a count or a fraction, in each epoch
+  limit_val_batches: null  # likewise; 0 does not validate
+  num_sanity_val_steps: 0  # validation batches before the first step
+  log_every_n_steps: 10  # steps between the rows of metrics.csv
+  enable_progress_bar: true  # outside a terminal, a line every 30 s
+  deterministic: null  # true makes a run on a GPU repeat bit for bit
+  benchmark: null  # cuDNN's search for the fastest algorithms
+  detect_anomaly: false  # names the operator that made a NaN
   fast_dev_run: false  # true or a count: train and validate on so many batches, and keep nothing
   overfit_batches: 0  # a count or a fraction: every epoch is the same first batches
   profiler: null  # simple, advanced or pytorch; its report goes to run_dir
@@ -122,7 +122,7 @@ hydra:
         schedule.warmup          in steps, or below 1 a fraction of the run
         optim._target_           any optimiser, with its arguments as optim.KEY: torch.optim.SGD
         schedule._target_        any learning-rate scheduler, with its arguments as schedule.KEY
-        trainer.max_epochs       the run's length; or trainer.max_steps
+        trainer.max_epochs       the run's length; or max_steps, or max_time as DD:HH:MM:SS
         trainer.devices          per node: a count, -1 for all GPUs, or [0,2]
         trainer.precision        auto, 32, bf16-mixed or 16-mixed
         logger=wandb|mlflow      log there too, beside metrics.csv and TensorBoard

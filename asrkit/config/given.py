@@ -1,6 +1,7 @@
 """Which of a run's keys the user has set, and which are asrkit's defaults."""
 
 import copy
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,6 +12,7 @@ from asrkit.config.interpolation import unresolved
 from asrkit.config.run import Composed
 
 UNSET = "unset"
+ALIAS = re.compile(r"\$\{(\w[\w.]*)\}")
 LENGTHS = {"trainer.max_epochs", "trainer.max_steps"}
 
 
@@ -23,6 +25,7 @@ class Given:
     choices: dict[str, Any]  # by group
     # By dotted key, what the corpus made the defaults when the run began.
     defaults: dict[str, Any] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # for a key that is `${other}`, the other
 
     @classmethod
     def of(cls, command: str, composed: Composed) -> Self:
@@ -34,11 +37,17 @@ class Given:
         if overrides & LENGTHS:
             keys |= LENGTHS  # one replaces the other
         chosen = {group: choices.get(group) for group in sorted(groups & (overrides | own))}
-        return cls(command, sorted(keys), chosen)
+        found = {key: ALIAS.fullmatch(str(x)) for key, x in unresolved(config).items()}
+        aliases = {key: x[1] for key, x in found.items() if x and not key.startswith("hydra.")}
+        return cls(command, sorted(keys), chosen, aliases=aliases)
 
     def sets(self, key: str) -> bool:
         """Whether the user has given `key`, its section or, for a length, the other length."""
         return any(is_among(x, self.keys) for x in (LENGTHS if key in LENGTHS else [key]))
+
+    def with_aliases(self, values: dict[str, Any]) -> dict[str, Any]:
+        """`values`, and the keys that refer to them. Those were resolved before any was chosen."""
+        return values | {key: values[x] for key, x in self.aliases.items() if x in values}
 
     def keys_since(self, earlier: "Given | None", stored: Mapping[str, Any]) -> set[str]:
         """The keys that this command sets. A group sets none while its choice is as it was."""

@@ -83,7 +83,8 @@ def with_corpus_defaults(
     """`config`, with the defaults that followed the corpus when the stored run began."""
     keys = given.keys_since(earlier, flatten(stored))
     defaults = earlier.defaults if earlier else {}
-    return with_values(config, {key: x for key, x in defaults.items() if not is_among(key, keys)})
+    free = {key: x for key, x in defaults.items() if not is_among(key, keys)}
+    return with_values(config, given.with_aliases(free))
 
 
 def with_stored_values(
@@ -152,7 +153,9 @@ def comparable(config: Any) -> Any:
     """A user's own class cannot be handed the later keys of ours, so they serve only here."""
     absent = None if "finetune" in config else 0.0  # there, null is the model's own
     distortions = dict.fromkeys(["time_stretch", "frequency_warp", "frequency_gain"], absent)
-    later = {"model": {"encoder": {"stochastic_depth": absent}, "augment": distortions}}
+    later: Any = {"model": {"encoder": {"stochastic_depth": absent}, "augment": distortions}}
+    if "finetune" in config:
+        later["finetune"] = {"freeze_batch_norm": False}
     return with_later_keys(with_later_keys(config), later)
 
 

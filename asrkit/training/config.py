@@ -270,6 +270,7 @@ class FinetuneConfig:
     lora_alpha: Positive | None
     lora_layers: str | list[str]
     interpolate: list[Weight] | Literal["auto"] = "auto"
+    freeze_batch_norm: bool = False  # for a stored config that lacks the key
 
     def __post_init__(self) -> None:
         if self.unfreeze_at_step and not self.freeze:

@@ -1,4 +1,5 @@
 # @package _global_
+# A large Conformer for LibriSpeech's 960 hours, on eight GPUs.
 defaults:
   - /librispeech
   - override /size: large

@@ -1,4 +1,5 @@
 # @package _global_
+# A small FastConformer for LibriSpeech's 960 hours, on eight GPUs.
 defaults:
   - /librispeech
   - override /size: small

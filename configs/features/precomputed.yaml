@@ -3,5 +3,5 @@
 _target_: asrkit.nn.PrecomputedFeatures
 width: null  # values in a frame; null is that of data.train
 frame_shift: null  # in seconds; null is that of data.train
-normalize: true  # each dimension over its utterance; or fixed, by data.train's statistics; or false
+normalize: true  # each dimension over its utterance; or fixed, by constants; or false
 projection: auto  # a learned linear layer's width, or null; auto is 80 for frames wider than 160

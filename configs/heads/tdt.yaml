@@ -7,7 +7,7 @@ defaults:
 model:
   transducer:
     joint:
-      durations: [0, 1, 2, 3, 4]  # frames
+      durations: [0, 1, 2, 3, 4]  # in frames; with them, the transducer is a TDT
 
 loss:
   sigma: 0.02  # the cost of each arc, which favours long durations

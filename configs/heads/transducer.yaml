@@ -1,4 +1,5 @@
 # @package _global_
+# An RNN-T alone.
 model:
   ctc: null
 

@@ -1,3 +1,4 @@
+# AdamW for all parameters.
 name: adamw
 lr: 0.002  # the peak
 betas: [0.9, 0.98]

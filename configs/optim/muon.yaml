@@ -2,5 +2,5 @@
 name: muon
 lr: 0.002  # the peak
 betas: [0.9, 0.98]  # the first is Muon's momentum too
-eps: 1.0e-8
-weight_decay: 0.1
+eps: 1.0e-8  # added to the denominator
+weight_decay: 0.1  # of matrices and kernels, and not of biases and norms

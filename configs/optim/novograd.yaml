@@ -1,3 +1,4 @@
+# NovoGrad, which keeps half of AdamW's state.
 name: novograd
 lr: 0.01  # the peak
 betas: [0.95, 0.5]

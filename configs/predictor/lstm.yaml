@@ -1,3 +1,4 @@
 # @package model.transducer.predictor
+# An LSTM over all the tokens so far.
 _target_: asrkit.nn.LstmPredictor
-layers: 1
+layers: 1  # of the LSTM

@@ -82,6 +82,7 @@ def test_a_given_key_wins_even_with_the_value_that_its_file_has(speech):
         (["model.ctc=null"], {"loss.intermediate_ctc": 0.0}),
         (["heads=ctc"], {"model.transducer": None, "loss.intermediate_ctc": 0.3}),
         (["features=precomputed"], {"data.augment.speeds": [1.0], "data.augment.join_share": 0.3}),
+        (["heads=attention_ctc"], {"model.encoder.dim": 96, "model.attention.dim": 96}),
         (["optim=adamw"], {"optim.lr": 0.002}),
         (["schedule=noam"], {"ema.decay": 0.995}),
     ],
@@ -142,6 +143,15 @@ def test_a_resumed_run_keeps_its_choices_although_the_corpus_has_changed(bare, s
     assert "kind: char" in (tmp_path / "run/config.yaml").read_text()
     assert_refused(bare(data, "size=small"), "model.encoder.dim was 96, is now 176")
     assert_refused(bare(data, "tokenizer.kind=bpe"), "tokenizer.kind was char, is now bpe")
+
+
+def test_a_key_that_refers_to_a_chosen_one_follows_it_also_on_resuming(bare, tmp_path):
+    for steps in (0, 1):
+        result = bare(
+            "model.transducer.joint.dim=${model.encoder.dim}", f"trainer.max_steps={steps}"
+        )
+        assert result.returncode == 0, result.stderr
+    assert load_bundle(tmp_path / "run").config["transducer"]["joint"]["dim"] == 96
 
 
 def test_build_chooses_the_model_that_a_run_does(bare, speech, tmp_path):

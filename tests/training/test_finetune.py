@@ -149,10 +149,14 @@ def note_weights():
 
 
 def test_ranks_stay_equal_after_unfreezing_and_a_resume_across_it(arguments, pretrained, tmp_path):
+    own = ["finetune.freeze_batch_norm=false"]
+
     def run(folder, steps):
         keys = "finetune.freeze=[encoder]", "finetune.unfreeze_at_step=4", "schedule=noam"
         keys += "schedule.warmup=2", f"run_dir={tmp_path / folder}", f"trainer.max_steps={steps}"
-        with Launched(arguments(*keys, "optim=muon"), tmp_path / "output", 2, note_weights) as job:
+        with Launched(
+            arguments(*keys, "optim=muon", *own), tmp_path / "output", 2, note_weights
+        ) as job:
             assert job.codes() == [0, 0], job.output
         first, second = (torch.load(tmp_path / folder / f"rank-{rank}") for rank in (0, 1))
         assert all(first[name].equal(second[name]) for name in first)
@@ -165,6 +169,28 @@ def test_ranks_stay_equal_after_unfreezing_and_a_resume_across_it(arguments, pre
         "encoder.blocks.0.convolution.inner_norm.running_var",
     } < set(moved)
     assert not changed(tmp_path / "a/last.safetensors", run("b", 6))
+
+
+@pytest.mark.parametrize(
+    ("keys", "count"),
+    [([], 0), (["finetune.freeze_batch_norm=false"], 4), (["finetune.reset=[encoder.blocks]"], 4)],
+)
+def test_batch_norms_are_frozen_unless_they_start_anew(finetune, pretrained, keys, count):
+    moved = changed(pretrained, finetune(*keys))
+    assert "encoder.blocks.0.convolution.output.weight" in moved
+    assert sum("inner_norm" in name for name in moved) == count
+
+
+def test_a_stored_run_that_trains_its_batch_norms_goes_on_so(finetune, tmp_path):
+    keys = "schedule=noam", "schedule.warmup=2"
+    finetune(*keys, "finetune.freeze_batch_norm=false", f"run_dir={tmp_path / 'unbroken'}")
+    finetune(*keys, "finetune.freeze_batch_norm=false", "trainer.max_steps=2")
+    content = torch.load(tmp_path / "run/last.ckpt", weights_only=True)
+    del content["training"]["config"]["finetune"]["freeze_batch_norm"]
+    torch.save(content, tmp_path / "run/last.ckpt")
+    for name in ("config.yaml", "given.json"):
+        (tmp_path / "run" / name).unlink()
+    assert not changed(tmp_path / "unbroken/last.safetensors", finetune(*keys))
 
 
 def test_lora_saves_a_plain_model_and_resumes_exactly(finetune, cli, pretrained, speech, tmp_path):

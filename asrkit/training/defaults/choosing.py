@@ -43,7 +43,7 @@ def follow_corpus(
         defaults |= free | {key: x for key, x in values.items() if may_change(key)}
         shown = {key: x for key, x in choice.values.items() if key in free or key in GROUPS}
         if free:
-            config = with_values(config, free)
+            config = with_values(config, given.with_aliases(free))
             choices.append(Choice(shown, choice.reason))
     return Chosen(config, choices, defaults)
 

@@ -121,10 +121,11 @@ def subsampling(run: Run) -> Choice | None:
     return Choice({SUBSAMPLING: scaled_subsampling(factor, run.frame_shift)}, reason)
 
 
-def batch(run: Run) -> Choice:
+def batch(run: Run) -> Choice | None:
     if run.is_small or run.on_cpu:
         return Choice({"data.batch_duration": 24}, "Many small steps learn more than few large")
-    return Choice({"data.batch_duration": 300 if run.is_large else 120}, PUBLISHED)
+    is_large = run.is_large and "finetune.model" not in run.keys  # which may fill a GPU already
+    return Choice({"data.batch_duration": 300}, PUBLISHED) if is_large else None
 
 
 def rate(run: Run) -> Choice | None:
@@ -174,4 +175,4 @@ TRAINING: Rules = [
     *(size, time_budget, length, vocabulary, subsampling, batch, rate),
     *(masks, perturbation, regularizers, moving_average),
 ]
-FINETUNING: Rules = [time_budget]
+FINETUNING: Rules = [time_budget, batch]

@@ -22,6 +22,8 @@ class Freezing:
         self.model = model
         self.thaw_step = config.unfreeze_at_step
         chosen = matching(config.freeze, dict(model.named_parameters()), "finetune.freeze")
+        if config.freeze_batch_norm:
+            freeze_batch_norms(model, matching(config.reset, model.state_dict(), "finetune.reset"))
         if config.lora_rank:
             model.encoder.requires_grad_(False)
             torch.manual_seed(seed)
@@ -63,9 +65,20 @@ def trains(part: nn.Module) -> bool:
 def set_modes(model: SpeechModel) -> None:
     """A frozen batch norm keeps its statistics, and a wholly frozen encoder drops nothing out."""
     model.encoder.train(trains(model.encoder))
-    for part in model.modules():
-        if getattr(part, "running_var", None) is not None:
-            part.train(trains(part))
+    for norm in batch_norms(model).values():
+        norm.train(trains(norm))
+
+
+def batch_norms(model: SpeechModel) -> dict[str, nn.Module]:
+    parts = model.named_modules()
+    return {name: x for name, x in parts if getattr(x, "running_var", None) is not None}
+
+
+def freeze_batch_norms(model: SpeechModel, reset: set[str]) -> None:
+    """Their statistics would follow the last few batches, and lose the old kind of speech."""
+    for name, norm in batch_norms(model).items():
+        if f"{name}.running_var" not in reset:
+            norm.requires_grad_(False)
 
 
 def add_lora(model: SpeechModel, config: FinetuneConfig, rank: int) -> None:
