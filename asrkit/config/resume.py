@@ -155,7 +155,7 @@ def comparable(config: Any) -> Any:
     distortions = dict.fromkeys(["time_stretch", "frequency_warp", "frequency_gain"], absent)
     later: Any = {"model": {"encoder": {"stochastic_depth": absent}, "augment": distortions}}
     if "finetune" in config:
-        later["finetune"] = {"freeze_batch_norm": False}
+        later["finetune"] = {"freeze_batch_norm": False, "token_lr": None}
     return with_later_keys(with_later_keys(config), later)
 
 

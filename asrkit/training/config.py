@@ -270,7 +270,9 @@ class FinetuneConfig:
     lora_alpha: Positive | None
     lora_layers: str | list[str]
     interpolate: list[Weight] | Literal["auto"] = "auto"
-    freeze_batch_norm: bool = False  # for a stored config that lacks the key
+    # A stored config may lack these keys, and then means these values.
+    freeze_batch_norm: bool = False
+    token_lr: Positive | None = None
 
     def __post_init__(self) -> None:
         if self.unfreeze_at_step and not self.freeze:

@@ -179,6 +179,7 @@ class SpeechModule(LightningModule):
             self.loss_modules,
             fused=fused,
             encoder_lr_factor=finetune.encoder_lr_factor if finetune else 1.0,
+            token_lr=finetune.token_lr if finetune else None,
             gentle=may_be_gentle and self.config.only_adjusts_weights,
         )
 
@@ -372,7 +373,7 @@ class SpeechModule(LightningModule):
         if self.in_run or self.validates_in_training:
             self.default_head = better_head(self.scorers)
             self.log_validation(self.scorers, title, step)
-            for topic, advice in not_learning(self.scorers, step, self.schedule):
+            for topic, advice in not_learning(self.scorers, step, self.schedule, self.config):
                 self.validation_report.warn_once(topic, advice)
         else:  # `Trainer.validate` returns only what went through `log`
             self.log_validation(self.scorers, title, None)

@@ -133,7 +133,7 @@ class Run:
         choices: list[Choice] = []
         if defaults is None:
             raw, choices, defaults = ranks.broadcast(
-                lambda: follow_corpus(raw, given, Speech.of(corpora), self.device)
+                lambda: follow_corpus(raw, given, Speech.of(corpora, self.pretrained), self.device)
             )
         self.given = replace(given, defaults=defaults)
         self.raw_config = raw = with_format_of_data(raw, corpora, given.keys)

@@ -1,16 +1,32 @@
-# A new vocabulary. The heads learn it first, so that their early errors do not reach the encoder.
+# A published model learns a new language and keeps its old one. It is proven with Parakeet CTC.
+# Give data.train and data.val as [new language,old language].
 defaults:
   - finetune
   - _self_
 
-vocabulary: replace
-
-tokenizer:
-  size: 256
+vocabulary: extend  # the old pieces keep their weights
 
 finetune:
-  freeze: [encoder]
-  unfreeze_at_step: 300
+  new_pieces: 32  # few, so that each is heard often; but CTC needs a frame for each token
+  token_lr: 0.004
+  lora_rank: 32
+  interpolate: []  # a mix with the pretrained model would only weaken the new tokens
 
-trainer:
-  max_epochs: 50
+optim:
+  lr: 0.001
+
+data:
+  weights: [6, 1]  # a seventh of the audio replays the old language
+  batch_duration: 12
+  augment:
+    speeds: [0.9, 1.0, 1.1]
+
+model:
+  augment:  # masks would teach it to guess from few texts
+    frequency_masks: 0
+    time_masks: 0
+    frequency_warp: 0.05
+    frequency_gain: 0.2
+
+speed:
+  activation_checkpointing: false  # such batches need little memory

@@ -21,7 +21,8 @@ from asrkit.training.initial_model import open_corpora
 from tests.helpers import assert_refused, read_rows, write_rows
 
 NATURAL = {"hours": 4, "fast_rate": 18, "alphabet": 30, "different_words": 7000, "new_words": 0.1}
-CLOSED = {"hours": 0.5, "different_words": 10, "new_words": 0.0}
+NATURAL |= {"mean_duration": 7, "new_characters": 0.0}
+CLOSED = {"hours": 0.5, "mean_duration": 2, "different_words": 10, "new_words": 0.0}
 HAN = {"alphabet": 3000, "fast_rate": 6}
 SUBSAMPLING, EPOCHS = "model.encoder.subsampling", "trainer.max_epochs"
 
@@ -38,7 +39,7 @@ def chosen(*overrides, device="cpu", **speech):
     ("speech", "expected"),
     [
         ({}, {"tokenizer.kind": "char", SUBSAMPLING: 4, "model.encoder.dim": 96, EPOCHS: 50}),
-        (CLOSED, {"tokenizer.kind": "word", SUBSAMPLING: 4, EPOCHS: 200}),
+        (CLOSED, {"tokenizer.kind": "word", EPOCHS: 200, "data.augment.join_share": 0.3}),
         (CLOSED | {"new_words": 0.5}, {"tokenizer.kind": "char"}),  # a few minutes of any speech
         ({"fast_rate": 24}, {"tokenizer.kind": "char", SUBSAMPLING: 2}),
         (HAN, {"tokenizer.kind": "char", SUBSAMPLING: 8}),
@@ -81,7 +82,10 @@ def test_a_given_key_wins_even_with_the_value_that_its_file_has(speech):
         (["model.augment=null"], {"model.augment": None}),
         (["model.ctc=null"], {"loss.intermediate_ctc": 0.0}),
         (["heads=ctc"], {"model.transducer": None, "loss.intermediate_ctc": 0.3}),
-        (["features=precomputed"], {"data.augment.speeds": [1.0], "data.augment.join_share": 0.3}),
+        (
+            ["features=precomputed"],
+            {"data.augment.speeds": [1.0], "model.augment.time_stretch": 0.16},
+        ),
         (["heads=attention_ctc"], {"model.encoder.dim": 96, "model.attention.dim": 96}),
         (["optim=adamw"], {"optim.lr": 0.002}),
         (["schedule=noam"], {"ema.decay": 0.995}),
@@ -152,6 +156,28 @@ def test_a_key_that_refers_to_a_chosen_one_follows_it_also_on_resuming(bare, tmp
         )
         assert result.returncode == 0, result.stderr
     assert load_bundle(tmp_path / "run").config["transducer"]["joint"]["dim"] == 96
+
+
+def test_the_tokens_of_a_new_script_learn_faster_than_the_rest(
+    cli, arguments, pretrained, new_letter, speech, tmp_path
+):
+    def first_step(name, *keys):
+        """AdamW's first step moves each weight by the rate."""
+        own = "trainer.max_steps=1", "optim.weight_decay=0", f"run_dir={tmp_path / name}"
+        assert cli(*arguments(*keys, *own)).returncode == 0
+        before, after = (load_bundle(x).model for x in (pretrained, tmp_path / name / "last.ckpt"))
+        pairs = [
+            (x.ctc.output.weight[:40], x.transducer.joint.project_encoder.weight)
+            for x in (before, after)
+        ]
+        return [(old - new).abs().max().item() for old, new in zip(*pairs, strict=True)]
+
+    rows = [row | {"text": "включи свет"} for row in read_rows(speech)]
+    script = "vocabulary=extend", f"data.train={write_rows(tmp_path / 'ru.jsonl', rows)}"
+    usual = 0.12 / 16
+    assert first_step("script", *script) == pytest.approx([0.004, usual], rel=0.01)
+    assert first_step("letter", *new_letter) == pytest.approx([usual, usual], rel=0.01)
+    assert first_step("given", *script, "optim.lr=0.02") == pytest.approx([0.02, 0.02], rel=0.01)
 
 
 def test_build_chooses_the_model_that_a_run_does(bare, speech, tmp_path):

@@ -147,9 +147,16 @@ def masks(run: Run) -> Choice | None:
 
 
 def perturbation(run: Run) -> Choice | None:
-    values = under("data.augment", speeds=[0.9, 1.0, 1.1], join_share=0.3)
+    values = under("data.augment", speeds=[0.9, 1.0, 1.1])
     values |= under("model.augment", time_stretch=0.16, frequency_warp=0.05, frequency_gain=0.2)
     return Choice(values, "Few voices and texts need variety") if run.is_small else None
+
+
+def joining(run: Run) -> Choice | None:
+    """Longer utterances gain nothing, and a step's cost grows faster than their length."""
+    if not run.is_small or run.speech.mean_duration > 5:
+        return None
+    return Choice({"data.augment.join_share": 0.3}, "Short utterances are learnt by heart")
 
 
 def regularizers(run: Run) -> Choice | None:
@@ -166,6 +173,15 @@ def moving_average(run: Run) -> Choice | None:
     return Choice({"ema.decay": 0.995}, "This schedule ends at a high rate")
 
 
+def token_rate(run: Run) -> Choice | None:
+    """At the rate that suits pretrained weights, new tokens take thousands of steps to appear."""
+    vocabulary = run.keys["vocabulary"]
+    is_new = vocabulary == "replace" or (vocabulary == "extend" and run.speech.new_characters > 0.1)
+    if not is_new or run.gives("optim.lr") or run.keys.get("optim.name") not in ("adamw", "muon"):
+        return None
+    return Choice({"finetune.token_lr": 0.004}, "New tokens have far to go")
+
+
 def under(section: str, **values: Any) -> dict[str, Any]:
     return {f"{section}.{key}": value for key, value in values.items()}
 
@@ -173,6 +189,6 @@ def under(section: str, **values: Any) -> dict[str, Any]:
 Rules = list[Callable[[Run], Choice | None]]
 TRAINING: Rules = [
     *(size, time_budget, length, vocabulary, subsampling, batch, rate),
-    *(masks, perturbation, regularizers, moving_average),
+    *(masks, perturbation, joining, regularizers, moving_average),
 ]
-FINETUNING: Rules = [time_budget, batch]
+FINETUNING: Rules = [time_budget, batch, token_rate]

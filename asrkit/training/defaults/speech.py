@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
 import numpy as np
 
+from asrkit.checkpoint.model_file import ModelBundle
 from asrkit.training.corpora import Corpora
 
 SAMPLED_TEXTS = 5000
@@ -16,20 +18,27 @@ class Speech:
     hours: float
     fast_rate: float  # characters a second, which 5% of the utterances exceed
     alphabet: int  # different characters
-    # These two are of a sample.
+    # The rest are of a sample.
+    mean_duration: float
     different_words: int
     new_words: float  # the fraction of words that occur once, and so of unseen ones in new speech
+    new_characters: float  # the fraction that are in no piece of the pretrained model
 
     @classmethod
-    def of(cls, corpora: Corpora) -> Self:
+    def of(cls, corpora: Corpora, pretrained: ModelBundle | None = None) -> Self:
         columns = [corpus.columns[rows] for corpus, rows in corpora.with_usable_rows()]
         rates = np.concatenate([own["characters"] / own["duration"] for own in columns])
-        texts = [row.text for row in corpora.sample_rows(SAMPLED_TEXTS)]
-        uses = Counter(word for text in texts for word in text.split())
+        sample = corpora.sample_rows(SAMPLED_TEXTS)
+        uses = Counter(word for row in sample for word in row.text.split())
+        characters = Counter("".join(uses.elements()))
+        known = set("".join(pretrained.tokenizer.pieces)) if pretrained else characters.keys()
+        unknown = sum(characters[x] for x in characters.keys() - known)
         return cls(
             hours=float(sum(corpora.seconds)) / 3600,
             fast_rate=float(np.percentile(rates, 95)),
-            alphabet=len(set().union(*uses)),
+            alphabet=len(characters),
+            mean_duration=fmean(row.duration for row in sample),
             different_words=len(uses),
             new_words=sum(count == 1 for count in uses.values()) / max(1, uses.total()),
+            new_characters=unknown / max(1, characters.total()),
         )

@@ -15,10 +15,16 @@ TRIAL_RUN_STEPS = 50  # nobody expects a shorter run to learn
 # Of the character errors. A weak but sound CTC model's deletions are up to half.
 MOSTLY = 0.6
 NOTABLE_DELETIONS = 0.03  # of the references' characters
+MORE_STEPS = "more steps (a longer run, or a smaller data.batch_duration)"
+FOR_BLANKS = (
+    f"a smaller tokenizer.size (on little speech, whole-word tokens stall), {MORE_STEPS}, an "
+    "optim.lr 3 times lower, less masking (model.augment.time_masks=0), or size=tiny"
+)
+FOR_NEW_TOKENS = f"finetune.token_lr=0.004 or more, fewer new pieces, or {MORE_STEPS}"
 
 
 def not_learning(
-    scorers: dict[str, Scorer], step: int, schedule: Schedule
+    scorers: dict[str, Scorer], step: int, schedule: Schedule, config: RunConfig
 ) -> Iterator[tuple[str, str]]:
     """Warnings, each with its topic, once the model has had time to find an alignment."""
     warmup = schedule.warmup_steps
@@ -36,14 +42,13 @@ def not_learning(
                 "to the audio. Then try more steps, an optim.lr 3 times lower, or a CTC head "
                 "beside it, which teaches the encoder sooner.",
             )
+    remedies = FOR_NEW_TOKENS if config.vocabulary in ("extend", "replace") else FOR_BLANKS
     if blank := [x for x in first.heads if x not in decoders and is_blank(scorers, x)]:
         yield (
             "blank",
             f"The model's {' and '.join(blank)} output is still all blank at step {step}, and "
             f"warm-up ended at step {warmup}. Check that the transcripts belong to the audio. "
-            "Then try a smaller tokenizer.size (on little speech, whole-word tokens stall), "
-            "more steps (a longer run, or a smaller data.batch_duration), an optim.lr 3 times "
-            "lower, less masking (model.augment.time_masks=0), or size=tiny.",
+            f"Then try {remedies}.",
         )
 
 
@@ -70,17 +75,17 @@ def mostly_deletions(scorers: dict[str, Scorer], step: int, config: RunConfig) -
 
 
 def against_deletions(config: RunConfig, frame_seconds: float) -> Iterator[str]:
-    if config.finetune:
-        if config.vocabulary != "keep":
-            yield "a higher optim.lr, since the new tokens have to be learnt"
-    else:
+    if config.vocabulary in ("extend", "replace"):
+        yield FOR_NEW_TOKENS
+        return
+    if not config.finetune:
         if config.tokenizer.kind in ("bpe", "unigram") and not config.tokenizer.lexicon:
             yield "tokenizer.kind=char (word, for a small closed set of words)"
         if frame_seconds > 0.05:
             yield "more frames a second, as with model.encoder.subsampling=4"
         if "asrkit.nn.LstmPredictor" in flatten(config.model).values():
             yield "predictor=stateless"
-    yield "more steps (a longer run, or a smaller data.batch_duration)"
+    yield MORE_STEPS
 
 
 def total(scorers: dict[str, Scorer], head: str) -> Score:
