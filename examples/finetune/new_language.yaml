@@ -13,7 +13,7 @@ finetune:
   interpolate: []  # a mix with the pretrained model would only weaken the new tokens
 
 optim:
-  lr: 0.001
+  lr: 5.0e-4
 
 data:
   weights: [6, 1]  # a seventh of the audio replays the old language
