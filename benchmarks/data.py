@@ -96,7 +96,15 @@ class Workshop:
         """A running `asrkit train`, and its metrics.csv."""
         run_dir = run_dir or Path(tempfile.mkdtemp(dir=self.folder))
         places = [f"data.train={manifest}", f"data.val={self.manifest(4)}", f"run_dir={run_dir}"]
-        command = [sys.executable, *program, "train", "size=tiny", *places, *keys]
+        command = [
+            sys.executable,
+            *program,
+            "train",
+            "experiment=plain",
+            "size=tiny",
+            *places,
+            *keys,
+        ]
         # One thread, which leaves a core to the workers and to this script.
         environment = os.environ | {
             "ASRKIT_CACHE": str(self.folder / "cache"),

@@ -1,17 +1,14 @@
-"""Fine-tuning, on the test data (see docs/architecture.md).
+"""Fine-tuning, on the test data (see CONTRIBUTING.md).
 
-    python -m benchmarks.finetune DATA_FOLDER [load] [frozen] [an4] [--epochs N] [--only RUN...]
+    python -m benchmarks.finetune DATA_FOLDER [load] [frozen]
     python -m benchmarks.finetune DATA_FOLDER lora [--model MODEL] [--keys KEY=VALUE...]
 
 load    peak memory and time to open a .nemo file of 115M parameters, plain and gzipped
 frozen  a step with the encoder frozen, beside an ordinary one
-an4     the dev WER on AN4 and on digits after each way of fine-tuning a digits model
 lora    memory and disk for three LoRA steps of a published model, which it downloads
 """
 
 import argparse
-import json
-import sys
 import tempfile
 import time
 from functools import partial
@@ -24,21 +21,13 @@ from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.nemo.config import Section, translate
 from asrkit.training.finetune.freezing import set_modes
 from benchmarks.measure import peak_bytes, seconds, table
-from benchmarks.processes import asrkit, cost_of
+from benchmarks.processes import cost_of
 from benchmarks.step import ENCODERS, batch, hybrid, step
 from tests.checkpoint.nemo_files import NemoFile
 
 CPU = torch.device("cpu")
 MODEL = "nemo/fastconformer_hybrid.nemo"
 LARGE = {"d_model": 512, "n_layers": 17, "n_heads": 8, "subsampling_conv_channels": 256}
-RUNS = {
-    "keep": [],
-    "scratch": ["finetune.reset=[encoder,transducer,ctc]", "optim.lr=0.002"],
-    "extend": ["vocabulary=extend"],
-    "replace": ["vocabulary=replace", "tokenizer.size=64"],
-    "reset-heads": ["vocabulary=replace", "tokenizer.size=64", "finetune.reset=[transducer,ctc]"],
-    "with-digits": ["data.weights=[4,1]"],
-}
 
 
 def load(data: Path, folder: Path) -> str:
@@ -83,36 +72,12 @@ def frozen(data: Path) -> str:
     return table(rows)
 
 
-def an4(data: Path, scratch: Path, folder: Path, epochs: int, runs: list[str]) -> str:
-    asrkit("shard", data / "an4/train.jsonl", train := scratch / "an4")  # FLAC loads faster
-    dev = data / "an4/dev.jsonl", data / "digits/dev"
-    rows = [["run", "s", "AN4, transducer", "AN4, CTC", "digits, transducer", "digits, CTC"]]
-    for name in runs:
-        corpora, passes = f"[{train}]", epochs
-        if name == "with-digits":  # as much audio in all
-            corpora, passes = f"[{train},{data / 'digits/train'}]", round(epochs * 38.5 / 60.4)
-        keys = [f"data.train={corpora}", f"data.val={dev[0]}", f"run_dir={folder / name}"]
-        keys += [f"trainer.max_epochs={passes}", "trainer.check_val_every_n_epoch=99"]
-        keys += ["data.batch_duration=30", "data.num_workers=0", *RUNS[name]]
-        started = time.perf_counter()
-        asrkit("finetune", data / MODEL, *keys)
-        taken, last = time.perf_counter() - started, folder / name / "last.safetensors"
-        by_head = [
-            asrkit("evaluate", last, *dev, "--json", f"decoding.head={head}").splitlines()
-            for head in ("transducer", "ctc")
-        ]
-        rates = [json.loads(line)["wer"] for lines in zip(*by_head, strict=True) for line in lines]
-        rows.append([name, f"{taken:.0f}", *(f"{100 * rate:.1f}" for rate in rates)])
-        print(*rows[-1], file=sys.stderr, flush=True)
-    return table(rows)
-
-
 def lora(data: Path, run_dir: Path, model: str, keys: list[str]) -> str:
-    """Default keys, so batches of 120 s. One batch of 120 s is validated, before and after."""
+    """In batches of 120 s, of which one is validated before and after."""
     size = sum(tensor.nbytes for tensor in load_bundle(model).model.state_dict().values())
     places = f"data.train={data / 'librispeech/speakers-a.jsonl'}", f"run_dir={run_dir}"
     validation = f"data.val={data / 'librispeech/speakers-b.jsonl'}", "trainer.limit_val_batches=1"
-    short = "finetune.lora_rank=8", "trainer.max_steps=3"
+    short = "finetune.lora_rank=8", "trainer.max_steps=3", "data.batch_duration=120"
     cost = cost_of("finetune", model, *places, *validation, *short, *keys)
     files = [path.stat() for path in run_dir.rglob("*") if path.is_file()]
     on_disk = sum({file.st_ino: file.st_size for file in files}.values())
@@ -127,9 +92,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path, metavar="DATA_FOLDER")
-    parser.add_argument("parts", nargs="*", default=["load", "frozen", "an4"])
-    parser.add_argument("--epochs", type=int, default=32)
-    parser.add_argument("--only", nargs="+", choices=list(RUNS), default=list(RUNS))
+    parser.add_argument("parts", nargs="*", default=["load", "frozen"])
     parser.add_argument("--runs", type=Path, help="keeps the runs in this folder")
     parser.add_argument("--model", default="nvidia/parakeet-tdt-0.6b-v3", help="for lora")
     parser.add_argument("--keys", nargs="+", default=[], help="for lora")
@@ -139,9 +102,6 @@ def main() -> None:
         parts = {
             "load": lambda: load(data, Path(folder)),
             "frozen": lambda: frozen(data),
-            "an4": lambda: an4(
-                data, Path(folder), options.runs or Path(folder), options.epochs, options.only
-            ),
             "lora": lambda: lora(
                 data, (options.runs or Path(folder)) / "lora", options.model, options.keys
             ),

@@ -20,9 +20,8 @@ from pathlib import Path
 
 from asrkit.data.index import open_corpus
 from asrkit.data.readers.nemo import manifest_line
-from benchmarks.measure import table
+from benchmarks.measure import median_and_range, table
 from benchmarks.processes import asrkit
-from benchmarks.recipes import median_and_each
 
 RUNS = ["ctc-clean", "otc-clean", "ctc-flawed", "otc-flawed"]
 SHARE_OF_EACH_ERROR = 1 / 6
@@ -110,7 +109,7 @@ def main() -> None:
     rows = [["run", "WER", "CER", "words bypassed"]]
     for name in names:
         columns = zip(*(results[name, seed] for seed in seeds), strict=True)
-        rows.append([name, *map(median_and_each, columns)])
+        rows.append([name, *map(median_and_range, columns)])
     print(table(rows))
 
 

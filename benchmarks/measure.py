@@ -4,6 +4,7 @@ import ctypes
 import gc
 import math
 import re
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -68,6 +69,11 @@ def over_floor(
 
     own, floor = seconds(like.device, repeats, job, floor_job)
     return own / (floor * operations / (count * 2 * size**3))
+
+
+def median_and_range(figures: Sequence[float]) -> str:
+    spread = f" ({min(figures):.1f} to {max(figures):.1f})" if len(figures) > 1 else ""
+    return f"{statistics.median(figures):.1f}{spread}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

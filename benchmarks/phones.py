@@ -23,9 +23,8 @@ import kaldi_native_io
 import soundfile
 
 from benchmarks.flawed_text import spoilt
-from benchmarks.measure import table
+from benchmarks.measure import median_and_range, table
 from benchmarks.processes import asrkit
-from benchmarks.recipes import median_and_each
 from benchmarks.stored_features import Wav2Vec2
 
 RUNS = [loss + data for data in ("", "-ssl", "-ssl-flawed") for loss in ("ctc", "otc")]
@@ -115,7 +114,7 @@ def main() -> None:
     for name in names:
         seeds = range(options.seeds)
         results = [train_and_score(folder, digits, name, seed, overrides) for seed in seeds]
-        rows.append([name, *map(median_and_each, zip(*results, strict=True))])
+        rows.append([name, *map(median_and_range, zip(*results, strict=True))])
     print(table(rows))
 
 

@@ -3,7 +3,7 @@
     python -m benchmarks.recipes FOLDER --common 'KEY=VALUE...' [--seeds N] [--jobs N] VARIANT...
 
 A VARIANT is some overrides in one argument, or '' for none. --common names at least the experiment
-and the data. With several seeds, the table has each and their median. FOLDER keeps the runs, so
+and the data. With several seeds, the table has their median and range. FOLDER keeps the runs, so
 the same command again resumes them.
 """
 
@@ -11,7 +11,6 @@ import argparse
 import json
 import re
 import shlex
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.measure import table
+from benchmarks.measure import median_and_range, table
 from benchmarks.processes import asrkit
 
 HEADS = ("transducer", "ctc")
@@ -41,11 +40,6 @@ def train_and_score(options: argparse.Namespace, variant: str, seed: int) -> lis
     return figures
 
 
-def median_and_each(rates: tuple[float, ...]) -> str:
-    each = f" ({', '.join(f'{x:.1f}' for x in rates)})" if len(rates) > 1 else ""
-    return f"{statistics.median(rates):.1f}{each}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -63,7 +57,7 @@ def main() -> None:
     rows = [["variant", "s", *HEADS]]
     for number, variant in enumerate(options.variants):
         seconds, *by_head = zip(*results[number * options.seeds :][: options.seeds], strict=True)
-        rows.append([variant or "as it is", f"{max(seconds):.0f}", *map(median_and_each, by_head)])
+        rows.append([variant or "as it is", f"{max(seconds):.0f}", *map(median_and_range, by_head)])
     print(table(rows))
 
 

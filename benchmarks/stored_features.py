@@ -29,9 +29,9 @@ from lhotse.features import FeatureExtractor
 from lhotse.kaldi import load_kaldi_data_dir
 from lhotse.utils import compute_num_frames
 
-from benchmarks.measure import table
+from benchmarks.measure import median_and_range, table
 from benchmarks.processes import asrkit
-from benchmarks.recipes import HEADS, median_and_each
+from benchmarks.recipes import HEADS
 
 INPUTS = ("audio", "fbank", "fbank-perturbed", "wav2vec2")
 RATE = 8000  # of the digits
@@ -120,7 +120,7 @@ def main() -> None:
     rows = [["input", *HEADS]]
     for name in options.inputs:
         results = [train_and_score(folder, digits, name, seed) for seed in range(options.seeds)]
-        rows.append([name, *map(median_and_each, zip(*results, strict=True))])
+        rows.append([name, *map(median_and_range, zip(*results, strict=True))])
     print(table(rows))
 
 

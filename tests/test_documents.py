@@ -2,7 +2,7 @@
 
 import os
 import re
-import shlex
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,29 +13,26 @@ import nbformat
 import pytest
 
 from asrkit.checkpoint.build import build_meta_model
-from asrkit.config.composition import compose, resolve
+from asrkit.checkpoint.load import load_bundle
+from asrkit.config.composition import compose, defaults, resolve
 from asrkit.config.overrides import fix_override
 from asrkit.data.index import open_corpus
+from asrkit.settings import flatten
 from asrkit.training.config import RunConfig
 from asrkit.training.objective import Objective
 from tests.checkpoint.transformers_files import write_parakeet
-from tests.helpers import ROOT, read_rows
+from tests.helpers import ROOT, read_rows, write_rows
+from tests.pages import blocks, commands, write_users_files
 
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHORT = ["trainer.max_steps=2", "data.batch_duration=8", "loss.backend=torch"]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
+WITH_COMMANDS = ["README.md", "examples/README.md"]
+WITH_COMMANDS += ["docs/tutorials/finetune.md", "docs/tutorials/scratch.md"]
+PAGES = sorted([*ROOT.glob("*.md"), ROOT / "examples/README.md", *ROOT.glob("docs/**/*.md")])
+SHORT = ["trainer.max_steps=2", "data.batch_duration=8"]
 
 
-@pytest.mark.parametrize("page", PAGES[:2], ids=["readme", "examples"])
-def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", WITH_COMMANDS)
+def test_every_command_runs(name, cli, speech, tmp_path, monkeypatch):
+    page = ROOT / name
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -45,21 +42,16 @@ def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
     for model in re.findall(r"nvidia/parakeet[\w.-]+", page.read_text()):
         if not Path(model).exists():  # a folder of that name stands in for the hub's model
             write_parakeet(model, "TDT" if "tdt" in model else "CTC", {"num_hidden_layers": 24})
-    for name in ("train", "dev", "test"):
-        shutil.copy(speech, f"{name}.jsonl")
-    shutil.copy(read_rows(speech)[0]["audio_filepath"], "call.wav")
+    write_users_files(speech, tmp_path)
     ran = 0
     for words in commands(page):
         if "model.nemo" in words and not test_data:
             continue
         if words[0] == "asrkit":
-            trains = words[1] in ("train", "finetune")
-            result = cli(*words[1:], *SHORT[: trains * (2 if "char_ctc" in words else 3)])
-        elif words[0] == "python" or words[0].startswith("PYTHONPATH="):
+            result = cli(*words[1:], *(SHORT if words[1] in ("train", "finetune") else []))
+        else:
+            assert words[0] == "python" or words[0].startswith("PYTHONPATH=")
             result = subprocess.run(["env", *words], capture_output=True, text=True)
-        else:  # these install, or run the demo and these tests
-            assert words[0] in ("scripts/quickstart", "scripts/test", "source")
-            continue
         assert result.returncode == 0, (words, result.stderr)
         ran += 1
     for code in blocks(page, "python"):
@@ -69,7 +61,6 @@ def test_every_command_runs(page, cli, speech, tmp_path, monkeypatch):
 
 def test_the_way_from_recordings_to_a_model(cli, speech, test_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("examples").symlink_to(ROOT / "examples")
     recordings = sorted({row.audio for row in open_corpus(test_data / "digits/dev")})
     for folder, recording in zip(["talks", "held-out"], recordings, strict=False):
         Path(folder).mkdir()
@@ -78,10 +69,38 @@ def test_the_way_from_recordings_to_a_model(cli, speech, test_data, tmp_path, mo
     teacher = test_data / "nemo/fastconformer_hybrid.nemo"  # which knows the digits
     for words in commands(ROOT / "docs/recordings.md"):
         arguments = [teacher if word.startswith("nvidia/") else word for word in words[1:]]
-        result = cli(*arguments, *SHORT[: 2 * (words[1] == "train")])
+        result = cli(*arguments, *(SHORT if words[1] == "train" else []))
         assert result.returncode == 0, (words, result.stderr)
     assert read_rows(tmp_path / "train.jsonl")
     assert "student.jsonl less teacher.jsonl" in result.stdout
+
+
+def test_the_recipe_for_a_new_language(cli, speech, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    write_parakeet("nvidia/parakeet-ctc-0.6b", "CTC", {"num_hidden_layers": 24})
+    Path("recipes").mkdir()
+    shutil.copy(ROOT / "examples/finetune/new_language.yaml", "recipes")
+    for folder, extra in (("new", " свет"), ("english", "")):
+        Path(folder).mkdir()
+        rows = [row | {"text": row["text"] + extra} for row in read_rows(speech)]
+        for part in ("train", "dev"):
+            write_rows(Path(folder, f"{part}.jsonl"), rows)
+    [words] = [x for x in commands(ROOT / "docs/finetuning.md") if "new_language" in x]
+    result = cli(*words[1:], *SHORT)
+    assert result.returncode == 0, result.stderr
+    assert "14% of an epoch" in result.stderr
+    assert load_bundle("runs/language/last.safetensors").tokenizer.writes("свет")
+
+
+def test_the_references_are_up_to_date_and_have_every_key():
+    pages = runpy.run_path(ROOT / "scripts/make_references")["PAGES"]
+    for name, make in pages.items():
+        assert (ROOT / "docs" / name).read_text() == make(), "Run scripts/make_references."
+    listed = set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/keys.md").read_text(), re.M))
+    names = {path.stem for path in ROOT.glob("configs/*.yaml")} - {"librispeech"}
+    keys = {key for name in names for key in flatten(defaults(name))}
+    assert {key for key in keys - listed if not key.endswith(("_target_", ".name"))} == set()
 
 
 @pytest.mark.slow
@@ -109,7 +128,7 @@ def test_every_recipe_is_a_whole_config(recipe):
     assert sum(Objective(config.loss, model).weights.values()) == 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_keys_exist(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target if target else page).read_text()

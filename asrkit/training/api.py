@@ -36,7 +36,8 @@ class RunResult:
             validated. `trainer.fast_dev_run` keeps none.
         step: The optimiser steps taken, in all its starts.
         metrics: The last value of each column of `metrics.csv`, such as "val/wer".
-        finished: False if `trainer.max_time` stopped it early. The same call then continues it.
+        finished: False if `trainer.max_time` stopped it before its epochs or steps were done.
+            The same call then resumes it.
     """
 
     run_dir: Path

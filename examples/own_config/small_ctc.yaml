@@ -3,6 +3,7 @@ defaults:
   - train
   - override size: tiny
   - override heads: ctc
+  - override experiment: plain  # no key follows the corpus
   - _self_
 
 tokenizer:

@@ -12,10 +12,11 @@ import torch
 
 from asrkit.checkpoint.load import load_bundle
 from asrkit.data.index import open_corpus
-from tests.helpers import assert_refused, metrics, read_rows, saved_state, write_rows
+from tests.helpers import PLAIN, assert_refused, metrics, read_rows, saved_state, write_rows
 
 FRAGILE = "model.features._target_=tests.distributed.parts.FragileFeatures"
 NOTHING_RANDOM = [
+    PLAIN,
     "model.augment=null",
     "model.features.dither=0",
     "model.encoder.convolution_norm=layer",

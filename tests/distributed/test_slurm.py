@@ -12,6 +12,7 @@ import pytest
 
 from tests.distributed.kills import EVERYTHING_ON
 from tests.helpers import ROOT, saved_state
+from tests.pages import blocks, commands, write_users_files
 from tests.processes import Launched, has_reached, logged_steps, wait_until
 
 EXAMPLES = ROOT / "examples/slurm"
@@ -58,6 +59,20 @@ def test_the_script_survives_three_preemptions(slurm, train_arguments, tmp_path)
     assert "Traceback" not in log.read_text()
     ends = [(folder / "last.safetensors").read_bytes() for folder in (run, tmp_path / "unbroken")]
     assert ends[0] == ends[1]
+
+
+def test_the_tutorial(slurm, speech, tmp_path):
+    page = ROOT / "docs/tutorials/slurm.md"
+    write_users_files(speech, tmp_path)
+    [script] = blocks(page, "bash")
+    (tmp_path / "train.sbatch").write_text(script)
+    for program, *words in commands(page):
+        if program == "sbatch":
+            words = ["--wait", *words, "trainer.max_steps=2", "data.num_workers=0"]
+        result = slurm("env", f"--chdir={tmp_path}", program, *words)
+        assert result.returncode == 0, (words, result.stdout, result.stderr)
+    assert "Ranks      4 on 2 nodes" in (tmp_path / "runs/big/train.log").read_text()
+    assert "dev.csv: WER" in result.stdout
 
 
 @pytest.mark.slow

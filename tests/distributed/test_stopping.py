@@ -114,7 +114,8 @@ def test_a_killed_rank_ends_the_others(start, tmp_path, victim):
         assert sorted(job.codes(seconds=60)) == [-9, 70, 70]
     [message] = errors(job)
     assert f"Rank {victim} has died" in message
-    assert "Traceback" not in job.output
+    # The victim's loader worker prints one if the kill comes while it hands a batch over.
+    assert "Traceback" not in job.output.replace(f"[rank{victim}]: Traceback", "")
 
 
 def test_a_crash_on_one_rank_shows_once(start):

@@ -183,10 +183,11 @@ def test_batch_norms_are_frozen_unless_they_start_anew(finetune, pretrained, key
 
 def test_a_stored_run_that_trains_its_batch_norms_goes_on_so(finetune, tmp_path):
     keys = "schedule=noam", "schedule.warmup=2"
-    finetune(*keys, "finetune.freeze_batch_norm=false", f"run_dir={tmp_path / 'unbroken'}")
     finetune(*keys, "finetune.freeze_batch_norm=false", "trainer.max_steps=2")
+    finetune(*keys, "finetune.freeze_batch_norm=false", f"run_dir={tmp_path / 'unbroken'}")
     content = torch.load(tmp_path / "run/last.ckpt", weights_only=True)
-    del content["training"]["config"]["finetune"]["freeze_batch_norm"]
+    for key in ("freeze_batch_norm", "token_lr"):
+        del content["training"]["config"]["finetune"][key]
     torch.save(content, tmp_path / "run/last.ckpt")
     for name in ("config.yaml", "given.json"):
         (tmp_path / "run" / name).unlink()

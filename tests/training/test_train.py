@@ -75,7 +75,7 @@ def test_the_loss_falls_and_the_peak_is_optim_lr(train, tmp_path, overrides):
         "trainer.log_every_n_steps=1",
         "trainer.val_check_interval=99",
     ]
-    result = train(*overrides, *shared, "optim.lr=0.02", "data.batch_duration=8")
+    result = train(*overrides, *shared, PLAIN, "optim.lr=0.02", "data.batch_duration=8")
     assert result.returncode == 0, result.stderr
     rows = metrics(tmp_path / "run")
     losses = [float(row["train/loss"]) for row in rows]

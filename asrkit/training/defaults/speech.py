@@ -16,9 +16,9 @@ SAMPLED_TEXTS = 5000
 @dataclass(frozen=True)
 class Speech:
     hours: float
+    # The rest are of a sample, which has every character.
     fast_rate: float  # characters a second, which 5% of the utterances exceed
     alphabet: int  # different characters
-    # The rest are of a sample.
     mean_duration: float
     different_words: int
     new_words: float  # the fraction of words that occur once, and so of unseen ones in new speech
@@ -26,8 +26,6 @@ class Speech:
 
     @classmethod
     def of(cls, corpora: Corpora, pretrained: ModelBundle | None = None) -> Self:
-        columns = [corpus.columns[rows] for corpus, rows in corpora.with_usable_rows()]
-        rates = np.concatenate([own["characters"] / own["duration"] for own in columns])
         sample = corpora.sample_rows(SAMPLED_TEXTS)
         uses = Counter(word for row in sample for word in row.text.split())
         characters = Counter("".join(uses.elements()))
@@ -35,7 +33,7 @@ class Speech:
         unknown = sum(characters[x] for x in characters.keys() - known)
         return cls(
             hours=float(sum(corpora.seconds)) / 3600,
-            fast_rate=float(np.percentile(rates, 95)),
+            fast_rate=float(np.percentile([len(row.text) / row.duration for row in sample], 95)),
             alphabet=len(characters),
             mean_duration=fmean(row.duration for row in sample),
             different_words=len(uses),

@@ -184,8 +184,9 @@ class SkippedUtterances:
         if found and not self.too_short:
             log.warning(
                 "%s has more tokens than its audio has frames, so the CTC loss leaves it out, and "
-                "any like it. If there are many, use a larger vocabulary or encoder=conformer, or "
-                "speed up less with data.augment.speeds and model.augment.time_stretch.",
+                "any like it. If there are many, use a larger vocabulary or a lower "
+                "model.encoder.subsampling, or speed up less with data.augment.speeds and "
+                "model.augment.time_stretch.",
                 self.name(found[0]),
             )
         self.too_short.update(found)

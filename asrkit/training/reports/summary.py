@@ -140,10 +140,10 @@ def warn_of_crowded_frames(planned: PlannedEpochs, frame_seconds: float, are_pho
     frames = np.ceil(epochs.dataset.durations / frame_seconds)
     crowded = sum(int((epochs.tokens[rows] > frames[rows]).sum()) for rows in epochs.usable)
     if (fraction := crowded / planned.num_rows) > CROWDED_FRACTION:
-        remedy = "a lower model.encoder.subsampling" if are_phones else "a larger vocabulary"
+        remedy = "" if are_phones else "a larger vocabulary or "
         log.warning(
             f"About {fraction:.0%} of the utterances have more tokens than frames, so the CTC loss "
-            f"cannot fit their text. Use {remedy} or encoder=conformer."
+            f"cannot fit their text. Use {remedy}a lower model.encoder.subsampling."
         )
 
 
