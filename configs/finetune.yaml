@@ -20,7 +20,7 @@ finetune:
   unfreeze_at_step: null  # from which those learn too
   freeze_batch_norm: true  # those that are not reset keep their statistics, scales and shifts
   encoder_lr_factor: 1.0  # the encoder's fraction of optim.lr
-  token_lr: null  # the peak rate of the layers that have a row for each token; null is optim.lr
+  token_lr: null  # the peak rate of new tokens' rows in the output layers and embeddings
   lora_rank: null  # with one, the encoder learns through LoRA alone
   lora_alpha: null  # null is twice the rank
   lora_layers: [encoder.blocks]  # which linear layers; attention.blocks are a decoder's

@@ -56,6 +56,7 @@ class ModelBundle:
     path: Path | None = None  # from which it was read; never stored
     interpolation: float | None = None  # the weight of `step`'s model, if mixed with its base
     default_head: str | None = None  # one that has validated better than the model's first
+    new_tokens: Sequence[int] = ()  # that a fine-tuning run has added; only last.ckpt stores them
 
     def prompter(self, given: Mapping[str, str] | None = None) -> Prompter:
         """`given` has the fields for rows that lack them, which the model must take."""

@@ -40,12 +40,14 @@ def write_run_checkpoint(
     checkpoint: RunCheckpoint, path: Path, previous: Path | None = None
 ) -> None:
     """The checkpoint at `path` lives on as `previous`, if it is whole."""
-    header, tensors = checkpoint.bundle.pack()
+    bundle = checkpoint.bundle
+    header, tensors = bundle.pack()
     content = {
         VERSION_KEY: FORMAT_VERSION,
         "header": header,
         "tensors": tensors,
-        "training": checkpoint.training | {"lora": adapters(checkpoint.bundle.model)},
+        "training": checkpoint.training
+        | {"lora": adapters(bundle.model), "new_tokens": [*bundle.new_tokens]},
     }
     with_checksums = serialization.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
     with atomic_write(path) as file, with_checksums:
@@ -88,7 +90,10 @@ def unpack(
             for name, adapter in lora.items():
                 weight = bundle.model.get_parameter(f"{name}.weight").detach()
                 weight.copy_(merged(weight, **adapter))
-        return RunCheckpoint(replace(bundle, step=training.get("step")), training)
+        bundle = replace(
+            bundle, step=training.get("step"), new_tokens=training.get("new_tokens", ())
+        )
+        return RunCheckpoint(bundle, training)
 
 
 def read_content(path: Path, *, may_map: bool = True) -> dict[str, Any]:

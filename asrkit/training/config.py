@@ -322,6 +322,10 @@ class RunConfig:
         if "finetune" in config:
             check_value("vocabulary", config.get("vocabulary"), Vocabulary)
             sections["finetune"] = construct(FinetuneConfig, config["finetune"], "finetune")
+            if sections["finetune"].token_lr and config["vocabulary"] == "keep":
+                raise UserError(
+                    "finetune.token_lr has no effect with vocabulary=keep. Leave it out."
+                )
         elif "vocabulary" in config:
             raise UserError("vocabulary is a key of `asrkit finetune`. Here, see tokenizer.*.")
         return cls(**{**config, **sections})

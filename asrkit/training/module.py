@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,7 @@ from asrkit.training.finetune.freezing import (
     cast_frozen_weights,
     changing_names,
 )
+from asrkit.training.finetune.new_tokens import longer_steps
 from asrkit.training.lightning_compat import gradient_group, set_max_steps
 from asrkit.training.loggers.trackers import log_transcripts
 from asrkit.training.memory.heap import return_freed_tensors
@@ -179,7 +181,6 @@ class SpeechModule(LightningModule):
             self.loss_modules,
             fused=fused,
             encoder_lr_factor=finetune.encoder_lr_factor if finetune else 1.0,
-            token_lr=finetune.token_lr if finetune else None,
             gentle=may_be_gentle and self.config.only_adjusts_weights,
         )
 
@@ -307,7 +308,8 @@ class SpeechModule(LightningModule):
 
     def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
         """All that follows a step is done here, so that callbacks find it done."""
-        super().optimizer_step(*arguments, **keywords)
+        with self.new_tokens_sped_up():
+            super().optimizer_step(*arguments, **keywords)
         self.is_accumulating, step = False, self.global_step + 1
         self.ranks.progress(f"the end of step {step}")
         if self.ema:
@@ -315,6 +317,13 @@ class SpeechModule(LightningModule):
         assert self.latest_batch is not None
         if metrics := self.step_metrics.finish_step(step, self.latest_batch):
             self.log_metrics(metrics, step)
+
+    def new_tokens_sped_up(self) -> AbstractContextManager[None]:
+        if not (self.config.finetune and (rate := self.config.finetune.token_lr)):
+            return nullcontext()
+        return longer_steps(
+            self.model, self.bundle.new_tokens, rate / self.optimizer.defaults["lr"]
+        )
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         self.skipped.add(batch, batch_idx, self.too_short)

@@ -10,10 +10,11 @@ finetune:
   new_pieces: 32  # few, so that each is heard often; but CTC needs a frame for each token
   token_lr: 0.004
   lora_rank: 32
+  encoder_lr_factor: 5
   interpolate: []  # a mix with the pretrained model would only weaken the new tokens
 
 optim:
-  lr: 5.0e-4
+  lr: 1.0e-4  # that of the old tokens
 
 data:
   weights: [6, 1]  # a seventh of the audio replays the old language

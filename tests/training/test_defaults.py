@@ -158,26 +158,26 @@ def test_a_key_that_refers_to_a_chosen_one_follows_it_also_on_resuming(bare, tmp
     assert load_bundle(tmp_path / "run").config["transducer"]["joint"]["dim"] == 96
 
 
-def test_the_tokens_of_a_new_script_learn_faster_than_the_rest(
-    cli, arguments, pretrained, new_letter, speech, tmp_path
+def test_only_the_tokens_of_a_new_script_take_their_own_rate(
+    cli, arguments, new_letter, speech, tmp_path
 ):
     def first_step(name, *keys):
-        """AdamW's first step moves each weight by the rate."""
-        own = "trainer.max_steps=1", "optim.weight_decay=0", f"run_dir={tmp_path / name}"
-        assert cli(*arguments(*keys, *own)).returncode == 0
-        before, after = (load_bundle(x).model for x in (pretrained, tmp_path / name / "last.ckpt"))
-        pairs = [
-            (x.ctc.output.weight[:40], x.transducer.joint.project_encoder.weight)
-            for x in (before, after)
-        ]
-        return [(old - new).abs().max().item() for old, new in zip(*pairs, strict=True)]
+        """Of the old rows and the new. AdamW's first step moves each weight by the rate."""
+        weights = []
+        for steps in (0, 1):  # so the step is also that of a resumed run
+            own = f"trainer.max_steps={steps}", "optim.weight_decay=0", f"run_dir={tmp_path / name}"
+            assert cli(*arguments(*keys, *own)).returncode == 0
+            weights.append(load_bundle(tmp_path / name / "last.ckpt").model.ctc.output.weight)
+        moved = (weights[1] - weights[0]).abs()
+        return [moved[:40].max().item(), moved[40:-1].max().item()]
 
     rows = [row | {"text": "включи свет"} for row in read_rows(speech)]
     script = "vocabulary=extend", f"data.train={write_rows(tmp_path / 'ru.jsonl', rows)}"
     usual = 0.12 / 16
-    assert first_step("script", *script) == pytest.approx([0.004, usual], rel=0.01)
+    assert first_step("script", *script) == pytest.approx([usual, 0.004], rel=0.01)
     assert first_step("letter", *new_letter) == pytest.approx([usual, usual], rel=0.01)
     assert first_step("given", *script, "optim.lr=0.02") == pytest.approx([0.02, 0.02], rel=0.01)
+    assert_refused(cli(*arguments("finetune.token_lr=0.1")), "no effect with vocabulary=keep")
 
 
 def test_build_chooses_the_model_that_a_run_does(bare, speech, tmp_path):

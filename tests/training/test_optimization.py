@@ -53,7 +53,7 @@ def test_novograd_follows_its_formula():
 
 def test_biases_and_norms_are_not_decayed():
     model = micro_model()
-    decayed, _ = parameter_groups(model, {})
+    decayed, _ = parameter_groups(model, 1.0)
     names = {n for n, p in model.named_parameters() if any(p is q for q in decayed["params"])}
     assert "ctc.output.weight" in names
     assert not [name for name in names if "norm" in name or "bias" in name]

@@ -15,7 +15,7 @@ from asrkit.checkpoint.build import (
 )
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import ModelBundle, longest_of
-from asrkit.checkpoint.vocabulary import weights_for
+from asrkit.checkpoint.vocabulary import piece_keys, weights_for
 from asrkit.config.features import FRONT_END, refuse_other_front_end
 from asrkit.distributed.collectives import Ranks
 from asrkit.errors import UserError
@@ -74,7 +74,9 @@ def adapted_bundle(
         fresh = random_weights(model_config, len(tokenizer), missing)
     model.load_state_dict(fresh | weights, assign=True)
     longest = longest_of(corpora.longest, source.longest_training_utterance)
-    return ModelBundle(model, tokenizer, model_config, longest, base=source.base)
+    known = set(piece_keys(source.tokenizer))
+    new = [number for number, key in enumerate(piece_keys(tokenizer)) if key not in known]
+    return ModelBundle(model, tokenizer, model_config, longest, base=source.base, new_tokens=new)
 
 
 def random_weights(config: dict[str, Any], size: int, names: set[str]) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from asrkit.errors import UserError
-from asrkit.heads import token_tables
 from asrkit.nn.model import SpeechModel
 from asrkit.settings import (
     TARGET,
@@ -94,18 +93,13 @@ def build_optimizer(
     *,
     fused: bool,
     encoder_lr_factor: float = 1.0,
-    token_lr: float | None = None,
     gentle: bool = False,
 ) -> Optimizer:
     if isinstance(section, dict) and section.get("lr") == "auto":
         section = section | {"lr": automatic_rate(section, model.width, gentle=gentle)}
-    factors = {"encoder.": encoder_lr_factor}
-    if token_lr and isinstance(section, dict):
-        check_value("optim.lr", section.get("lr"), Positive)
-        factors |= dict.fromkeys(token_tables(), token_lr / section["lr"])
-    groups = parameter_groups(model, factors)
+    groups = parameter_groups(model, encoder_lr_factor)
     if loss_modules is not None:
-        groups += [group for group in parameter_groups(loss_modules, {}) if group["params"]]
+        groups += [group for group in parameter_groups(loss_modules, 1.0) if group["params"]]
     if isinstance(section, dict) and TARGET in section:
         return users_optimizer(section, groups, may_fuse=fused)
     return construct_named(OPTIMIZERS, section, "optim", groups=groups, model=model, fused=fused)
@@ -124,14 +118,13 @@ def users_optimizer(section: dict[str, Any], groups: list[Any], *, may_fuse: boo
     return optimizer
 
 
-def parameter_groups(model: nn.Module, factors: dict[str, float]) -> list[dict[str, Any]]:
-    """`factors` are fractions of `optim.lr`, by the start of a parameter's name."""
+def parameter_groups(model: nn.Module, encoder_lr_factor: float) -> list[dict[str, Any]]:
     groups = []
-    for factor in dict.fromkeys([1.0, *factors.values()]):
+    for factor in dict.fromkeys([1.0, encoder_lr_factor]):
         decayed: list[nn.Parameter] = []
         exempt: list[nn.Parameter] = []
         for name, parameter in model.named_parameters():
-            own_factor = next((x for start, x in factors.items() if name.startswith(start)), 1.0)
+            own_factor = encoder_lr_factor if name.startswith("encoder.") else 1.0
             if parameter.requires_grad and own_factor == factor:
                 (decayed if is_weight(name, parameter) else exempt).append(parameter)
         groups.append({"params": decayed, "lr_factor": factor})
