@@ -20,7 +20,7 @@ from asrkit.data.index import open_corpus
 from asrkit.settings import flatten
 from asrkit.training.config import RunConfig
 from asrkit.training.objective import Objective
-from tests.checkpoint.transformers_files import write_parakeet
+from tests.checkpoint.transformers_files import TEXT, write_parakeet
 from tests.helpers import ROOT, read_rows, write_rows
 from tests.pages import blocks, commands, write_users_files
 
@@ -39,9 +39,11 @@ def test_every_command_runs(name, cli, speech, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     if test_data := os.environ.get("ASRKIT_TEST_DATA"):
         Path("model.nemo").symlink_to(ROOT / test_data / "nemo/fastconformer_hybrid.nemo")
+    text = " ".join([TEXT, *(row["text"] for row in read_rows(speech))])
     for model in re.findall(r"nvidia/parakeet[\w.-]+", page.read_text()):
         if not Path(model).exists():  # a folder of that name stands in for the hub's model
-            write_parakeet(model, "TDT" if "tdt" in model else "CTC", {"num_hidden_layers": 24})
+            kind = "TDT" if "tdt" in model else "CTC"
+            write_parakeet(model, kind, {"num_hidden_layers": 24}, text)
     write_users_files(speech, tmp_path)
     ran = 0
     for words in commands(page):
@@ -52,7 +54,7 @@ def test_every_command_runs(name, cli, speech, tmp_path, monkeypatch):
         else:
             assert words[0] == "python" or words[0].startswith("PYTHONPATH=")
             result = subprocess.run(["env", *words], capture_output=True, text=True)
-        assert result.returncode == 0, (words, result.stderr)
+        assert result.returncode == 0, (words, result.stdout, result.stderr)
         ran += 1
     for code in blocks(page, "python"):
         subprocess.run([sys.executable, "-c", code], check=True)

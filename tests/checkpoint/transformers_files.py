@@ -26,13 +26,13 @@ def randomize(model):
             tensor.normal_(std=0.03)
 
 
-def train_tokenizer(special_tokens):
+def train_tokenizer(special_tokens, text=TEXT):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     backend.decoder = tokenizers.decoders.Metaspace()
     options = {"vocab_size": 59 + len(special_tokens), "special_tokens": special_tokens}
     backend.train_from_iterator(
-        [TEXT], tokenizers.trainers.BpeTrainer(show_progress=False, **options)
+        [text], tokenizers.trainers.BpeTrainer(show_progress=False, **options)
     )
     return backend
 
@@ -60,9 +60,9 @@ def write_canary(folder):
     return model, processor
 
 
-def write_parakeet(folder, kind, encoder=None, **saving):
+def write_parakeet(folder, kind, encoder=None, text=TEXT, **saving):
     """`kind` is CTC, RNNT or TDT. It returns the model and its processor."""
-    backend = train_tokenizer(["<unk>"])
+    backend = train_tokenizer(["<unk>"], text)
     blank = backend.get_vocab_size()
     backend.add_special_tokens(["<pad>"])
     tokenizer = transformers.ParakeetTokenizer(

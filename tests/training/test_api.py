@@ -57,6 +57,7 @@ def test_finetune_takes_a_dict_and_a_run(keys, speech, tmp_path):
     first = asrkit.train(keys())
     overrides = {"data.train": speech, "data.val": [speech], "run_dir": tmp_path / "${tuned} a=b"}
     overrides |= {"trainer.max_steps": 2, "loss.backend": "torch", "data.num_workers": 0}
+    overrides |= {"data.batch_duration": 120}  # an epoch of one step
     tuned = asrkit.finetune(first.run_dir, overrides | {"finetune.freeze": ["encoder"]})
     assert (tuned.step, tuned.run_dir) == (2, overrides["run_dir"])
     assert [row["step"] for row in metrics(tuned.run_dir) if row["val/wer"]] == ["0", "1", "2"]

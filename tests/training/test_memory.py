@@ -3,7 +3,7 @@ import re
 import pytest
 
 from asrkit.training.memory.probe import Shape, at_its_costliest, made_up
-from tests.helpers import assert_refused, micro_model, run_process, saved_state
+from tests.helpers import PLAIN, assert_refused, micro_model, run_process, saved_state
 
 SMALL = "model.features._target_=tests.training.parts.SmallMemory"
 
@@ -39,7 +39,8 @@ def test_auto_finds_a_size_and_keeps_it_while_it_fits(train, large, monkeypatch,
     sizes = []
     for steps, room in enumerate((40, 400, 20), start=2):
         monkeypatch.setenv("ROOM", str(room))
-        result = train(SMALL, large, "data.batch_duration=auto", f"trainer.max_steps={steps}")
+        length = f"trainer.max_steps={steps}"
+        result = train(PLAIN, SMALL, large, "data.batch_duration=auto", length)
         assert result.returncode == 0, result.stderr
         sizes.append(saved_state(tmp_path / "run")["data"]["batch_limits"][0])
     assert 28 <= sizes[0] == sizes[1] <= 40

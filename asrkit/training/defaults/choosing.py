@@ -31,7 +31,8 @@ def follow_corpus(
     """A recipe has chosen everything already, so `experiment` leaves the config as it is."""
     if given.choices.get("experiment"):
         return Chosen(config, [], {})
-    choices, defaults = [], {}
+    choices: list[Choice] = []
+    defaults: dict[str, Any] = {}
     on_cpu = device.type == "cpu"
     for rule in FINETUNING if "finetune" in config else TRAINING:
         trainer = construct(TrainerConfig, config["trainer"], "trainer")
