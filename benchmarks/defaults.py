@@ -1,4 +1,4 @@
-"""Train with nothing but data and a time, and tabulate the dev error of each run's last model.
+"""Train with nothing but data and a time, and tabulate the dev error of each run's best model.
 
     python -m benchmarks.defaults DATA_FOLDER FOLDER --minutes N [--only VARIANT...] [--seeds N]
 
@@ -55,7 +55,7 @@ def train_and_score(options: argparse.Namespace, variant: str, name: str, seed: 
     keys = f"data.train={train}", f"data.val={dev}", f"run_dir={run}", f"seed={seed}"
     time = f"trainer.max_time=00:00:00:{round(60 * options.minutes)}"
     asrkit("train", *keys, time, *options.keys, *VARIANTS[variant].split())
-    result = json.loads(asrkit("evaluate", run / "last.safetensors", dev, "--json"))
+    result = json.loads(asrkit("evaluate", run, dev, "--json"))
     print(run.name, result["head"], result[corpus.rate], file=sys.stderr, flush=True)
     return 100 * result[corpus.rate]
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from asrkit.inference.recognizer import Recognizer
 
 KEYS_HELP = f"""keys:
-  decoding.head        transducer, attention or ctc (the first of those that the model has)
+  decoding.head        transducer, attention or ctc (the one that validated better, or the first)
   decoding.source_lang the speech's language, for a model that takes a prompt, such as a Canary
   decoding.target_lang the text's language; another than source_lang asks for a translation
   decoding.pnc         punctuation and capitals, yes or no. The prompt's other keys are task, itn,

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from asrkit.config.composition import ARCHITECTURE, GROUPS, compose
 from asrkit.config.interpolation import unresolved
+from asrkit.config.rules import LENGTHS
 from asrkit.config.run import Composed
 
 UNSET = "unset"
 ALIAS = re.compile(r"\$\{(\w[\w.]*)\}")
-LENGTHS = {"trainer.max_epochs", "trainer.max_steps"}
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Given:
             return cls(command, [*map(str, config)], {})
         groups = GROUPS.keys() - (ARCHITECTURE if command == "finetune" else set())
         keys = (overrides | own) - groups
-        if overrides & LENGTHS:
-            keys |= LENGTHS  # one replaces the other
+        if overrides & LENGTHS.keys():
+            keys |= LENGTHS.keys()  # one replaces the other
         chosen = {group: choices.get(group) for group in sorted(groups & (overrides | own))}
         found = {key: ALIAS.fullmatch(str(x)) for key, x in unresolved(config).items()}
         aliases = {key: x[1] for key, x in found.items() if x and not key.startswith("hydra.")}

@@ -8,8 +8,9 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from asrkit.config.given import LENGTHS, Given, differing_values, is_among, with_values
+from asrkit.config.given import Given, differing_values, is_among, with_values
 from asrkit.config.overrides import MODEL_KEY, PATH_KEYS, exists
+from asrkit.config.rules import LENGTHS
 from asrkit.settings import TARGET, flatten
 from asrkit.text.prompts.fields import NAMES as PROMPT_KEYS
 

@@ -20,6 +20,7 @@ NO_EFFECT_BESIDE = {
         "size": ["tokenizer.path", "tokenizer.lexicon", "tokenizer.kind=char"],
         "max_unknown_share": ["tokenizer.lexicon"],
     },
+    "finetune": {"freeze_batch_norm": ["finetune.lora_rank"]},
     "optim": {"name": ["optim._target_"]},
     "schedule": {"name": ["schedule._target_"]},
 }

@@ -80,9 +80,9 @@ def build_for_users_trainer(
     scoring = ValidationScoring(config.scoring)
     given = replace(given, keys=[*given.keys, "trainer"])  # the user's Trainer has the length
     device = named_device("auto", warns=False)
+    raw = with_format_of_data(raw, corpora, written)
     raw, choices, _ = follow_corpus(raw, given, Speech.of(corpora, pretrained), device)
     log_choices(choices)
-    raw = with_format_of_data(raw, corpora, written)
     config = for_users_trainer(raw)
     with torch.random.fork_rng(devices=[]):
         bundle = initial_bundle(config, corpora, Ranks(), pretrained)

@@ -130,13 +130,14 @@ class Run:
         scoring = ValidationScoring(config.scoring)
         saved = resume.unpack_checkpoint(read, config) if read else None
         self.corpora = corpora = open_corpora(raw, saved.bundle if saved else self.pretrained)
+        raw = with_format_of_data(raw, corpora, given.keys)
         choices: list[Choice] = []
         if defaults is None:
             raw, choices, defaults = ranks.broadcast(
                 lambda: follow_corpus(raw, given, Speech.of(corpora, self.pretrained), self.device)
             )
         self.given = replace(given, defaults=defaults)
-        self.raw_config = raw = with_format_of_data(raw, corpora, given.keys)
+        self.raw_config = raw
         self.config = config = RunConfig.parse(raw)
         fingerprints = corpora.fingerprints | scoring.fingerprints
         refuse_other_views(ranks, fingerprints)

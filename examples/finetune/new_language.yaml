@@ -1,5 +1,5 @@
 # A published model learns a new language and keeps its old one. It is proven with Parakeet CTC.
-# Give data.train and data.val as [new language,old language].
+# Give data.train and data.val as [new language,old language], and data.weights=[6,1].
 defaults:
   - finetune
   - _self_
@@ -17,7 +17,6 @@ optim:
   lr: 1.0e-4  # that of the old tokens
 
 data:
-  weights: [6, 1]  # a seventh of the audio replays the old language
   batch_duration: 12
   augment:
     speeds: [0.9, 1.0, 1.1]

@@ -11,14 +11,21 @@ import asrkit
 from asrkit.checkpoint.load import load_bundle
 from asrkit.checkpoint.model_file import write_model_file
 from asrkit.config.run import run_config
+from asrkit.distributed.collectives import Ranks
 from asrkit.metrics.tasks import NO_PAIR
+from asrkit.training.callbacks.best_models import BestModels
 from asrkit.training.config import RunConfig
 from asrkit.training.validation.advice import mostly_deletions
 from asrkit.training.validation.heads import better_head
 from asrkit.training.validation.scorer import Scorer
+from asrkit.training.validation.scoring import ValidationScoring
 from tests.helpers import assert_refused
 
 SAID = "turn on the kitchen light"
+
+
+def parsed(*keys):
+    return RunConfig.parse(run_config("train", ["data.train=a", "data.val=b", "run_dir=c", *keys]))
 
 
 def scored(model, transducer, ctc):
@@ -41,6 +48,14 @@ def test_the_better_head(pretrained, transducer, ctc, expected):
     assert better_head(scored(pretrained, transducer, ctc)) == expected
 
 
+def test_a_step_that_misspells_every_word_beats_one_that_writes_nothing(pretrained):
+    models = BestModels(None, 4, Ranks(), ValidationScoring(parsed().scoring), {})
+    texts = ["turn on the light", "tur an tha kit chin lite", "", "turn"]
+    for step, text in enumerate(texts):
+        models.validations.add(step, models.scores(scored(pretrained, text, "")), keep=4)
+    assert [entry["step"] for entry in models.validations.ranking] == [0, 1, 3, 2]
+
+
 def test_each_file_of_a_run_decodes_with_it(cli, demo, tmp_path):
     folder, run_dir = demo[0], tmp_path / "run"
     dev = folder / "demo-data/dev.jsonl"
@@ -53,16 +68,8 @@ def test_each_file_of_a_run_decodes_with_it(cli, demo, tmp_path):
     keys |= {"data.num_workers": 0, "data.batch_duration": 12, "loss.backend": "torch"}
     run = asrkit.finetune(folder / "run", keys, callbacks=[LambdaCallback(on_train_start=spoil)])
     assert run.metrics["val/wer"] == run.metrics["val/dev/ctc_wer"] < 0.5
-    assert (
-        cli(
-            "average",
-            run_dir / "last.ckpt",
-            run_dir / "last.ckpt",
-            "-o",
-            run_dir / "mean.safetensors",
-        ).returncode
-        == 0
-    )
+    last = run_dir / "last.ckpt"
+    assert cli("average", last, last, "-o", run_dir / "mean.safetensors").returncode == 0
     for name in ("last.safetensors", "last.ckpt", "mean.safetensors"):
         result = json.loads(cli("evaluate", run_dir / name, dev, "--json").stdout)
         assert (result["head"], result["wer"]) == ("ctc", pytest.approx(run.metrics["val/wer"]))
@@ -80,16 +87,12 @@ def test_a_file_that_names_a_head_which_it_lacks_is_refused(cli, pretrained, spe
 
 def test_advice_on_deletions_names_only_what_the_run_has_not_tried(pretrained):
     def advice(transducer, *keys, step=500):
-        config = RunConfig.parse(
-            run_config("train", ["data.train=a", "data.val=b", "run_dir=c", *keys])
-        )
-        return mostly_deletions(scored(pretrained, transducer, SAID), step, config)
+        return mostly_deletions(scored(pretrained, transducer, SAID), step, parsed(*keys))
 
     usual = advice("turn light")
     assert "100% of the transducer head's character errors" in usual
-    for remedy in ("tokenizer.kind=char", "predictor=stateless"):
-        assert remedy in usual
-        assert remedy not in advice("turn light", remedy)
+    assert "tokenizer.kind=char" in usual
+    assert "tokenizer" not in advice("turn light", "tokenizer.kind=char")
     assert advice("turn an tha kitchin lite") is None
     assert advice("") is None  # which has a warning of its own
     assert advice("turn light", step=4) is None

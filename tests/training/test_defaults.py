@@ -77,6 +77,10 @@ def test_a_given_key_wins_even_with_the_value_that_its_file_has(speech):
         (["tokenizer.size=300"], {"tokenizer.kind": "bpe"}),
         (["encoder=streaming"], {"tokenizer.kind": "bpe", SUBSAMPLING: 8}),
         (["encoder=conformer"], {"tokenizer.kind": "char", SUBSAMPLING: 4}),
+        (["encoder=conformer"], {"model.encoder.subsampling_channels": None}),
+        (["model.encoder._target_=my.Encoder"], {"tokenizer.kind": "bpe", SUBSAMPLING: 8}),
+        (["features=precomputed", "model.features.frame_shift=0.04"], {"tokenizer.kind": "bpe"}),
+        (["model.augment.time_masks=0"], {"model.augment.frequency_masks": 0}),
         (["model.features.hop_seconds=0.02"], {SUBSAMPLING: 2}),
         (["model.augment.time_width=0.1"], {"model.augment.time_masks": 2}),
         (["model.augment=null"], {"model.augment": None}),
@@ -147,6 +151,21 @@ def test_a_resumed_run_keeps_its_choices_although_the_corpus_has_changed(bare, s
     assert "kind: char" in (tmp_path / "run/config.yaml").read_text()
     assert_refused(bare(data, "size=small"), "model.encoder.dim was 96, is now 176")
     assert_refused(bare(data, "tokenizer.kind=bpe"), "tokenizer.kind was char, is now bpe")
+
+
+def test_a_sweep_builds_the_model_that_a_single_run_does(bare, tmp_path):
+    result = bare("heads=attention_ctc", "trainer.max_steps=0", "seed=1", "--multirun")
+    assert result.returncode == 0, result.stderr
+    [path] = (tmp_path / "run").rglob("config.yaml")
+    assert yaml.safe_load(path.read_text())["model"]["attention"]["dim"] == 96
+
+
+def test_stray_symbols_do_not_make_a_syllabary(speech, tmp_path):
+    rows = read_rows(speech) * 100
+    rows[0] = rows[0] | {"text": "".join(map(chr, range(0x4E00, 0x5000))), "duration": 25}
+    keys = f"data.train={write_rows(tmp_path / 'train.jsonl', rows)}", "data.val=[]", "run_dir=/c"
+    corpora = open_corpora(run_config("train", keys), None)
+    assert Speech.of(corpora).alphabet < 30 < len({*"".join(x.text for x in corpora.sample_rows())})
 
 
 def test_a_key_that_refers_to_a_chosen_one_follows_it_also_on_resuming(bare, tmp_path):

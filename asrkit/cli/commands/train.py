@@ -18,8 +18,9 @@ from omegaconf import DictConfig, OmegaConf
 
 import asrkit
 from asrkit.config.composition import clear_config_errors, parse
+from asrkit.config.given import Given, with_values
 from asrkit.config.interpolation import all_literal
-from asrkit.config.overrides import fix_overrides, override_key
+from asrkit.config.overrides import PATH_KEYS, fix_overrides, override_key
 from asrkit.config.own import check_own_config, own_keys
 from asrkit.config.rules import refuse_keys_without_effect, replaced_lengths
 from asrkit.config.run import Command, Composed, run_config
@@ -129,7 +130,11 @@ def run_job(config: DictConfig, command: Command, unnamed: set[str]) -> None:
         resolved = run_config(command, overrides)
         folder = job_folder(interpolated(words), unnamed)
         resolved["run_dir"] = str(Path(resolved["run_dir"]) / folder)
-        overrides = overrides._replace(config=DictConfig(all_literal(resolved)))
+        # A key that refers to another must still follow it when the corpus decides that one.
+        aliases = Given.of(command, overrides).aliases
+        references = {key: f"${{{x}}}" for key, x in aliases.items() if x not in PATH_KEYS}
+        job = with_values(all_literal(resolved), references)
+        overrides = overrides._replace(config=DictConfig(job))
     if command == "train":
         asrkit.train(overrides)
     else:

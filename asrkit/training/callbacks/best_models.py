@@ -14,7 +14,7 @@ from asrkit.data.dataset import SpeechDataset
 from asrkit.distributed.collectives import Ranks
 from asrkit.files import link_file, make_folder, write_text
 from asrkit.training.run_folder import RunFolder, keep_copy, read_json
-from asrkit.training.validation.heads import better_head, heads_compete, pooled
+from asrkit.training.validation.heads import HIGHEST_TELLING_WER, best_first, better_head
 from asrkit.training.validation.scorer import Scorer
 from asrkit.training.validation.scoring import ValidationScoring
 
@@ -52,8 +52,9 @@ def by_head(entry: dict[str, Any]) -> dict[str, float]:
 
 
 def rates(entry: dict[str, Any]) -> list[float]:
-    """The first head decides, then any other."""
-    return [*by_head(entry).values(), math.inf][:2]
+    """The first head decides, by its CER if its WER tells too little, and then any other."""
+    first, second = [*by_head(entry).values(), math.inf][:2]
+    return [min(first, HIGHEST_TELLING_WER), entry.get("telling_cer", first), second]
 
 
 @dataclass
@@ -72,18 +73,20 @@ class BestModels:
         """Each head's error rate over all sets, with the unreadable utterances wholly wrong.
 
         So a validation gains nothing by losing some, and those that lose the same stay in order.
-        The lowest rate comes first, unless the model takes prompts. Then translations count as
-        transcripts do, and the head that writes them comes first.
+        The default head comes first. With prompts, translations count as transcripts do, and the
+        head that writes them comes first.
         """
-        totals = {head: scores.total for head, scores in pooled(scorers).items()}
+        totals = {head: scores.total for head, scores in best_first(scorers).items()}
         for name, scorer in scorers.items():
             lost = [self.sets[name].utterance(row) for row, _ in scorer.unreadable]
             for head in totals:
                 totals[head] += scorer.as_deleted(head, lost).total
         rate = self.scoring.ranks_by
         errors = {head: x.characters if rate == "cer" else x.words for head, x in totals.items()}
-        heads = sorted(errors, key=lambda x: errors[x].rate) if heads_compete(scorers) else errors
-        scores: dict[str, Any] = {rate: {head: errors[head].rate for head in heads}}
+        scores: dict[str, Any] = {rate: {head: x.rate for head, x in errors.items()}}
+        [first, *_] = totals.values()
+        if rate == "wer" and first.words.rate >= HIGHEST_TELLING_WER:
+            scores["telling_cer"] = first.characters.rate
         if default := better_head(scorers):
             scores["default_head"] = default
         if unreadable := sum(len(scorer.unreadable) for scorer in scorers.values()):

@@ -52,7 +52,7 @@ def follow_corpus(
 def by_key(choice: Choice, given: Given) -> dict[str, Any]:
     """The choice's values, with those that a group sets in the group's place."""
     groups = {key: x for key, x in choice.values.items() if key in GROUPS}
-    before, after = (defaults_under(given.command, x) for x in ({}, groups))
+    before, after = (defaults_under(given.command, given.choices | x) for x in ({}, groups))
     values = {key: new for key, (_, new) in differing_values(before, after).items()}
     return values | {key: x for key, x in choice.values.items() if key not in groups}
 

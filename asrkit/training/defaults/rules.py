@@ -17,7 +17,7 @@ from asrkit.training.defaults.speech import Speech
 
 SMALL_CORPUS = 10  # hours
 LARGE_CORPUS = 100  # hours, from which the values are those of published recipes
-SYLLABARY = 500  # characters; more are Han or Hangul, where each is a syllable
+SYLLABARY = 300  # common characters; more are Han or Hangul, where each is a syllable
 PUBLISHED = "As in published recipes for this much speech"
 
 
@@ -58,11 +58,17 @@ class Run:
 
     @property
     def frame_shift(self) -> float:
-        return self.number("model.features.hop_seconds", USUAL_FRAME_SHIFT)
+        hop = self.number("model.features.hop_seconds", USUAL_FRAME_SHIFT)
+        return self.number("model.features.frame_shift", hop)  # which stored features have
+
+    @property
+    def may_subsample(self) -> bool:
+        return self.has_conformer and not self.gives("encoder", SUBSAMPLING)
 
 
 def size(run: Run) -> Choice | None:
-    if run.gives("size", "model.encoder.dim", "model.encoder.layers", "model.encoder.heads"):
+    sizes = "size", "model.encoder.dim", "model.encoder.layers", "model.encoder.heads"
+    if run.gives(*sizes) or not run.has_conformer:
         return None
     if run.on_cpu:
         return Choice({"size": "tiny"}, "A larger model takes days on a CPU")
@@ -95,14 +101,14 @@ def vocabulary(run: Run) -> Choice | None:
         reason = f"The text is a closed set of {speech.different_words} words"
         return Choice({"tokenizer.kind": "word"}, reason)
     if speech.alphabet > SYLLABARY:
-        return Choice({"tokenizer.kind": "char"}, f"The script has {speech.alphabet:,} characters")
+        reason = f"The script has {speech.alphabet:,} common characters"
+        return Choice({"tokenizer.kind": "char"}, reason)
     if run.is_large:
         pieces = 500 if speech.hours < 500 else 1024
         return Choice(under("tokenizer", kind="bpe", size=pieces), PUBLISHED)
-    if run.gives("encoder", SUBSAMPLING):
-        frame = run.number(SUBSAMPLING, math.inf) * run.frame_shift
-        if frame > 0.05 or frame * speech.fast_rate > 0.9:
-            return None  # the frames are too few for characters
+    frame = run.frame_shift * (2 if run.may_subsample else run.number(SUBSAMPLING, math.inf))
+    if frame > 0.05 or frame * speech.fast_rate > 0.9:
+        return None  # the frames are too few for characters
     reason = f"Under {LARGE_CORPUS} hours, word pieces are heard too seldom to be learnt"
     return Choice({"tokenizer.kind": "char"}, reason)
 
@@ -111,7 +117,7 @@ def subsampling(run: Run) -> Choice | None:
     """CTC needs a frame for each token, and both heads learn sooner with frames to spare."""
     rate = run.speech.fast_rate
     spells = run.keys["tokenizer.kind"] == "char" or run.keys["tokenizer.lexicon"]
-    if run.gives("encoder") or (run.is_large and not spells):
+    if not run.may_subsample or (run.is_large and not spells):
         return None
     if run.speech.alphabet > SYLLABARY and rate <= 7:
         factor = 8
@@ -136,13 +142,13 @@ def rate(run: Run) -> Choice | None:
 
 
 def masks(run: Run) -> Choice | None:
+    if run.is_small:
+        # Whoever gives the masks' width wants masks.
+        axes = [x for x in ("frequency", "time") if not run.gives(f"model.augment.{x}_width")]
+        none = {f"model.augment.{axis}_masks": 0 for axis in axes}
+        return Choice(none, "On so little speech, masks teach the model to guess")
     usual = under("model.augment", frequency_masks=2, frequency_width=27)
     usual |= under("model.augment", time_masks=10, time_width=0.05)
-    if run.gives(*usual):
-        return None
-    if run.is_small:
-        none = under("model.augment", frequency_masks=0, time_masks=0)
-        return Choice(none, "On so little speech, masks teach the model to guess")
     return Choice(usual, PUBLISHED) if run.is_large else None
 
 

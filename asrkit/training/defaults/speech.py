@@ -18,7 +18,7 @@ class Speech:
     hours: float
     # The rest are of a sample, which has every character.
     fast_rate: float  # characters a second, which 5% of the utterances exceed
-    alphabet: int  # different characters
+    alphabet: int  # the commonest characters that make up 99% of the text
     mean_duration: float
     different_words: int
     new_words: float  # the fraction of words that occur once, and so of unseen ones in new speech
@@ -31,10 +31,11 @@ class Speech:
         characters = Counter("".join(uses.elements()))
         known = set("".join(pretrained.tokenizer.pieces)) if pretrained else characters.keys()
         unknown = sum(characters[x] for x in characters.keys() - known)
+        running = np.cumsum([count for _, count in characters.most_common()])
         return cls(
             hours=float(sum(corpora.seconds)) / 3600,
             fast_rate=float(np.percentile([len(row.text) / row.duration for row in sample], 95)),
-            alphabet=len(characters),
+            alphabet=int((running < 0.99 * characters.total()).sum()) + 1,
             mean_duration=fmean(row.duration for row in sample),
             different_words=len(uses),
             new_words=sum(count == 1 for count in uses.values()) / max(1, uses.total()),

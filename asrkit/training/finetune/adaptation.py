@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,7 +77,8 @@ def adapted_bundle(
     longest = longest_of(corpora.longest, source.longest_training_utterance)
     known = set(piece_keys(source.tokenizer))
     new = [number for number, key in enumerate(piece_keys(tokenizer)) if key not in known]
-    return ModelBundle(model, tokenizer, model_config, longest, base=source.base, new_tokens=new)
+    bundle = ModelBundle(model, tokenizer, model_config, longest, base=source.base, new_tokens=new)
+    return replace(bundle, default_head=source.default_head)
 
 
 def random_weights(config: dict[str, Any], size: int, names: set[str]) -> dict[str, Tensor]:

@@ -98,7 +98,7 @@ def log_start(
 
 
 def log_steps(module: SpeechModule) -> None:
-    schedule, finetune = module.schedule, module.config.finetune
+    schedule = module.schedule
     total, warmup = schedule.total_steps, schedule.warmup_steps
     peak = f"peak lr {module.optimizer.defaults['lr']:g}"
     if budget := module.time_budget:
@@ -110,11 +110,15 @@ def log_steps(module: SpeechModule) -> None:
     if isinstance(schedule, TorchSchedule):
         shape = f"scheduled by {schedule.factory.__name__}"
     log.info(f"Steps      {total:,}, {shape}, {peak}")
-    if module.config.trainer.fast_dev_run:
-        return
+    if not module.config.trainer.fast_dev_run:
+        warn_of_early_end(module, total)
+
+
+def warn_of_early_end(module: SpeechModule, total: int) -> None:
+    finetune = module.config.finetune
     if finetune and (finetune.unfreeze_at_step or 0) > total > 0:
         log.warning("The run ends before finetune.unfreeze_at_step, so nothing will thaw.")
-    if warmup > total > 0:
+    if module.schedule.warmup_steps > total > 0:
         log.warning("The run ends before its warm-up does, and never reaches optim.lr.")
 
 
@@ -159,6 +163,8 @@ def log_end(module: SpeechModule, models: BestModels, unfinished: str) -> None:
     interpolation = models.best_interpolation()
     if best := interpolation or next(iter(validations.ranking), None):
         rates = ", ".join(f"{head} {name} {rate:.2%}" for head, rate in by_head(best).items())
+        if "telling_cer" in best:
+            rates += f"; picked by its CER of {best['telling_cer']:.2%}, as most words are wrong"
         if lost := best.get("unreadable"):
             rates += f"; unreadable utterances counted as wrong: {lost:,}"
         mix = f", interpolated at weight {best['weight']:g}" if interpolation else ""
@@ -166,6 +172,8 @@ def log_end(module: SpeechModule, models: BestModels, unfinished: str) -> None:
         log.info(f"{title} at step {best['step']:,}{mix} ({rates}): {folder.best_model}")
         if default := best.get("default_head"):
             log.info(f"Its {default} head validated better, and is its default (decoding.head).")
+    if module.time_budget and not unfinished:
+        warn_of_early_end(module, step)  # its steps were not known at the start
     if unfinished:
         log.warning(unfinished)
     elif module.scorers and (advice := mostly_deletions(module.scorers, step, module.config)):

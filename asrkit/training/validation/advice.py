@@ -16,10 +16,6 @@ TRIAL_RUN_STEPS = 50  # nobody expects a shorter run to learn
 MOSTLY = 0.6
 NOTABLE_DELETIONS = 0.03  # of the references' characters
 MORE_STEPS = "more steps (a longer run, or a smaller data.batch_duration)"
-FOR_BLANKS = (
-    f"a smaller tokenizer.size (on little speech, whole-word tokens stall), {MORE_STEPS}, an "
-    "optim.lr 3 times lower, less masking (model.augment.time_masks=0), or size=tiny"
-)
 FOR_NEW_TOKENS = f"finetune.token_lr=0.004 or more, fewer new pieces, or {MORE_STEPS}"
 
 
@@ -42,18 +38,17 @@ def not_learning(
                 "to the audio. Then try more steps, an optim.lr 3 times lower, or a CTC head "
                 "beside it, which teaches the encoder sooner.",
             )
-    remedies = FOR_NEW_TOKENS if config.vocabulary in ("extend", "replace") else FOR_BLANKS
     if blank := [x for x in first.heads if x not in decoders and is_blank(scorers, x)]:
         yield (
             "blank",
             f"The model's {' and '.join(blank)} output is still all blank at step {step}, and "
             f"warm-up ended at step {warmup}. Check that the transcripts belong to the audio. "
-            f"Then try {remedies}.",
+            f"Then try {'; or '.join(remedies(config, first))}.",
         )
 
 
 def mostly_deletions(scorers: dict[str, Scorer], step: int, config: RunConfig) -> str | None:
-    """A warning on a run's last validation. It suggests only what the run has not done."""
+    """A warning on a run's last validation."""
     if step < TRIAL_RUN_STEPS:
         return None
     counts = {head: x.total.characters for head, x in pooled(scorers).items()}
@@ -66,26 +61,28 @@ def mostly_deletions(scorers: dict[str, Scorer], step: int, config: RunConfig) -
     if not shares:
         return None
     [first, *_] = scorers.values()
-    remedies = [*against_deletions(config, first.bundle.model.frame_seconds)]
     return (
         f"The errors are mostly deletions: {' and '.join(shares)} character errors. A model that "
         "is unsure of a token emits blank. Check that the references hold only what is said, and "
-        f"that the training texts hold all of it. Then try {'; or '.join(remedies)}."
+        f"that the training texts hold all of it. Then try "
+        f"{'; or '.join(remedies(config, first))}."
     )
 
 
-def against_deletions(config: RunConfig, frame_seconds: float) -> Iterator[str]:
+def remedies(config: RunConfig, scorer: Scorer) -> Iterator[str]:
+    """Against too many blanks. They leave out what the run has done already."""
     if config.vocabulary in ("extend", "replace"):
         yield FOR_NEW_TOKENS
         return
     if not config.finetune:
         if config.tokenizer.kind in ("bpe", "unigram") and not config.tokenizer.lexicon:
             yield "tokenizer.kind=char (word, for a small closed set of words)"
-        if frame_seconds > 0.05:
+        if scorer.bundle.model.frame_seconds > 0.05:
             yield "more frames a second, as with model.encoder.subsampling=4"
-        if "asrkit.nn.LstmPredictor" in flatten(config.model).values():
-            yield "predictor=stateless"
+    if flatten(scorer.bundle.config).get("augment.time_masks"):
+        yield "less masking (model.augment.time_masks=0)"
     yield MORE_STEPS
+    yield "an optim.lr 3 times lower"
 
 
 def total(scorers: dict[str, Scorer], head: str) -> Score:

@@ -3,7 +3,7 @@
 from asrkit.metrics.tasks import TaskScores
 from asrkit.training.validation.scorer import Scorer
 
-# Past this, a head that writes nothing can have a lower WER than one that misspells every word.
+# Past this the CER ranks, since to write nothing can give a lower WER than to misspell each word.
 HIGHEST_TELLING_WER = 0.5
 
 
@@ -22,13 +22,18 @@ def heads_compete(scorers: dict[str, Scorer]) -> bool:
     return not first.prompter.format
 
 
+def best_first(scorers: dict[str, Scorer]) -> dict[str, TaskScores]:
+    """`pooled`, in order of WER and then of CER if the heads compete."""
+
+    def rates(head: str) -> tuple[float, float]:
+        total = heads[head].total
+        return min(total.words.rate, HIGHEST_TELLING_WER), total.characters.rate
+
+    heads = pooled(scorers)
+    return {x: heads[x] for x in sorted(heads, key=rates)} if heads_compete(scorers) else heads
+
+
 def better_head(scorers: dict[str, Scorer]) -> str | None:
-    """The head that has beaten the model's first one, if any: by WER, and else by CER."""
-    if not heads_compete(scorers):
-        return None
-    rates = {
-        head: (min(x.total.words.rate, HIGHEST_TELLING_WER), x.total.characters.rate)
-        for head, x in pooled(scorers).items()
-    }
-    best = min(rates, key=rates.__getitem__)
-    return None if best == next(iter(rates)) else best
+    """The head that has beaten the model's first one, if any."""
+    [best, *_], [first, *_] = best_first(scorers), pooled(scorers)
+    return None if best == first else best

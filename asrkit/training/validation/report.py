@@ -7,7 +7,7 @@ from asrkit.metrics.error_counts import Score
 from asrkit.metrics.phones import PhoneErrors
 from asrkit.metrics.tasks import Pair, TaskScores
 from asrkit.metrics.translation import Quality
-from asrkit.training.validation.heads import heads_compete, pooled
+from asrkit.training.validation.heads import best_first, heads_compete, pooled
 from asrkit.training.validation.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def validation_metric_names(sets: list[str], heads: list[str], normalized: bool)
 
 
 def validation_metrics(scorers: dict[str, Scorer]) -> dict[str, float]:
-    """`val/wer` is the better head's. The names without a set are pooled over all the sets."""
+    """`val/wer` is the default head's. The names without a set are pooled over all the sets."""
     metrics = {}
     for name, scorer in scorers.items():
         for head, scores in scorer.result().items():
@@ -38,12 +38,10 @@ def validation_metrics(scorers: dict[str, Scorer]) -> dict[str, float]:
                     metrics[f"{prefix}_wer_raw"] = raw_score.words.rate
                 if quality:
                     metrics |= {f"{prefix}_bleu": quality.bleu, f"{prefix}_chrf": quality.chrf}
-    heads, [first, *_] = pooled(scorers), scorers.values()
+    heads, [first, *_] = best_first(scorers), scorers.values()
     [leader, *_] = heads
-    rivals = (
-        heads.values() if heads_compete(scorers) else [heads.get(first.heads[0], heads[leader])]
-    )
-    metrics["val/wer"] = min(x.main.words.rate for x in rivals)
+    default = leader if heads_compete(scorers) else first.heads[0]
+    metrics["val/wer"] = heads.get(default, heads[leader]).main.words.rate
     raws = [scorer.raw[leader] for scorer in scorers.values()]
     if quality := (TaskScores.joined(raws) if len(raws) > 1 else raws[0]).quality:
         metrics |= {"val/bleu": quality.bleu, "val/chrf": quality.chrf}
