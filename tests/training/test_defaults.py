@@ -124,7 +124,7 @@ def test_real_speech_is_told_from_a_closed_set_of_words(test_data, corpus, kind)
 def bare(cli, speech, tmp_path):
     """A command that gives none of the keys which the rules choose."""
     places = f"data.train={speech}", f"data.val={speech}", f"run_dir={tmp_path / 'run'}"
-    quick = "data.num_workers=0", "loss.backend=torch", "trainer.limit_val_batches=1"
+    quick = "data.num_workers=0", "trainer.limit_val_batches=1"
     return lambda *keys: cli("train", *places, *quick, "trainer.accelerator=cpu", *keys)
 
 
