@@ -57,7 +57,7 @@ def main() -> None:
     replay, validation, others = english(data / "librispeech", options.folder)
     train, dev = (data / f"malayalam/{part}.jsonl" for part in ("train", "dev"))
     places = f"data.train=[{train},{replay}]", f"data.val=[{dev},{validation}]", f"run_dir={run}"
-    asrkit("finetune", MODEL, *RECIPE, *places, "data.weights=[6,1]", *options.keys)
+    asrkit("finetune", MODEL, *RECIPE, *places, "data.weights=[2,1]", *options.keys)
     rows = [["model", "Malayalam, CER", "its WER", "small, WER", "other speakers, WER"]]
     for model in (run, MODEL):
         output = asrkit("evaluate", model, dev, data / "librispeech/small.jsonl", others, "--json")

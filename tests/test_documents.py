@@ -91,7 +91,7 @@ def test_the_recipe_for_a_new_language(cli, speech, tmp_path, monkeypatch):
     [words] = [x for x in commands(ROOT / "docs/finetuning.md") if "new_language" in x]
     result = cli(*words[1:], *SHORT)
     assert result.returncode == 0, result.stderr
-    assert "14% of an epoch" in result.stderr
+    assert "33% of an epoch" in result.stderr
     assert load_bundle("runs/language/last.safetensors").tokenizer.writes("свет")
 
 

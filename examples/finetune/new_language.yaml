@@ -1,5 +1,5 @@
 # A published model learns a new language and keeps its old one. It is proven with Parakeet CTC.
-# Give data.train and data.val as [new language,old language], and data.weights=[6,1].
+# Give data.train and data.val as [new language,old language], and data.weights=[2,1].
 defaults:
   - finetune
   - _self_
