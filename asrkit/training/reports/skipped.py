@@ -200,6 +200,8 @@ class SkippedUtterances:
             ("Unreadable and skipped (the log names them)", self.unreadable),
             ("Running just past the end of their file, and clamped", self.clamped),
         ):
-            if len(keys) > self.reported.get(fault, 0):
+            # Random speeds make a few more too short in every epoch, which is no news.
+            growth = 2 if keys is self.too_short else 1
+            if len(keys) > growth * self.reported.get(fault, 0):
                 log.warning(f"{fault}: {len(keys)}{of_all} utterances.")
                 self.reported[fault] = len(keys)
