@@ -171,7 +171,7 @@ def test_odd_rows_are_named_and_counted_and_training_goes_on(train, speech, tmp_
 def test_a_run_that_stays_blank_says_so_once(train):
     result = train("trainer.max_steps=60", "optim.lr=1e-9")
     assert result.stderr.count("still all blank") == 1
-    assert "tokenizer.size" in result.stderr
+    assert "Then try tokenizer.kind=char" in result.stderr
 
 
 def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(train, tmp_path):
@@ -183,6 +183,7 @@ def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(train, tmp_path):
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
 def test_validation_and_evaluate_agree(train, cli, speech, tmp_path, precision):
     train(
+        PLAIN,
         "trainer.max_steps=40",
         "optim.lr=0.03",
         "loss.fastemit=20",  # so that it says something this early
