@@ -38,7 +38,7 @@ VARIANTS = {
     "subsampling": "model.encoder.subsampling=8",
     "batch": "data.batch_duration=120",
     "rate": "optim.lr=0.002 optim.weight_decay=0.1 schedule.warmup=0.1",
-    "masks": "model.augment.time_masks=2",
+    "masks": "model.augment.time_masks=2 model.augment.frequency_masks=2",
     "perturbation": "data.augment.speeds=[1.0] model.augment.time_stretch=0 "
     "model.augment.frequency_warp=0 model.augment.frequency_gain=0",
     "joining": "data.augment.join_share=0",

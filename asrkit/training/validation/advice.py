@@ -64,7 +64,7 @@ def mostly_deletions(scorers: dict[str, Scorer], step: int, config: RunConfig) -
     return (
         f"The errors are mostly deletions: {' and '.join(shares)} character errors. A model that "
         "is unsure of a token emits blank. Check that the references hold only what is said, and "
-        f"that the training texts hold all of it. Then try "
+        "that the training texts hold all of it. Then try "
         f"{'; or '.join(remedies(config, first))}."
     )
 
