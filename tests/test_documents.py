@@ -30,6 +30,12 @@ PAGES = sorted([*ROOT.glob("*.md"), ROOT / "examples/README.md", *ROOT.glob("doc
 SHORT = ["trainer.max_steps=2", "data.batch_duration=8"]
 
 
+def shortened(arguments):
+    if any(word.startswith("trainer.max_time=") for word in arguments):
+        return [re.sub(r"(?<=max_time=).*", "00:00:00:01", word) for word in arguments]
+    return [*arguments, *SHORT] if arguments[0] in ("train", "finetune") else arguments
+
+
 @pytest.mark.parametrize("name", WITH_COMMANDS)
 def test_every_command_runs(name, cli, speech, tmp_path, monkeypatch):
     page = ROOT / name
@@ -50,7 +56,7 @@ def test_every_command_runs(name, cli, speech, tmp_path, monkeypatch):
         if "model.nemo" in words and not test_data:
             continue
         if words[0] == "asrkit":
-            result = cli(*words[1:], *(SHORT if words[1] in ("train", "finetune") else []))
+            result = cli(*shortened(words[1:]))
         else:
             assert words[0] == "python" or words[0].startswith("PYTHONPATH=")
             result = subprocess.run(["env", *words], capture_output=True, text=True)

@@ -168,6 +168,14 @@ def test_stray_symbols_do_not_make_a_syllabary(speech, tmp_path):
     assert Speech.of(corpora).alphabet < 30 < len({*"".join(x.text for x in corpora.sample_rows())})
 
 
+@pytest.mark.parametrize("prompts", [["あかりをけして", "まどをあけて"], ["lights off", "open it"]])
+def test_a_few_sentences_that_many_read_are_no_closed_set_of_words(speech, tmp_path, prompts):
+    rows = [row | {"text": text} for row in read_rows(speech) for text in prompts]
+    keys = f"data.train={write_rows(tmp_path / 'train.jsonl', rows)}", "data.val=[]", "run_dir=/c"
+    found = Speech.of(open_corpora(run_config("train", keys), None))
+    assert chosen(**vars(found)).keys["tokenizer.kind"] == "char"
+
+
 def test_a_key_that_refers_to_a_chosen_one_follows_it_also_on_resuming(bare, tmp_path):
     for steps in (0, 1):
         result = bare(

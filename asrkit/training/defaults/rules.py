@@ -108,7 +108,7 @@ def vocabulary(run: Run) -> Choice | None:
         return Choice(under("tokenizer", kind="bpe", size=pieces), PUBLISHED)
     frame = run.frame_shift * (2 if run.may_subsample else run.number(SUBSAMPLING, math.inf))
     if frame > 0.05 or frame * speech.fast_rate > 0.9:
-        return None  # the frames are too few for characters
+        return Choice({"tokenizer.kind": "bpe"}, "The encoder's frames are too few for characters")
     reason = f"Under {LARGE_CORPUS} hours, word pieces are heard too seldom to be learnt"
     return Choice({"tokenizer.kind": "char"}, reason)
 

@@ -27,7 +27,8 @@ class Speech:
     @classmethod
     def of(cls, corpora: Corpora, pretrained: ModelBundle | None = None) -> Self:
         sample = corpora.sample_rows(SAMPLED_TEXTS)
-        uses = Counter(word for row in sample for word in row.text.split())
+        # A sentence counts once, or a few that many speakers read would pass for a closed set.
+        uses = Counter(word for text in {row.text for row in sample} for word in text.split())
         characters = Counter("".join(uses.elements()))
         known = set("".join(pretrained.tokenizer.pieces)) if pretrained else characters.keys()
         unknown = sum(characters[x] for x in characters.keys() - known)

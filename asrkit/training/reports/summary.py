@@ -164,7 +164,7 @@ def log_end(module: SpeechModule, models: BestModels, unfinished: str) -> None:
     if best := interpolation or next(iter(validations.ranking), None):
         rates = ", ".join(f"{head} {name} {rate:.2%}" for head, rate in by_head(best).items())
         if "telling_cer" in best:
-            rates += f"; picked by its CER of {best['telling_cer']:.2%}, as most words are wrong"
+            rates += f"; picked by CER, {best['telling_cer']:.2%}, as most words are wrong"
         if lost := best.get("unreadable"):
             rates += f"; unreadable utterances counted as wrong: {lost:,}"
         mix = f", interpolated at weight {best['weight']:g}" if interpolation else ""
