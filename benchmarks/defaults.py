@@ -44,6 +44,7 @@ VARIANTS = {
     "joining": "data.augment.join_share=0",
     "regularizers": "loss.intermediate_ctc=0 model.encoder.dropout=0.1 "
     "model.encoder.attention_dropout=0.1",
+    "always_joining": "data.augment.join_share=0.3",
     "stateless": "predictor=stateless",
     "ema": "ema.decay=0.995",
 }
