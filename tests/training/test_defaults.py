@@ -25,6 +25,7 @@ NATURAL |= {"mean_duration": 7, "new_characters": 0.0}
 CLOSED = {"hours": 0.5, "mean_duration": 2, "different_words": 10, "new_words": 0.0}
 HAN = {"alphabet": 3000, "fast_rate": 6}
 SUBSAMPLING, EPOCHS = "model.encoder.subsampling", "trainer.max_epochs"
+DROPOUT, SPEEDS = "model.encoder.dropout", "data.augment.speeds"
 
 
 def chosen(*overrides, device="cpu", **speech):
@@ -41,6 +42,8 @@ def chosen(*overrides, device="cpu", **speech):
         ({}, {"tokenizer.kind": "char", SUBSAMPLING: 4, "model.encoder.dim": 96, EPOCHS: 50}),
         (CLOSED, {"tokenizer.kind": "word", EPOCHS: 200, "data.augment.join_share": 0.3}),
         (CLOSED | {"new_words": 0.5}, {"tokenizer.kind": "char"}),  # a few minutes of any speech
+        ({"hours": 1}, {"optim.weight_decay": 0.2, DROPOUT: 0.05, SPEEDS: [0.9, 1.0, 1.1]}),
+        ({"hours": 4}, {"optim.weight_decay": 0.02, DROPOUT: 0.0, SPEEDS: [1.0]}),
         ({"fast_rate": 24}, {"tokenizer.kind": "char", SUBSAMPLING: 2}),
         (HAN, {"tokenizer.kind": "char", SUBSAMPLING: 8}),
         (HAN | {"fast_rate": 10, "hours": 900}, {"tokenizer.kind": "char", SUBSAMPLING: 4}),
@@ -72,6 +75,7 @@ def test_a_given_key_wins_even_with_the_value_that_its_file_has(speech):
     ("overrides", "expected"),
     [
         (["size=small"], {"model.encoder.dim": 176, EPOCHS: 100, "optim.lr": 0.002}),
+        (["size=small"], {DROPOUT: 0.05, SPEEDS: [0.9, 1.0, 1.1]}),
         (["model.encoder.dim=256"], {"model.encoder.layers": 16}),
         (["trainer.max_steps=9"], {EPOCHS: None}),
         (["tokenizer.size=300"], {"tokenizer.kind": "bpe"}),
@@ -87,8 +91,8 @@ def test_a_given_key_wins_even_with_the_value_that_its_file_has(speech):
         (["model.ctc=null"], {"loss.intermediate_ctc": 0.0}),
         (["heads=ctc"], {"model.transducer": None, "loss.intermediate_ctc": 0.3}),
         (
-            ["features=precomputed"],
-            {"data.augment.speeds": [1.0], "model.augment.time_stretch": 0.16},
+            ["features=precomputed", "size=small"],
+            {SPEEDS: [1.0], "model.augment.time_stretch": 0.16},
         ),
         (["heads=attention_ctc"], {"model.encoder.dim": 96, "model.attention.dim": 96}),
         (["optim=adamw"], {"optim.lr": 0.002}),

@@ -15,6 +15,7 @@ from asrkit.settings import TARGET
 from asrkit.training.config import TrainerConfig
 from asrkit.training.defaults.speech import Speech
 
+LEARNT_BY_HEART = 3  # hours, under which even a narrow model overfits
 SMALL_CORPUS = 10  # hours
 LARGE_CORPUS = 100  # hours, from which the values are those of published recipes
 SYLLABARY = 300  # common characters; more are Han or Hangul, where each is a syllable
@@ -51,6 +52,14 @@ class Run:
     @property
     def is_large(self) -> bool:
         return self.speech.hours >= LARGE_CORPUS
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.number("model.encoder.dim", math.inf) <= 128
+
+    @property
+    def may_overfit(self) -> bool:
+        return self.speech.hours < LEARNT_BY_HEART or not self.is_narrow
 
     @property
     def has_conformer(self) -> bool:
@@ -135,9 +144,10 @@ def batch(run: Run) -> Choice | None:
 
 
 def rate(run: Run) -> Choice | None:
-    if run.keys.get("optim.name") != "muon" or run.number("model.encoder.dim", math.inf) > 128:
+    if run.keys.get("optim.name") != "muon" or not run.is_narrow:
         return None
-    values = under("optim", lr=0.006, weight_decay=0.2) | {"schedule.warmup": 0.05}
+    lr, decay = (0.006, 0.2) if run.may_overfit else (0.004, 0.02)
+    values = under("optim", lr=lr, weight_decay=decay) | {"schedule.warmup": 0.05}
     return Choice(values, "A narrow model takes larger steps")
 
 
@@ -153,7 +163,7 @@ def masks(run: Run) -> Choice | None:
 
 
 def perturbation(run: Run) -> Choice | None:
-    values = under("data.augment", speeds=[0.9, 1.0, 1.1])
+    values = under("data.augment", speeds=[0.9, 1.0, 1.1]) if run.may_overfit else {}
     values |= under("model.augment", time_stretch=0.16, frequency_warp=0.05, frequency_gain=0.2)
     return Choice(values, "Few voices and texts need variety") if run.is_small else None
 
@@ -168,7 +178,7 @@ def joining(run: Run) -> Choice | None:
 def regularizers(run: Run) -> Choice | None:
     if not (run.is_small and run.has_conformer):
         return None
-    values = under("model.encoder", dropout=0.05, attention_dropout=0.0)
+    values = under("model.encoder", dropout=0.05 if run.may_overfit else 0.0, attention_dropout=0.0)
     return Choice({"loss.intermediate_ctc": 0.3} | values, "InterCTC helps more than dropout")
 
 

@@ -78,7 +78,7 @@ def remedies(config: RunConfig, scorer: Scorer) -> Iterator[str]:
         if config.tokenizer.kind in ("bpe", "unigram") and not config.tokenizer.lexicon:
             yield "tokenizer.kind=char (word, for a small closed set of words)"
         if scorer.bundle.model.frame_seconds > 0.05:
-            yield "more frames a second, as with model.encoder.subsampling=4"
+            yield "more frames a second (half the model.encoder.subsampling)"
     if flatten(scorer.bundle.config).get("augment.time_masks"):
         yield "less masking (model.augment.time_masks=0)"
     yield MORE_STEPS
