@@ -29,7 +29,7 @@ class Speech:
         sample = corpora.sample_rows(SAMPLED_TEXTS)
         # A sentence counts once, or a few that many speakers read would pass for a closed set.
         uses = Counter(word for text in {row.text for row in sample} for word in text.split())
-        characters = Counter("".join(uses.elements()))
+        characters = Counter("".join(word for row in sample for word in row.text.split()))
         known = set("".join(pretrained.tokenizer.pieces)) if pretrained else characters.keys()
         unknown = sum(characters[x] for x in characters.keys() - known)
         running = np.cumsum([count for _, count in characters.most_common()])
