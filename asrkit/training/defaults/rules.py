@@ -1,4 +1,4 @@
-"""The rules. `docs/defaults.md` lists them, and `docs/figures.md` has their results.
+"""The rules. `docs/defaults.md` lists them, and `docs/figures.md` has each one's effect.
 
 A rule sees the config as the rules before it have left it, and returns None to keep the values
 in `configs/`. None changes the features or the predictor's class, which exports depend on.
