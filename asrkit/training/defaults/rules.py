@@ -169,7 +169,7 @@ def perturbation(run: Run) -> Choice | None:
 
 
 def joining(run: Run) -> Choice | None:
-    """Longer utterances gain nothing, and a step's cost grows faster than their length."""
+    """Not of longer utterances, since a step's cost grows faster than their length."""
     if not run.is_small or run.speech.mean_duration > 5:
         return None
     return Choice({"data.augment.join_share": 0.3}, "Short utterances are learnt by heart")
